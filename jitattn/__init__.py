@@ -1,0 +1,1 @@
+"""A JIT compiler and cache for attention kernels."""

@@ -1,0 +1,75 @@
+"""One call, checked and described: everything that a backend may base its choices on."""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from jitattn.variant import Variant
+
+T = TypeVar("T")
+
+
+class Operands(NamedTuple, Generic[T]):
+    """Every tensor that a call can have. `Operands[Tensor]` holds the tensors, `Operands[Layout]` describes them."""
+
+    q: T  # (batch, tokens, heads, dim), or (tokens, heads, dim) with cu_seqlens_q
+    k: T  # (batch or pages, tokens, kv_heads, dim), or (tokens, kv_heads, dim) with cu_seqlens_k
+    v: T
+    out: T  # shaped like q, with v's last size
+    lse: T | None = None  # float32: (batch, heads, tokens), or (heads, tokens)
+    qv: T | None = None
+    cu_seqlens_q: T | None = None
+    cu_seqlens_k: T | None = None
+    seqused_q: T | None = None
+    seqused_k: T | None = None  # also a cache's cache_seqlens, which counts the left padding
+    page_table: T | None = None
+    cache_batch_idx: T | None = None
+    cache_leftpad: T | None = None
+    q_descale: T | None = None
+    k_descale: T | None = None
+    v_descale: T | None = None
+    sinks: T | None = None
+    alibi_slopes: T | None = None
+
+
+class Layout(NamedTuple):
+    """A tensor without its contents. Strides count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str  # torch's name for it, without the "torch."
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    kind: str  # torch's device type
+    index: int = 0
+    arch: str = ""  # the compile target, such as "sm_90a"; empty unless this is an NVIDIA GPU
+    multiprocessors: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """What a backend may rely on:
+
+    - q, k, v, qv and out have last stride 1, and their addresses and other strides are multiples of 16 bytes
+      (the stride of an axis of size 1 means nothing, and may be anything);
+    - there is at least one request and one row of q, but k and v may be empty;
+    - index tensors are int32 with last stride 1.
+    """
+
+    variant: Variant
+    device: Device
+    layouts: Operands[Layout]
+    batch: int
+    heads: int
+    kv_heads: int
+    max_seqlen_q: int  # upper bounds, possibly far too high: they may size a grid, and never enter the mask
+    max_seqlen_k: int
+    scale: float
+    softcap: float = 0.0
+    window_left: int = -1  # -1: no limit. Both sides and the chunk are below 2**30.
+    window_right: int = -1  # causal is 0
+    chunk: int = 0
+    num_splits: int = 1
+    sm_margin: int = 0
+    needs_gradients: bool = False

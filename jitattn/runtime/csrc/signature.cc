@@ -1,0 +1,56 @@
+// The key under which a call is remembered. Python takes ten times as long to read the same metadata.
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/string.h>
+
+#include <string>
+
+namespace jitattn {
+namespace {
+
+namespace ffi = tvm::ffi;
+
+template <class T>
+void append(std::string& key, const T* values, size_t count = 1) {
+  key.append(reinterpret_cast<const char*>(values), count * sizeof(T));
+}
+
+void append_tensor(std::string& key, const DLTensor& tensor) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
+  const uint8_t facts[] = {uint8_t(address % 16), uint8_t(tensor.ndim), tensor.strides != nullptr};
+  append(key, &facts);
+  append(key, &tensor.device);
+  append(key, &tensor.dtype);
+  append(key, tensor.shape, tensor.ndim);
+  if (tensor.strides) append(key, tensor.strides, tensor.ndim);
+}
+
+// Equal only for arguments of equal types and values; for tensors, of equal device, dtype, layout and alignment.
+ffi::Bytes signature(ffi::PackedArgs args) {
+  std::string key;
+  key.reserve(1024);
+  for (int i = 0; i < args.size(); i++) {
+    const TVMFFIAny raw = args[i].CopyToTVMFFIAny();
+    key.push_back(char(raw.type_index));
+    switch (raw.type_index) {
+      case kTVMFFINone: break;
+      case kTVMFFIBool:
+      case kTVMFFIInt:
+      case kTVMFFIFloat: append(key, &raw.v_int64); break;
+      case kTVMFFITensor:
+      case kTVMFFIDLTensorPtr: append_tensor(key, *args[i].cast<DLTensor*>()); break;
+      default: TVM_FFI_THROW(TypeError) << "argument " << i << " is neither a tensor, a number nor None";
+    }
+  }
+  return ffi::Bytes(std::move(key));
+}
+
+}  // namespace
+}  // namespace jitattn
+
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_signature(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  const tvm::ffi::PackedArgs packed(reinterpret_cast<const tvm::ffi::AnyView*>(args), count);
+  *reinterpret_cast<tvm::ffi::Any*>(result) = jitattn::signature(packed);
+  TVM_FFI_SAFE_CALL_END();
+}
