@@ -54,7 +54,14 @@ class Problem:
     - q, k, v, qv and out have last stride 1, and their addresses and other strides are multiples of 16 bytes
       (the stride of an axis of size 1 means nothing, and may be anything);
     - there is at least one request and one row of q, but k and v may be empty;
-    - index tensors are int32 with last stride 1.
+    - index tensors are int32 with last stride 1;
+    - a descale is there only if its own tensor is fp8. Descales and slopes are float32. Their layouts are
+      (batch, kv_heads) and (batch, heads), with any strides, 0 among them; the tensor may have any shape that
+      broadcasts to its layout;
+    - sinks are bfloat16, float16 or float32, with stride 1;
+    - with a page table, k and v are (pages, page_size, kv_heads, dim), and there is no cu_seqlens_k;
+    - a request's keys number seqused_k[b] - cache_leftpad[b]. Without seqused_k, take the difference of cu_seqlens_k,
+      and without both, the capacity of a row of k or of the page table.
     """
 
     variant: Variant
@@ -73,3 +80,38 @@ class Problem:
     num_splits: int = 1
     sm_margin: int = 0
     needs_gradients: bool = False
+
+
+class AppendOperands(NamedTuple, Generic[T]):
+    """The tensors of the step that writes new tokens into a cache. Attention follows it, and knows nothing of it."""
+
+    k: T  # new keys, of the cache's dtype: (batch, tokens, kv_heads, dim), or packed with cu_seqlens_k_new
+    v: T
+    k_cache: T
+    v_cache: T
+    cache_seqlens: T  # the slot of each request's first new token
+    new_seqlens: T  # a result: cache_seqlens plus the number of new tokens, for every request
+    cu_seqlens_k_new: T | None = None
+    page_table: T | None = None
+    cache_batch_idx: T | None = None
+    rotary_cos: T | None = None  # (positions, pairs), of q's dtype or float32; sin has the same shape and dtype
+    rotary_sin: T | None = None
+    rotary_seqlens: T | None = None
+    q: T | None = None  # q and rotated_q are there exactly if the rotary tables are
+    rotated_q: T | None = None  # a result: contiguous, of q's shape and dtype. Padding rows may be left unwritten.
+    cu_seqlens_q: T | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AppendProblem:
+    """Alignment and index tensors are as in `Problem`; the rotary tables promise only a last stride of 1.
+
+    There is at least one request, but k, v and q may have no rows.
+    """
+
+    variant: Variant  # of the attention that follows
+    device: Device
+    layouts: AppendOperands[Layout]
+    batch: int
+    rotary_interleaved: bool = True
+    queries_advance: bool = False  # query i is rotated at start + i; otherwise every query is rotated at the start

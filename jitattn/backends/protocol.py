@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from jitattn.compiler.recipe import Recipe
-from jitattn.problem import Operands, Problem
+from jitattn.problem import AppendOperands, AppendProblem, Operands, Problem
 from jitattn.variant import Variant
 
 if TYPE_CHECKING:
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 # Fills `out`, and `lse` if there is one, for any tensors that have the problem's layouts.
 Runner: TypeAlias = Callable[["Operands[Tensor]"], None]
+
+# Writes the caches, `new_seqlens`, and `rotated_q` if there is one.
+AppendRunner: TypeAlias = Callable[["AppendOperands[Tensor]"], None]
 
 
 class Implementation(Protocol):
@@ -30,3 +33,16 @@ class Implementation(Protocol):
 
     def prepare(self, problem: Problem) -> Runner:
         """Obtain the kernels and do the launch arithmetic. A server pays for this at every step, so keep it cheap."""
+
+
+class Appender(Implementation, Protocol):
+    """A backend that also writes new tokens into a cache, for every variant whose attention it serves."""
+
+    def append_recipes(self, variant: Variant, arch: str) -> tuple[Recipe, ...]:
+        """Every kernel that `prepare_append` can pick for a variant that this backend serves."""
+
+    def append_refusal(self, problem: AppendProblem) -> str | None:
+        """Why this backend cannot serve the append, or None if it can."""
+
+    def prepare_append(self, problem: AppendProblem) -> AppendRunner:
+        """As `prepare`."""
