@@ -1,0 +1,58 @@
+"""Keeps the tests away from the user's settings and cache, and from each other's."""
+
+import os
+import tempfile
+from dataclasses import fields
+from unittest import mock
+
+import pytest
+
+from jitattn import settings
+from tests.support.backends import BACKENDS, CUDA, INTERPRETER, TRITON
+
+INHERITED = ("JITATTN_CACHE_DIR", "JITATTN_LOG")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sanitizer: few kernels and small cases, to run under compute-sanitizer")
+    for name in list(os.environ):
+        if name.startswith("JITATTN_") and name not in INHERITED:
+            del os.environ[name]
+    if not os.environ.get("JITATTN_CACHE_DIR"):  # xdist's workers start later, and inherit it
+        folder = tempfile.TemporaryDirectory(prefix="jitattn-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JITATTN_CACHE_DIR"] = folder.name
+    if hasattr(config, "workerinput"):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch  # here, so that tests of the store and the commands start quickly
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def restored_settings():
+    with mock.patch.dict(os.environ):
+        yield
+    settings.configure(paged_decode=None, **{field.name: None for field in fields(settings.Settings)})
+
+
+@pytest.fixture(params=[pytest.param(backend, id=backend.id, marks=backend.marks) for backend in BACKENDS])
+def backend(request, restored_settings):
+    """Forces one backend, so that a call it cannot serve raises. Put tensors on `backend.device`."""
+    import torch
+
+    chosen = request.param
+    if chosen is CUDA and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    if chosen is TRITON and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs an Ampere GPU or a later one")
+    if chosen is INTERPRETER:
+        os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["JITATTN_BACKEND"] = chosen.name
+    settings.configure()
+    return chosen

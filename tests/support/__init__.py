@@ -1,0 +1,1 @@
+"""What the numerical tests share. Start at `check.check`."""

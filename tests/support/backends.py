@@ -1,0 +1,64 @@
+"""The backends that the suite runs on, and which cases each of them gets."""
+
+import math
+from dataclasses import dataclass
+
+import pytest
+
+
+def cuda_serves(case):
+    """The cases that the `cuda` backend must serve. It gets no others, and refusing one of these is a failure."""
+    return (
+        case.function in ("dense", "varlen")
+        and case.dtype in ("bfloat16", "float16")
+        and case.key_dtype == case.dtype
+        and case.head_dim in (64, 128, 256)
+        and case.value_dim == case.head_dim
+        and (case.scale or 0) >= 0
+        and not (case.page_size or case.qv or case.alibi)
+    )
+
+
+def tiles(case):
+    """Roughly how many steps a tiled kernel takes, each of 64 rows and 64 keys."""
+    return case.kv_heads * sum(
+        math.ceil(queries * case.group / 64) * max(1, math.ceil(keys / 64)) for queries, keys in case.lengths
+    )
+
+
+@dataclass(frozen=True)
+class Backend:
+    id: str
+    name: str  # for JITATTN_BACKEND
+    device: str
+    max_tiles: float = math.inf  # a larger case takes too long
+
+    @property
+    def marks(self):
+        return [pytest.mark.gpu] if self.device == "cuda" else []
+
+    def takes(self, case):
+        if self.name == "cuda" and not cuda_serves(case):
+            return False
+        return tiles(case) <= self.max_tiles and (self.name == "torch" or case.dtype != "float32")
+
+
+TORCH = Backend("torch", "torch", "cpu", max_tiles=2000)
+INTERPRETER = Backend("interpreter", "triton", "cpu", max_tiles=24)
+CUDA = Backend("cuda", "cuda", "cuda")
+TRITON = Backend("triton", "triton", "cuda")
+TORCH_GPU = Backend("torch_gpu", "torch", "cuda")
+
+BACKENDS = (TORCH, INTERPRETER, CUDA, TRITON, TORCH_GPU)
+COMPILED = (CUDA, TRITON)
+
+
+def for_cases(cases, backends=BACKENDS):
+    """Runs a test with each `case` on each `backend` that takes it."""
+    pairs = [
+        pytest.param(backend, case, id=f"{backend.id}-{case}", marks=backend.marks)
+        for case in cases
+        for backend in backends
+        if backend.takes(case)
+    ]
+    return pytest.mark.parametrize(("backend", "case"), pairs, indirect=["backend"])

@@ -1,0 +1,108 @@
+"""One call to test, as a value."""
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+FP8 = "float8_e4m3fn"
+
+# (queries, keys) of each request: a prefill, a decode, more queries than keys, and an empty one of each kind.
+SHORT = ((19, 19), (1, 70), (0, 5), (5, 3), (2, 0))
+LONG = ((300, 300), (1, 777), (0, 50), (150, 530), (200, 70), (2, 0), (3, 260))
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    lengths: tuple[tuple[int, int], ...] = SHORT  # the keys include appended ones, and not the left padding
+    function: Literal["dense", "varlen", "kvcache", "decode"] = "varlen"
+
+    # These, and the kind of mask, choose the kernel: each new combination costs a compile.
+    dtype: str = "bfloat16"
+    kv_dtype: str = ""  # empty: that of the queries
+    head_dim: int = 128
+    head_dim_v: int = 0  # 0: head_dim
+    group: int = 4
+    softcap: float = 0.0
+    page_size: int = 0
+    qv: bool = False
+    only_qv: bool = False
+
+    kv_heads: int = 2
+    causal: bool = True
+    window: tuple[int, int] = (-1, -1)
+    chunk: int = 0
+    scale: float | None = None
+    sinks: str = ""  # their dtype
+    alibi: Literal["", "per_head", "per_request"] = ""
+    descales: Literal["", "per_head", "expanded", "scalar"] = ""
+    options: tuple[tuple[str, object], ...] = ()  # further keywords, passed as they are
+    lse: bool = True
+    out: bool = True
+
+    # Only with a cache. The tuples repeat over the requests.
+    appended: tuple[int, ...] = ()
+    leftpad: tuple[int, ...] = ()
+    batch_idx: bool = False
+    rotary_dim: int = 0
+    rotary_dtype: str = ""  # empty: that of the queries
+    rotary_interleaved: bool = True
+    rotary_seqlens: bool = False
+
+    # Where the data lies. Whatever holds none of it holds `poison`.
+    packed_q: bool = True  # "dense" and "decode" are never packed, nor is a cache
+    packed_k: bool = True
+    spare_q: int = 0  # unused rows after each request's own, which call for seqused_q
+    spare_k: int = 0
+    total_q: int = 0  # the least number of rows in a packed q
+    capacity: int = 0  # the least number of slots for each request. With total_q, it fixes the shapes for a graph.
+    views: Literal["contiguous", "sliced", "heads_first", "halves", "side_by_side", "misaligned", "spaced"] = (
+        "contiguous"
+    )
+    max_seqlen: Literal["exact", "absent", "inflated"] = "exact"
+    poison: float = float("nan")
+
+    # The values, which are otherwise unit normal.
+    q_gain: float = 1.0
+    profile: Literal["", "first", "middle", "last", "rising", "falling", "level"] = ""  # which keys' logits move
+    peak: float = 0.0  # and how far
+    seed: int = 0
+
+    @property
+    def heads(self):
+        return self.kv_heads * self.group
+
+    @property
+    def value_dim(self):
+        return self.head_dim_v or self.head_dim
+
+    @property
+    def key_dtype(self):
+        return self.kv_dtype or self.dtype
+
+    @property
+    def out_dtype(self):
+        return "bfloat16" if self.dtype == FP8 else self.dtype
+
+    @property
+    def fp8(self):
+        return self.key_dtype == FP8
+
+    @property
+    def cached(self):
+        return self.function in ("kvcache", "decode")
+
+    def __str__(self):
+        """The fields that are not at their defaults, short enough for a test's name."""
+        lengths = "+".join(f"{queries}x{keys}" for queries, keys in self.lengths[:3])
+        if len(self.lengths) > 3:
+            lengths += f"+{len(self.lengths) - 3}more"
+        changed = [
+            f"{field.name}={value}"
+            for field in fields(self)[2:]
+            if str(value := getattr(self, field.name)) != str(field.default)
+        ]
+        return "-".join([self.function, *changed, lengths]).replace(" ", "").replace("'", "")
+
+
+def short_and_long(**fields):
+    """The same call on lengths that the interpreter can afford, and on lengths that span several tiles."""
+    return [Case(SHORT, **fields), Case(LONG, **fields)]
