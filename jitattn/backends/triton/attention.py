@@ -1,0 +1,126 @@
+"""Chooses the tile and the splits for a call, and binds its launches."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jitattn.backends.protocol import Runner
+from jitattn.backends.triton import catalog
+from jitattn.backends.triton.launching import Arguments, count_tiles, load, paging, strided, target_of
+from jitattn.backends.triton.tiles import Role, tile_for
+from jitattn.problem import Layout, Operands, Problem
+
+_OPERANDS = (*Operands._fields, "partials")
+_SINK_FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2}
+
+_BLOCKS_PER_SM: dict[Role, int] = {"prefill": 1, "decode": 2}  # that it takes to keep the GPU busy
+_MOST_ROWS_PER_SM = 512  # of partial results; this bounds the scratch memory
+_MOST_SPLITS = 64
+_LEAST_KEYS = 128
+
+
+class Schedule(NamedTuple):
+    role: Role
+    tile_rows: int
+    partial_rows: int  # the most that any tile fills
+    tiles: int
+    tiles_per_request: int
+    splits: int
+    least_keys: int  # of a split, whatever the request's length turns out to be
+
+
+def _splits(problem: Problem, role: Role, blocks: int, tile_rows: int) -> tuple[int, int]:
+    """How many ways to split the keys of `blocks` pieces of work, and the fewest keys that deserve a split."""
+    multiprocessors = max(problem.device.multiprocessors - problem.sm_margin, 1)
+    keys = problem.max_seqlen_k
+    if problem.window_left >= 0 and problem.window_right >= 0:
+        keys = min(keys, problem.window_left + problem.max_seqlen_q + problem.window_right)
+    if problem.num_splits > 0:
+        wanted, least_keys = problem.num_splits, 0
+    elif (wanted := _BLOCKS_PER_SM[role] * multiprocessors // blocks) > 1 or role == "prefill":
+        least_keys = _LEAST_KEYS
+    else:
+        # The batch fills the GPU, but one long request among short ones would be left to finish alone.
+        wanted, least_keys = 4, 2048
+    useful = keys // least_keys if least_keys else wanted
+    affordable = _MOST_ROWS_PER_SM * multiprocessors // (blocks * tile_rows)
+    return max(min(wanted, useful, affordable, _MOST_SPLITS), 1), least_keys
+
+
+def schedule(problem: Problem) -> Schedule:
+    """With num_splits=1 every call takes the prefill tile, so that no result depends on the rest of the batch."""
+    variant, arch, q = problem.variant, target_of(problem.device), problem.layouts.q
+    tokens = max(min(problem.max_seqlen_q, q.shape[-3]), 1)
+    few_rows = tokens * variant.group_size <= 2 * tile_for("decode", variant, arch).rows
+    role: Role = "decode" if few_rows and problem.num_splits != 1 else "prefill"
+    rows = tile_for(role, variant, arch).rows
+    tiles, tiles_per_request = count_tiles(q, problem.batch, tokens, variant.group_size, rows)
+    splits, least_keys = _splits(problem, role, tiles * problem.kv_heads, rows)
+    return Schedule(role, rows, min(rows, tokens * variant.group_size), tiles, tiles_per_request, splits, least_keys)
+
+
+def _per_head(name: str, layout: Layout | None) -> Arguments:
+    batch_stride, head_stride = layout.strides if layout else (0, 0)
+    return {f"{name}_batch_stride": batch_stride, f"{name}_head_stride": head_stride}
+
+
+def _arguments(problem: Problem, plan: Schedule) -> Arguments:
+    layouts, page_size = problem.layouts, problem.variant.page_size
+    lse_batch, lse_head, lse_token = (0, *layouts.lse.strides)[-3:] if layouts.lse else (0, 0, 0)
+    return {
+        **strided("q", layouts.q),
+        **strided("qv", layouts.qv),
+        **strided("k", layouts.k),
+        **strided("v", layouts.v),
+        **strided("out", layouts.out),
+        **paging(layouts.page_table, page_size),
+        **_per_head("q_descale", layouts.q_descale),
+        **_per_head("k_descale", layouts.k_descale),
+        **_per_head("v_descale", layouts.v_descale),
+        **_per_head("alibi_slopes", layouts.alibi_slopes),
+        "lse_batch_stride": 4 * lse_batch,
+        "lse_token_stride": 4 * lse_token,
+        "lse_head_stride": 4 * lse_head,
+        "batch": problem.batch,
+        "kv_heads": problem.kv_heads,
+        "group": problem.variant.group_size,
+        "seqlen_q": layouts.q.shape[-3],
+        "seqlen_k": layouts.page_table.shape[1] * page_size if layouts.page_table else layouts.k.shape[-3],
+        "tile_rows": plan.tile_rows,
+        "tiles_per_request": plan.tiles_per_request,
+        "partial_rows": plan.partial_rows,
+        "splits": plan.splits,
+        "least_keys": plan.least_keys,
+        "sink_format": _SINK_FORMATS[layouts.sinks.dtype] if layouts.sinks else 0,
+        "scale": problem.scale,
+        "softcap": problem.softcap,
+        "window_left": problem.window_left,
+        "window_right": problem.window_right,
+        "chunk": problem.chunk,
+    }
+
+
+def prepare(problem: Problem) -> Runner:
+    variant, device, plan = problem.variant, problem.device, schedule(problem)
+    arch, blocks = target_of(device), plan.tiles * problem.kv_heads
+    arguments = _arguments(problem, plan)
+    attend = load(catalog.attention(plan.role, variant, arch), device, _OPERANDS).bind(
+        (blocks, plan.splits, 1), arguments
+    )
+    if plan.splits == 1:
+        return lambda operands: attend(*operands, None)
+
+    recipe = catalog.merge(variant, arch)
+    merge = load(recipe, device, _OPERANDS).bind(
+        (blocks, plan.partial_rows, 1), arguments, overlap_predecessor=arch.endswith("a")
+    )
+    floats = blocks * plan.partial_rows * plan.splits * (variant.head_dim_v + 4)
+    torch_device = torch.device(device.kind, device.index)
+
+    def attend_and_merge(operands: Operands[Tensor]) -> None:
+        partials = torch.empty(floats, dtype=torch.float32, device=torch_device)
+        attend(*operands, partials)
+        merge(*operands, partials)
+
+    return attend_and_merge

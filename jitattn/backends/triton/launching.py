@@ -1,0 +1,66 @@
+"""What the kernels' launches share: loading, and the arguments that templates/triton/layout.py reads."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeAlias
+
+from jitattn import settings
+from jitattn.compiler.recipe import Recipe
+from jitattn.problem import Device, Layout
+from jitattn.runtime import kernel
+
+if TYPE_CHECKING:
+    from jitattn.backends.triton.interpreter import InterpretedKernel
+
+Arguments: TypeAlias = Mapping[str, int | float]
+
+_ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float32": 4}
+
+
+def target_of(device: Device) -> str:
+    """The interpreter runs the oldest target's kernels, which use no special instruction."""
+    return device.arch or "sm_80"
+
+
+@settings.remembered
+def load(recipe: Recipe, device: Device, operands: tuple[str, ...]) -> "kernel.Kernel | InterpretedKernel":
+    if device.kind == "cpu":
+        from jitattn.backends.triton.interpreter import InterpretedKernel
+
+        return InterpretedKernel(recipe, operands)
+    return kernel.load(recipe, device.index, operands)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def strided(name: str, layout: Layout | None) -> Arguments:
+    """The byte strides of ([batch,] token, head, channel). An axis of size 1 may have any stride, so it gets 0."""
+    batch = token = head = 0
+    if layout:
+        (*outer, tokens, heads, _), strides, size = layout.shape, layout.strides, _ITEM_BYTES[layout.dtype]
+        batch = strides[0] * size if outer and outer[0] > 1 else 0
+        token = strides[-3] * size if tokens > 1 else 0
+        head = strides[-2] * size if heads > 1 else 0
+        if 0 in layout.shape:
+            batch = token = head = 0
+    return {f"{name}_batch_stride": batch, f"{name}_token_stride": token, f"{name}_head_stride": head}
+
+
+def paging(page_table: Layout | None, page_size: int) -> Arguments:
+    """Division is slow on a GPU. For every slot below 2^31, `slot * multiplier >> 31 >> shift` is the quotient."""
+    shift = (page_size - 1).bit_length()
+    return {
+        "page_table_stride": page_table.strides[0] if page_table else 0,
+        "page_size": page_size,
+        "page_multiplier": ceil_div(1 << 31 << shift, page_size or 1),
+        "page_shift": shift,
+    }
+
+
+def count_tiles(layout: Layout, batch: int, most_tokens: int, group: int, tile_rows: int) -> tuple[int, int]:
+    """The tiles of a batch, and those of each request. That is 0 if packing the requests' tiles takes fewer."""
+    each = ceil_div(most_tokens * group, tile_rows)
+    if len(layout.shape) == 3 and (packed := layout.shape[0] * group // tile_rows + batch) < batch * each:
+        return packed, 0
+    return batch * each, each

@@ -1,0 +1,119 @@
+"""Triton's compiler, in a child process.
+
+Its options are global to a process and come from dozens of environment variables, and the host may be using it too.
+A child with an empty environment gives the same bytes everywhere, disturbs nobody, and runs beside other compiles.
+"""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from jitattn.compiler.build import Build
+from jitattn.compiler.recipe import Artifact, Recipe
+from jitattn.errors import CompileError
+
+# The most shared memory that one block may have. Triton builds kernels that exceed it without a word.
+SHARED_BYTES = {
+    **dict.fromkeys(("sm_80", "sm_87"), 163 * 1024),
+    **dict.fromkeys(("sm_86", "sm_89", "sm_120a", "sm_121a"), 99 * 1024),
+    **dict.fromkeys(("sm_90a", "sm_100a", "sm_103a"), 227 * 1024),
+}
+_TENSOR_MEMORY_COLUMNS = 512
+
+_WORKER = Path(__file__).with_name("triton_worker.py")
+_INHERITED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME")
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """What the child leaves behind."""
+
+    cubin: bytes
+    log: str
+    ptx: str
+    version: str
+    cuda_major: int
+    threads: int
+    shared_bytes: int
+    tensor_memory_columns: int
+    scratch_bytes: int
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    return {
+        **{name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ},
+        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+        "TMPDIR": str(folder),
+        "TRITON_CACHE_DIR": str(folder),
+        "TRITON_DISABLE_LINE_INFO": "1",  # or the binary holds the source's path
+        "TRITON_DUMP_PTXAS_LOG": "1",
+    }
+
+
+def _run_in(folder: Path, recipe: Recipe, source_text: str) -> Output:
+    (folder / "kernel.py").write_text(source_text, encoding="utf-8")
+    (folder / "recipe.json").write_text(json.dumps(dataclasses.asdict(recipe)))
+    child = subprocess.run(
+        [sys.executable, "-P", _WORKER, folder],  # without -P, `import triton` would find this file
+        env=_environment(folder),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if child.returncode:
+        killed = f"the compiler was killed by signal {-child.returncode}; if memory ran out, use fewer jobs"
+        cause = killed if child.returncode < 0 else child.stdout.strip().rpartition("\n")[2]
+        raise CompileError(f"Triton cannot compile {recipe.name} for {recipe.arch}: {cause}", child.stdout)
+    facts = json.loads((folder / "output.json").read_text())
+    return Output((folder / "kernel.cubin").read_bytes(), child.stdout, **facts)
+
+
+def run_compiler(recipe: Recipe, source_text: str) -> Output:
+    if find_spec("triton") is None:
+        raise CompileError(f"{recipe.name} needs Triton, which is not installed. Run `pip install triton`.")
+    try:
+        with tempfile.TemporaryDirectory(prefix="jitattn-", ignore_cleanup_errors=True) as folder:
+            return _run_in(Path(folder), recipe, source_text)
+    except OSError as error:
+        raise CompileError(
+            f"Triton cannot be started for {recipe.name}: {error}. It needs a writable folder, which TMPDIR names."
+        ) from None
+
+
+def _obstacle(recipe: Recipe, output: Output) -> str | None:
+    """Why the binary could not be launched."""
+    if output.shared_bytes > (limit := SHARED_BYTES[recipe.arch]):
+        return f"needs {output.shared_bytes} bytes of shared memory, but {recipe.arch} has {limit}"
+    if output.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
+        return f"needs {output.tensor_memory_columns} columns of tensor memory, but there are {_TENSOR_MEMORY_COLUMNS}"
+    if output.scratch_bytes:
+        return "needs Triton's own scratch memory, which the launcher does not supply"
+    return None
+
+
+def compile_source(recipe: Recipe, source_text: str, key: str) -> Build:
+    output = run_compiler(recipe, source_text)
+    if obstacle := _obstacle(recipe, output):
+        raise CompileError(f"{recipe.name}, as Triton {output.version} compiles it, {obstacle}.", output.log)
+    artifact = Artifact(
+        name=recipe.name,
+        key=key,
+        language=recipe.language,
+        arch=recipe.arch,
+        compiler=f"triton {output.version}",
+        cuda_major=output.cuda_major,
+        entry=recipe.entry,
+        threads=output.threads,
+        shared_bytes=output.shared_bytes,
+        parameters=recipe.parameters,
+        binary=output.cubin,
+    )
+    return Build(artifact, output.log)

@@ -1,0 +1,191 @@
+# Attention for one tile of query rows, one KV head and one split of the keys. Prefill and decode differ in tile shape.
+# Row r of a request is head r % group of token r // group, so all the heads of a group share one pass over the keys.
+# ruff: noqa: F821
+from collections import namedtuple
+
+import triton
+import triton.language as tl
+
+# A negative side and a chunk of 0 set no limit.
+Limits = namedtuple("Limits", "left right chunk")
+
+
+@triton.jit
+def visible_keys(limits, position, key_count):
+    """The keys that a query sees, as a half-open range. Neither end falls as the position rises."""
+    start = tl.where(limits.left < 0, 0, tl.maximum(position - limits.left, 0))
+    end = tl.where(limits.right < 0, key_count, tl.minimum(position + limits.right + 1, key_count))
+    if limits.chunk > 0:
+        chunk_start = position - position % limits.chunk
+        start = tl.maximum(start, chunk_start)
+        end = tl.where(position < 0, 0, tl.minimum(end, chunk_start + limits.chunk))
+    return start, end
+
+
+@triton.jit
+def share_of_keys(start, end, split, splits, least_keys):
+    """One split's part of a range, in whole blocks. Short ranges leave the last splits empty."""
+    blocks = (tl.maximum(end - start, 0) + BLOCK_KEYS - 1) // BLOCK_KEYS
+    share = tl.maximum((blocks + splits - 1) // splits * BLOCK_KEYS, least_keys)
+    return start + split * share, tl.minimum(start + (split + 1) * share, end)
+
+
+@triton.jit
+def find_block(pages, cache_row, first_slot, keys_left):
+    """The first two indices of each key of a block."""
+    offsets = tl.arange(0, BLOCK_KEYS)
+    if PAGED:
+        page, place = find_slots(pages, first_slot + offsets, offsets < keys_left)
+    else:
+        page, place = cache_row, first_slot + offsets
+    return page, place
+
+
+@triton.jit
+def from_block(keys, block_start):
+    return (keys - block_start).to(tl.float32)[:, None]
+
+
+@triton.jit
+def load_descale(descales, request, batch_stride, kv_head, head_stride):
+    return load_or(descales, request * batch_stride + kv_head * head_stride, 1.0)
+
+
+@triton.jit
+def load_sinks(sinks, sink_format, heads):
+    if sink_format == 0:
+        logits = widen(tl.load(sinks.to(tl.pointer_type(tl.bfloat16)) + heads))
+    elif sink_format == 1:
+        logits = widen(tl.load(sinks.to(tl.pointer_type(tl.float16)) + heads))
+    else:
+        logits = tl.load(sinks.to(tl.pointer_type(tl.float32)) + heads)
+    return logits
+
+
+@triton.jit
+def attention(
+    q, q_batch_stride, q_token_stride, q_head_stride,
+    qv, qv_batch_stride, qv_token_stride, qv_head_stride,
+    k, k_batch_stride, k_token_stride, k_head_stride,
+    v, v_batch_stride, v_token_stride, v_head_stride,
+    out, out_batch_stride, out_token_stride, out_head_stride,
+    lse, lse_batch_stride, lse_token_stride, lse_head_stride,
+    batch, kv_heads, group, seqlen_q, cu_seqlens_q, seqused_q, tiles_per_request,
+    partials, partial_rows, splits, least_keys,
+    seqlen_k, cu_seqlens_k, seqused_k, cache_batch_idx, cache_leftpad,
+    page_table, page_table_stride, page_size, page_multiplier, page_shift,
+    q_descale, q_descale_batch_stride, q_descale_head_stride,
+    k_descale, k_descale_batch_stride, k_descale_head_stride,
+    v_descale, v_descale_batch_stride, v_descale_head_stride,
+    alibi_slopes, alibi_slopes_batch_stride, alibi_slopes_head_stride,
+    sinks, sink_format, scale, softcap, window_left, window_right, chunk,
+):  # fmt: skip
+    FACTOR: tl.constexpr = tl.float16 if q.dtype.element_ty == tl.uint8 else q.dtype.element_ty
+    if CAPABILITY >= 90:
+        tl.extra.cuda.gdc_launch_dependents()  # the merge gets ready meanwhile
+
+    # Last tiles first: under a causal mask they are the longest.
+    work, split = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    kv_head = work % kv_heads
+    tiling = Tiling(batch, seqlen_q, cu_seqlens_q, group, tiles_per_request)
+    request, first_row = find_tile(tiling, work // kv_heads, BLOCK_ROWS)
+    first_query, query_count = tokens_of(tiling, request)
+    query_count = load_or(seqused_q, request, query_count)
+    first_slot, key_count = tokens_of(Tiling(batch, seqlen_k, cu_seqlens_k, 1, 0), request)
+    padding = load_or(cache_leftpad, request, 0)
+    first_slot, key_count = first_slot + padding, load_or(seqused_k, request, key_count) - padding
+    cache_row = load_or(cache_batch_idx, request, request)
+    if (first_row < 0) | (first_row >= query_count * group):
+        return
+
+    # Rows past the request's end repeat its last one, and are not stored.
+    last_row = tl.minimum(first_row + BLOCK_ROWS, query_count * group) - 1
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    real = rows <= last_row
+    rows = tl.minimum(rows, last_row)
+    tokens, heads = first_query + rows // group, kv_head * group + rows % group
+    q = row_address(Strided(q, q_batch_stride, q_token_stride, q_head_stride), request, tokens, heads)
+    queries = as_factor(load_rows(q, real, HEAD_DIM, PADDED_DIM), FACTOR)
+    if QV:
+        qv = row_address(Strided(qv, qv_batch_stride, qv_token_stride, qv_head_stride), request, tokens, heads)
+        value_queries = as_factor(load_rows(qv, real, HEAD_DIM_V, PADDED_DIM_V), FACTOR)
+
+    # Some row sees each key from `start` to `end`. Every row sees those from `common_start` to `common_end`.
+    limits, diagonal = Limits(window_left, window_right, chunk), key_count - query_count
+    positions = rows // group + diagonal
+    row_starts, row_ends = visible_keys(limits, positions, key_count)
+    start, common_end = visible_keys(limits, first_row // group + diagonal, key_count)
+    common_start, end = visible_keys(limits, last_row // group + diagonal, key_count)
+    start, end = share_of_keys(start, end, split, splits, least_keys)
+
+    # Scores are in base 2 from here on: `scale` turns a dot product, or its tanh, into one.
+    key_scale, value_scale = 1.0, 1.0
+    if k.dtype.element_ty == tl.uint8:
+        scale *= load_descale(q_descale, request, q_descale_batch_stride, kv_head, q_descale_head_stride)
+        key_scale = load_descale(k_descale, request, k_descale_batch_stride, kv_head, k_descale_head_stride)
+        value_scale = load_descale(v_descale, request, v_descale_batch_stride, kv_head, v_descale_head_stride)
+    if not QV:
+        scale *= key_scale
+    if SOFTCAP:
+        tanh_scale, scale = scale / softcap, softcap
+    scale *= LOG2_E
+    slopes = tl.full([BLOCK_ROWS], 0.0, tl.float32)
+    if present(alibi_slopes):
+        slopes = tl.load(alibi_slopes + request * alibi_slopes_batch_stride + heads * alibi_slopes_head_stride) * LOG2_E
+    if present(alibi_slopes) | (scale <= 0):
+        common_end = 0  # the largest product need not be the largest score, so no block may take the short way
+
+    # The sink is a first key, of the first split only, whose value is zero.
+    maxima = tl.full([BLOCK_ROWS], -INF, tl.float32)
+    if present(sinks) & (split == 0):
+        maxima = load_sinks(sinks, sink_format, heads) * LOG2_E
+    sums = tl.full([BLOCK_ROWS], 1.0, tl.float32)
+    output = tl.full([BLOCK_ROWS, PADDED_DIM_V], 0.0, tl.float32)
+
+    k = Strided(k, k_batch_stride, k_token_stride, k_head_stride)
+    v = Strided(v, v_batch_stride, v_token_stride, v_head_stride)
+    pages = Pages(page_table + cache_row * page_table_stride, page_size, page_multiplier, page_shift)
+    page, place = find_block(pages, cache_row, first_slot + start, end - start)
+    for block_start in range(start, end, BLOCK_KEYS):
+        wanted = tl.arange(0, BLOCK_KEYS) < end - block_start
+        keys = as_factor(load_rows(row_address(k, page, place, kv_head), wanted, HEAD_DIM, PADDED_DIM), FACTOR)
+        values = as_factor(load_rows(row_address(v, page, place, kv_head), wanted, HEAD_DIM_V, PADDED_DIM_V), FACTOR)
+        # A block ahead, or Triton would spend half of the pipeline's stages on the page table.
+        block_end = block_start + BLOCK_KEYS
+        page, place = find_block(pages, cache_row, first_slot + block_end, end - block_end)
+
+        scores = tl.dot(queries, tl.trans(keys))
+        if QV:
+            scores = scores * key_scale + tl.dot(value_queries, tl.trans(values)) * value_scale
+        if SOFTCAP:
+            scores = tanh(scores * tanh_scale)  # before the mask, or -inf would become -1
+
+        # Most blocks need no mask and no bias, and their scale joins the subtraction below in one instruction.
+        pending_scale = scale
+        if (block_start < common_start) | (block_end > common_end):
+            # Counted from the block's start, whatever lies near enough to matter is exact as a float.
+            offsets = tl.arange(0, BLOCK_KEYS).to(tl.float32)
+            visible = (offsets >= from_block(row_starts, block_start)) & (offsets < from_block(row_ends, block_start))
+            bias = slopes[:, None] * tl.abs(from_block(positions, block_start) - offsets)
+            scores = tl.where(visible, scores * scale - bias, -INF)
+            pending_scale = 1.0
+
+        new_maxima = tl.maximum(maxima, tl.max(scores, 1) * pending_scale)
+        base = tl.where(new_maxima == -INF, 0.0, new_maxima)
+        weights = tl.exp2(scores * pending_scale - base[:, None])
+        shrink = tl.exp2(maxima - base)
+        maxima, sums = new_maxima, sums * shrink + tl.sum(weights, 1)
+        output = tl.dot(as_factor(narrow(weights, FACTOR), FACTOR), values, output * shrink[:, None])
+
+    output *= tl.where(sums == 0, 0.0, value_scale / sums)[:, None]
+    log_sums = maxima + tl.log2(sums)
+    if splits > 1:
+        partial = partial_address(partials, work * partial_rows + rows - first_row, split, splits)
+        store_rows(partial, output, real, HEAD_DIM_V)
+        tl.store(partial + HEAD_DIM_V, log_sums, real)
+    else:
+        results = Strided(out, out_batch_stride, out_token_stride, out_head_stride)
+        store_rows(row_address(results, request, tokens, heads), narrow(output, out.dtype.element_ty), real, HEAD_DIM_V)
+        if present(lse):
+            logs = Strided(lse, lse_batch_stride, lse_token_stride, lse_head_stride)
+            tl.store(row_address(logs, request, tokens, heads), log_sums / LOG2_E, real)

@@ -1,0 +1,92 @@
+# Where things lie: rows in tensors, slots in pages, and tiles in a batch of requests.
+# ruff: noqa: F821
+from collections import namedtuple
+
+import triton
+import triton.language as tl
+
+# A tensor of (batch, token, head, channel), with strides in bytes. A packed one has a batch stride of 0,
+# and a paged one has pages for a batch.
+Strided = namedtuple("Strided", "base batch_stride token_stride head_stride")
+
+# One request's row of a page table. `slot // size` is `slot * multiplier >> 31 >> shift`.
+Pages = namedtuple("Pages", "numbers size multiplier shift")
+
+# A batch of requests, of `seqlen` tokens each unless there is a `cu_seqlens`. Each token has `group` rows, and each
+# request's rows are cut into tiles. `tiles_per_request` is 0 if requests take only as many tiles as they fill.
+Tiling = namedtuple("Tiling", "batch seqlen cu_seqlens group tiles_per_request")
+
+
+@triton.jit
+def present(pointer):
+    """An optional tensor that was not given is a null pointer."""
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def load_or(pointer, index, default):
+    value = default
+    if present(pointer):
+        value = tl.load(pointer + index)
+    return value
+
+
+@triton.jit
+def row_address(tensor, batch, token, head):
+    """Strides have 64 bits. An unsigned index multiplies with one in half the instructions."""
+    offset = head.to(tl.uint32) * tensor.head_stride + batch.to(tl.uint32) * tensor.batch_stride
+    offset += token.to(tl.uint32) * tensor.token_stride
+    return (tensor.base.to(tl.pointer_type(tl.uint8)) + offset).to(tensor.base.dtype)
+
+
+@triton.jit
+def load_rows(addresses, wanted, SIZE: tl.constexpr, PADDED: tl.constexpr):
+    """Rows that are not wanted, and channels from SIZE on, are zeros: memory there may hold NaN, or not exist."""
+    channels = tl.arange(0, PADDED)[None, :]
+    return tl.load(addresses[:, None] + channels, wanted[:, None] & (channels < SIZE), other=0)
+
+
+@triton.jit
+def store_rows(addresses, rows, wanted, SIZE: tl.constexpr):
+    channels = tl.arange(0, rows.shape[1])[None, :]
+    tl.store(addresses[:, None] + channels, rows, wanted[:, None] & (channels < SIZE))
+
+
+@triton.jit
+def find_slots(pages, slots, wanted):
+    """Each slot's page, and its place there. Entries of the table that are not wanted may be stale."""
+    entries = tl.umulhi(2 * slots.to(tl.uint32), pages.multiplier.to(tl.uint32)) >> pages.shift.to(tl.uint32)
+    return tl.load(pages.numbers + entries.to(tl.int32), wanted, other=0), slots - entries.to(tl.int32) * pages.size
+
+
+@triton.jit
+def tokens_of(tiling, request):
+    """The request's first token, and how many it has."""
+    first, count = 0, tiling.seqlen
+    if present(tiling.cu_seqlens):
+        first = tl.load(tiling.cu_seqlens + request)
+        count = tl.load(tiling.cu_seqlens + request + 1) - first
+    return first, count
+
+
+@triton.jit
+def find_tile(tiling, tile, tile_rows):
+    """The tile's request, and its first row within that. The row may lie outside the request, on either side."""
+    if tiling.tiles_per_request > 0:
+        request = tile // tiling.tiles_per_request
+        first_tile = request * tiling.tiles_per_request
+    else:
+        # Request b starts at tile cu_seqlens[b] * group // tile_rows + b, which leaves room for each part-filled tile.
+        request, beyond = 0, tiling.batch
+        while beyond - request > 1:
+            middle = (request + beyond) // 2
+            reached = tl.load(tiling.cu_seqlens + middle) * tiling.group // tile_rows + middle <= tile
+            request, beyond = tl.where(reached, middle, request), tl.where(reached, beyond, middle)
+        first_tile = tl.load(tiling.cu_seqlens + request) * tiling.group // tile_rows + request
+    return request, (tile - first_tile) * tile_rows
+
+
+@triton.jit
+def partial_address(partials, row, split, splits):
+    """One split's result for one row: the normalised output, then its base-2 log-sum-exp, padded to 16 bytes."""
+    return partials + (row * splits + split).to(tl.int64) * (HEAD_DIM_V + 4)
