@@ -51,6 +51,8 @@ TORCH_GPU = Backend("torch_gpu", "torch", "cuda")
 
 BACKENDS = (TORCH, INTERPRETER, CUDA, TRITON, TORCH_GPU)
 COMPILED = (CUDA, TRITON)
+ON_GPU = (CUDA, TRITON, TORCH_GPU)
+NATIVE = (TORCH, *ON_GPU)  # all but the interpreter
 
 
 def for_cases(cases, backends=BACKENDS):

@@ -16,7 +16,7 @@ FUNCTIONS = {
     "kvcache": "flash_attn_with_kvcache",
     "decode": "paged_decode",
 }
-INFLATED = 2**18  # above every length in the suite
+INFLATED = 2**19  # above every length in the suite
 GARBAGE_PAGES = (-1, 2**31 - 1, 2**24 + 1, -(2**31))
 
 

@@ -106,3 +106,7 @@ class Case:
 def short_and_long(**fields):
     """The same call on lengths that the interpreter can afford, and on lengths that span several tiles."""
     return [Case(SHORT, **fields), Case(LONG, **fields)]
+
+
+def decodes(*keys, queries=1):
+    return tuple((queries, count) for count in keys)

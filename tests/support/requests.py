@@ -79,7 +79,7 @@ def draw_requests(case, device):
         ]
         columns["rotary_start"] = [slots // 2 + 11 for slots in filled] if case.rotary_seqlens else filled
         positions = max(columns["rotary_start"]) + max(1, *q_lens, *columns["appended"])
-        angles = 2 * torch.pi * uniform(positions, case.rotary_dim // 2)
+        angles = 2 * torch.pi * uniform(max(positions, 2 * case.capacity), case.rotary_dim // 2)
         columns["rotary"] = [rounded(torch.stack([angles.cos(), angles.sin()]), rotary_dtype(case))] * batch
     return [Request(**{name: column[index] for name, column in columns.items()}) for index in range(batch)]
 

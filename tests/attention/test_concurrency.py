@@ -1,0 +1,130 @@
+"""Streams, threads, processes and a second GPU."""
+
+import multiprocessing
+import os
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import jitattn
+from tests.support.backends import COMPILED, NATIVE, ON_GPU, TORCH, for_cases
+from tests.support.call import prepare
+from tests.support.case import LONG, Case, decodes
+from tests.support.check import assert_same_bits, check, verify
+from tests.support.graphs import capture, delay, verify_replay
+
+PREFILL = Case(LONG)
+DECODE = Case(decodes(5000, 3, 700), "kvcache", page_size=16, appended=(1,), rotary_dim=64)
+
+
+@for_cases([PREFILL, DECODE], ON_GPU)
+def test_a_call_runs_on_the_current_stream(backend, case):
+    want = check(case, backend.device)
+    call = prepare(case, backend.device)
+    q, queries = call.arguments["q"], call.arguments["q"].clone()
+    stream, results = torch.cuda.Stream(), []
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(100):
+            q.fill_(torch.nan)
+            call.arguments["out"].fill_(torch.nan)
+            delay(1)
+            q.copy_(queries)
+            results.append(call.rows_of(call.run()))
+    stream.synchronize()
+    assert_same_bits(call, results[0], want)
+    assert torch.stack([(out == want[0]).all() for out, _ in results]).all()
+
+
+@for_cases([PREFILL, DECODE], COMPILED)
+def test_streams_do_not_disturb_each_other(backend, case):
+    calls = [prepare(replace(case, seed=seed, out=False), backend.device) for seed in range(4)]
+    alone = [check(call.case, backend.device) for call in calls]
+    streams, results = [torch.cuda.Stream() for _ in calls], [[] for _ in calls]
+    delay(30)
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
+    for _ in range(10):
+        for call, stream, each in zip(calls, streams, results, strict=True):
+            with torch.cuda.stream(stream):
+                each.append(call.run())
+    torch.cuda.synchronize()
+    for call, want, each in zip(calls, alone, results, strict=True):
+        for result in each:
+            assert_same_bits(call, call.rows_of(result), want)
+
+
+@for_cases([Case(), DECODE], NATIVE)
+def test_threads_that_make_their_first_call_together(backend, case):
+    """With `out` and no `lse`, torch may have done nothing that gives these threads a CUDA context."""
+    calls = [prepare(replace(case, seed=seed, lse=False), backend.device) for seed in range(6)]
+    barrier = threading.Barrier(len(calls))
+
+    def repeat(call):
+        barrier.wait()
+        return [call.run() for _ in range(10)][-1]
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        results = list(pool.map(repeat, calls))
+    for call, result in zip(calls, results, strict=True):
+        verify(call, result)
+
+
+@for_cases([PREFILL, DECODE], ON_GPU)
+def test_a_gpu_that_is_not_the_current_one(backend, case):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    first, second = ([part.cpu() for part in check(case, device)] for device in ("cuda:0", "cuda:1"))
+    assert torch.cuda.current_device() == 0
+    call = prepare(case, "cuda:0")
+    assert_same_bits(call, second, first)
+    with pytest.raises((TypeError, ValueError), match="cuda:1"):
+        call.run(k=call.arguments["k"].to("cuda:1"))
+
+
+def in_a_new_process(start_method, function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start_method)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def check_and_discard(case, device):
+    check(case, device)
+
+
+def import_and_fork(case, device):
+    jitattn.configure()
+    assert callable(jitattn.flash_attn_varlen_func)  # which imports all that it needs
+    assert not torch.cuda.is_initialized()
+    in_a_new_process("fork", check_and_discard, case, device)
+
+
+@for_cases([Case()], (TORCH, *COMPILED))
+def test_a_fork_before_cuda_starts(backend, case):
+    in_a_new_process("spawn", import_and_fork, case, backend.device)
+
+
+def capture_the_first_call(case):
+    call = prepare(case, "cuda")
+    try:
+        graph, result = capture(call)
+    except RuntimeError as error:
+        assert "warm" in str(error)
+        call.run()
+        graph, result = capture(call)
+    for lengths in (case.lengths, case.lengths[::-1]):
+        verify_replay(graph, result, call, replace(case, lengths=lengths))
+    return jitattn.stats()["compiled"]
+
+
+@for_cases([PREFILL, Case(decodes(5000, 3, 700), "kvcache", page_size=16)], COMPILED)
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_the_first_call_of_a_process_inside_a_capture(backend, case, on_disk, tmp_path):
+    if on_disk:
+        check(case, backend.device)
+    else:
+        os.environ["JITATTN_CACHE_DIR"] = str(tmp_path)
+    compiled = in_a_new_process("spawn", capture_the_first_call, case)
+    assert (compiled == 0) == on_disk

@@ -1,0 +1,29 @@
+"""Small cases on few kernels. Without torch's caching allocator, the sanitizer knows where each tensor ends:
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 pytest -m sanitizer
+"""
+
+import pytest
+
+from tests.support.backends import COMPILED, for_cases
+from tests.support.case import Case, decodes
+from tests.support.check import check
+
+RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
+
+
+@pytest.mark.sanitizer
+@for_cases(
+    [
+        Case(RAGGED, sinks="bfloat16"),
+        Case(RAGGED, spare_q=1, spare_k=3, views="sliced"),
+        Case(((3, 0),)),
+        Case(RAGGED, head_dim=64, group=8, window=(50, 0)),
+        Case(((67, 201),) * 2, "dense", head_dim=256, kv_heads=1),
+        Case(RAGGED, "kvcache", page_size=16, appended=(7, 1), rotary_dim=64, leftpad=(3, 0), batch_idx=True),
+        Case(decodes(1500, 0, 17), "kvcache", page_size=16, options=(("num_splits", 3),)),
+    ],
+    COMPILED,
+)
+def test_small_cases(backend, case):
+    check(case, backend.device)
