@@ -6,11 +6,9 @@ import torch
 
 from tests.support.backends import for_cases
 from tests.support.call import prepare
-from tests.support.case import LONG, SHORT, Case, decodes, short_and_long
+from tests.support.case import LONG, PAGED, SHORT, Case, decodes, short_and_long
 from tests.support.check import assert_same_bits, check, verify
 from tests.support.requests import draw_requests
-
-PAGED = {"function": "kvcache", "page_size": 16}
 
 
 @for_cases(

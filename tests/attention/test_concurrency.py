@@ -14,7 +14,7 @@ from tests.support.backends import COMPILED, NATIVE, ON_GPU, TORCH, for_cases
 from tests.support.call import prepare
 from tests.support.case import LONG, Case, decodes
 from tests.support.check import assert_same_bits, check, verify
-from tests.support.graphs import capture, delay, verify_replay
+from tests.support.graphs import capture, delay, verify_replay, verify_side_by_side
 
 PREFILL = Case(LONG)
 DECODE = Case(decodes(5000, 3, 700), "kvcache", page_size=16, appended=(1,), rotary_dim=64)
@@ -41,20 +41,9 @@ def test_a_call_runs_on_the_current_stream(backend, case):
 
 @for_cases([PREFILL, DECODE], COMPILED)
 def test_streams_do_not_disturb_each_other(backend, case):
-    calls = [prepare(replace(case, seed=seed, out=False), backend.device) for seed in range(4)]
-    alone = [check(call.case, backend.device) for call in calls]
-    streams, results = [torch.cuda.Stream() for _ in calls], [[] for _ in calls]
-    delay(30)
-    for stream in streams:
-        stream.wait_stream(torch.cuda.current_stream())
-    for _ in range(10):
-        for call, stream, each in zip(calls, streams, results, strict=True):
-            with torch.cuda.stream(stream):
-                each.append(call.run())
-    torch.cuda.synchronize()
-    for call, want, each in zip(calls, alone, results, strict=True):
-        for result in each:
-            assert_same_bits(call, call.rows_of(result), want)
+    calls = [prepare(replace(case, seed=seed), backend.device) for seed in range(3)]
+    calls[0].run()
+    verify_side_by_side(calls, [call.run for call in calls])
 
 
 @for_cases([Case(), DECODE], NATIVE)

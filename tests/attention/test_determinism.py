@@ -7,12 +7,10 @@ import torch
 
 from tests.support.backends import COMPILED, INTERPRETER, TORCH, for_cases
 from tests.support.call import prepare
-from tests.support.case import FP8, LONG, Case, decodes
+from tests.support.case import FP8, LONG, PAGED, Case, decodes
 from tests.support.check import assert_same_bits, check
 from tests.support.memory import bits
 from tests.support.requests import draw_requests
-
-PAGED = {"function": "kvcache", "page_size": 16}
 
 
 @for_cases(

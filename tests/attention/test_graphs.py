@@ -8,12 +8,11 @@ import torch
 import jitattn
 from tests.support.backends import COMPILED, NATIVE, for_cases
 from tests.support.call import prepare
-from tests.support.case import FP8, SHORT, Case, decodes
+from tests.support.case import FP8, PAGED, SHORT, Case, decodes
 from tests.support.check import assert_same_bits, check, verify
-from tests.support.graphs import capture, delay, verify_replay
+from tests.support.graphs import capture, verify_replay, verify_side_by_side
 
-PAGED = {"function": "kvcache", "page_size": 16}
-FIXED_SHAPES = {"total_q": 700, "capacity": 6000, "max_seqlen": "inflated"}
+FIXED_SHAPES = {"capacity": 6000, "max_seqlen": "inflated"}
 
 # Each is captured on its first lengths. Padding requests have 0 or 1 keys.
 RAGGED = [
@@ -27,7 +26,7 @@ DECODES = [decodes(1, 1, 1, 1), decodes(6000, 17, 3000, 1), decodes(300, 1, 1, 1
 
 CALLS = [
     *(
-        Case(RAGGED[0], **FIXED_SHAPES, **fields)
+        Case(RAGGED[0], total_q=720, **FIXED_SHAPES, **fields)
         for fields in [
             {},
             {"window": (100, 0), "sinks": "float32", "out": False},
@@ -63,24 +62,19 @@ def test_a_graph_replays_with_new_lengths(backend, case):
 def test_two_graphs_replay_at_once_and_the_second_first(backend, case):
     """torch captures both on one stream, so any scratch or counter that belongs to a stream would be shared."""
     calls = [prepare(replace(case, seed=seed), backend.device) for seed in (0, 1)]
-    alone = [check(call.case, backend.device) for call in calls]
-    graphs = [capture(call) for call in calls]
-    streams, replays = [torch.cuda.Stream() for _ in calls], [[], []]
+    calls[0].run()
 
-    delay(30)
-    for stream in streams:
-        stream.wait_stream(torch.cuda.current_stream())
-    for _ in range(50):
-        for index in (1, 0):
-            graph, result = graphs[index]
-            with torch.cuda.stream(streams[index]):
-                result[0].fill_(torch.nan)
-                graph.replay()
-                replays[index].append(calls[index].rows_of(result))
-    torch.cuda.synchronize()
-    for call, want, results in zip(calls, alone, replays, strict=True):
-        for rows in results:
-            assert_same_bits(call, rows, want)
+    def replayer(call):
+        graph, result = capture(call)
+
+        def replay():
+            graph.replay()
+            return result
+
+        return replay
+
+    launches = [replayer(call) for call in calls]
+    verify_side_by_side(calls[::-1], launches[::-1])
 
 
 @for_cases([Case(RAGGED[1]), Case(DECODES[1], **PAGED)], COMPILED)

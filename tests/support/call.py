@@ -36,6 +36,10 @@ class Call:
     def tensors(self):
         return {name: value for name, value in self.arguments.items() if torch.is_tensor(value)}
 
+    @property
+    def device(self):
+        return self.requests[0].q.device
+
     def run(self, **changes):
         return self.function(**self.arguments | changes)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 FP8 = "float8_e4m3fn"
+PAGED = {"function": "kvcache", "page_size": 16}
 
 # (queries, keys) of each request: a prefill, a decode, more queries than keys, and an empty one of each kind.
 SHORT = ((19, 19), (1, 70), (0, 5), (5, 3), (2, 0))
@@ -15,7 +16,7 @@ class Case:
     lengths: tuple[tuple[int, int], ...] = SHORT  # the keys include appended ones, and not the left padding
     function: Literal["dense", "varlen", "kvcache", "decode"] = "varlen"
 
-    # These, and the kind of mask, choose the kernel: each new combination costs a compile.
+    # These, and the kind of mask, may choose the kernel: each new combination can cost a compile.
     dtype: str = "bfloat16"
     kv_dtype: str = ""  # empty: that of the queries
     head_dim: int = 128
