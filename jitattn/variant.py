@@ -38,6 +38,12 @@ class Variant:
         return "bfloat16" if self.dtype == "float8_e4m3fn" else self.dtype
 
     @property
+    def heads_are_aligned(self) -> bool:
+        """Whether heads come in steps of 8 channels, or 16 with fp8: kernels move 16 bytes at a time."""
+        step = 16 if self.kv_dtype == "float8_e4m3fn" else 8
+        return self.head_dim % step == 0 and self.head_dim_v % step == 0
+
+    @property
     def name(self) -> str:
         """For example `bf16-d128-g4-causal-page16`. Distinct variants have distinct names."""
         parts = (

@@ -1,0 +1,1 @@
+"""The entry points, and the way from a call to the backend that runs it."""

@@ -1,0 +1,245 @@
+"""The FlashAttention-3 interface, with SGLang's order of arguments. docs/api.md is its reference.
+
+Each function lays its arguments out as the fields of `Tensors` and `Options`. It does so in plain tuples, as naming the
+fields would add a third to the cost of a repeated call.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from jitattn.api.call import KVCACHE, PLAIN
+from jitattn.api.dispatch import dispatch
+from jitattn.api.operators import trace
+
+# Keywords of other libraries' functions that change no result.
+_INERT = frozenset(("ver", "fa_version", "deterministic", "scheduler_metadata", "_backend"))
+
+# Keywords that would change the result, each with the one value that is served.
+_UNSERVED = {
+    "score_mod": None,
+    "mask_mod": None,
+    "aux_tensors": None,
+    "output_scale": None,
+    "dropout_p": 0,
+    "cp_world_size": 1,
+    "cp_rank": 0,
+    "cp_tot_seqused_k": None,
+}
+
+
+def _check_keywords(keywords: dict[str, Any]) -> int | None:
+    """Returns the backend, if the function is one that `get_attn_backend` bound to it."""
+    for name, value in keywords.items():
+        if name in _INERT:
+            continue
+        if name not in _UNSERVED:
+            raise TypeError(f"Got an unexpected keyword argument {name!r}.")
+        served = _UNSERVED[name]
+        if value is not None and (served is None or isinstance(value, Tensor) or value != served):
+            shown = "a tensor" if isinstance(value, Tensor) else repr(value)
+            raise NotImplementedError(f"{name} is {shown}, but jitattn serves only {name}={served}.")
+    return keywords.get("_backend")
+
+
+def _sides(window_size: Sequence[int] | None) -> Sequence[int]:
+    if window_size is None:
+        return -1, -1
+    if not isinstance(window_size, (tuple, list)):
+        raise TypeError(f"window_size has type {type(window_size).__name__}, but must be a pair (left, right).")
+    if len(window_size) != 2:
+        raise ValueError(f"window_size is {window_size}, but must be a pair (left, right), with -1 for no limit.")
+    return window_size
+
+
+def flash_attn_func(
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int | None = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+    *,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    only_qv: bool = False,
+    **keywords: Any,
+) -> Any:
+    """Attention over a batch of equal lengths. q, k and v are (batch, tokens, heads, dim).
+
+    Returns `out`, or `(out, lse)` with `return_attn_probs`, where lse is (batch, heads, tokens).
+    """
+    backend = _check_keywords(keywords) if keywords else None
+    left, right = _sides(window_size)
+    # fmt: off
+    tensors = (
+        q, k, v, out, None, qv, None, None, None, None, None, None, None,
+        q_descale, k_descale, v_descale, sinks, alibi_slopes, None, None, None, None, None, None,
+    )
+    options = (
+        PLAIN, softmax_scale, causal, left, right, attention_chunk, softcap, num_splits, sm_margin,
+        return_attn_probs, only_qv, backend, None, None, None, True,
+    )
+    # fmt: on
+    results = trace(tensors, options) if is_compiling() else dispatch(tensors, options)
+    return results if return_attn_probs else results[0]
+
+
+def flash_attn_varlen_func(
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int | None = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    only_qv: bool = False,
+    **keywords: Any,
+) -> Any:
+    """Attention over requests of different lengths, packed as (tokens, heads, dim) at the offsets `cu_seqlens_*`.
+
+    Returns `out`, or `(out, lse, None, None)` with `return_softmax_lse`, where lse is (heads, tokens).
+    """
+    backend = _check_keywords(keywords) if keywords else None
+    left, right = _sides(window_size)
+    # fmt: off
+    tensors = (
+        q, k, v, out, None, qv, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, None, None,
+        q_descale, k_descale, v_descale, sinks, alibi_slopes, None, None, None, None, None, None,
+    )
+    options = (
+        PLAIN, softmax_scale, causal, left, right, attention_chunk, softcap, num_splits, sm_margin,
+        return_softmax_lse, only_qv, backend, max_seqlen_q, max_seqlen_k, None, True,
+    )
+    # fmt: on
+    out, lse = trace(tensors, options) if is_compiling() else dispatch(tensors, options)
+    return (out, lse, None, None) if return_softmax_lse else out
+
+
+def flash_attn_with_kvcache(
+    q: Tensor | None,
+    k_cache: Tensor | None,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int | None = None,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    only_qv: bool = False,
+    max_seqlen_k: int | None = None,
+    **keywords: Any,
+) -> Any:
+    """Attention over a KV cache, paged or not. New tokens `k` and `v` are first written into it at `cache_seqlens`.
+
+    Returns `out`, or `(out, lse, None, None)` with `return_softmax_lse`. `cache_seqlens` is not advanced.
+    """
+    backend = _check_keywords(keywords) if keywords else None
+    left, right = _sides(window_size)
+    cache_seqlen = None
+    if not isinstance(cache_seqlens, Tensor):
+        cache_seqlen, cache_seqlens = cache_seqlens, None
+    if k is None:
+        cu_seqlens_k_new = None  # SGLang always passes it
+    # fmt: off
+    tensors = (
+        q, k_cache, v_cache, out, None, qv, cu_seqlens_q, None, None, cache_seqlens, page_table,
+        cache_batch_idx, cache_leftpad, q_descale, k_descale, v_descale, sinks, alibi_slopes,
+        k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens,
+    )
+    options = (
+        KVCACHE, softmax_scale, causal, left, right, attention_chunk, softcap, num_splits, sm_margin,
+        return_softmax_lse, only_qv, backend, max_seqlen_q, max_seqlen_k, cache_seqlen, rotary_interleaved,
+    )
+    # fmt: on
+    out, lse = trace(tensors, options) if is_compiling() else dispatch(tensors, options)
+    return (out, lse, None, None) if return_softmax_lse else out
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int | None = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """An opaque int32 tensor for `scheduler_metadata`. Kernels schedule themselves, so no result depends on it."""
+    if not isinstance(cache_seqlens, Tensor):
+        raise TypeError(f"cache_seqlens has type {type(cache_seqlens).__name__}, but must be a torch.Tensor.")
+    return cache_seqlens.new_zeros(1, dtype=torch.int32)

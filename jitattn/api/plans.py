@@ -1,0 +1,158 @@
+"""A plan runs every call that has the same layouts and scalars, so checks and choices are paid for once."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from jitattn import counts, settings
+from jitattn.api.call import Options, Tensors
+from jitattn.api.describe import Description, Substitute, contiguous_copy
+from jitattn.backends import selector
+from jitattn.backends.protocol import AppendRunner, Runner
+from jitattn.backends.selector import BACKENDS, Backend, Selection
+from jitattn.errors import JitAttnError
+from jitattn.log import logger, warn_once
+from jitattn.problem import AppendOperands, AppendProblem, Operands, Problem
+
+# Takes the fields of `Tensors`, in their order, and returns out and lse.
+Plan: TypeAlias = Callable[[tuple[Any, ...]], tuple[Tensor, Tensor | None]]
+
+_OPERANDS = len(Operands._fields)
+_named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
+
+
+def selection_for(description: Description, options: Options) -> Selection:
+    forced = selector.forced_backend() if options.backend is None else BACKENDS[options.backend]
+    problem = description.problem
+    if description.is_empty and not problem.needs_gradients:  # backends are promised a row of q
+        return selector.select_for_variant(problem.variant, problem.device, forced)
+    return selector.select(problem, forced)
+
+
+def make_plan(description: Description, options: Options, device: torch.device) -> Plan:
+    """Obtains every kernel before anything runs, so that a call that fails has not written to a cache."""
+    problem, append = description.problem, description.append
+    selection = selection_for(description, options)
+    if selection.backend is Backend.TORCH and options.backend is None and settings.current().backend is None:
+        _report_fallback(problem, selection)
+    if settings.current().record is not None:
+        from jitattn.warming import record
+
+        record.note(problem)
+
+    try:
+        runner = (
+            (lambda _: None) if description.is_empty else selector.implementation(selection.backend).prepare(problem)
+        )
+        append_runner = _prepare_append(append, problem, selection.backend) if append and append.batch else None
+    except JitAttnError as error:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise JitAttnError(
+                f"{problem.variant.name} was not prewarmed before CUDA graph capture. "
+                f"Run `jitattn warmup`, or make the call once before capturing it. {error}"
+            ) from error
+        raise
+
+    # The steps are wrapped around attention from the last to the first, so the usual call pays for none of them.
+    plan = _attention(problem, _staged(runner) if description.stages_out else runner, device)
+    plan = _substituting(description.late_substitutes, plan)
+    if append and append_runner:
+        plan = _appending(append, append_runner, device, plan)
+    plan = _substituting(description.substitutes, plan)
+    return _logged(problem, selection.backend, plan) if logger.isEnabledFor(logging.DEBUG) else plan
+
+
+def _prepare_append(append: AppendProblem, problem: Problem, attention: Backend) -> AppendRunner:
+    selection = selector.select_for_append(append, attention)
+    if selection.reasons:
+        _report_fallback(problem, selection)
+    return selector.appender(selection.backend).prepare_append(append)
+
+
+def _report_fallback(problem: Problem, selection: Selection) -> None:
+    on_gpu = problem.device.kind != "cpu"
+    if on_gpu:
+        counts.add("fallbacks")
+        logger.info("%s with q %s falls back to %s", problem.variant.name, problem.layouts.q.shape, selection)
+    if problem.needs_gradients:
+        warn_once(
+            "A call that needs gradients runs on the torch backend, as jitattn's kernels have no backward pass. "
+            "For inference, call under torch.inference_mode() or torch.no_grad()."
+        )
+    elif on_gpu:
+        warn_once(f"No kernel serves a call, so it runs much more slowly, on {selection}.")
+
+
+def _attention(problem: Problem, runner: Runner, device: torch.device) -> Plan:
+    out_layout, lse_layout = problem.layouts.out, problem.layouts.lse
+    shape, strides, dtype = out_layout.shape, out_layout.strides, getattr(torch, out_layout.dtype)
+    empty = torch.empty_strided  # the fastest of torch's allocators to call
+
+    def plan(tensors: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+        operands = list(tensors[:_OPERANDS])
+        out, lse = operands[3], operands[4]
+        if out is None:
+            out = operands[3] = empty(shape, strides, dtype=dtype, device=device)
+        if lse is None and lse_layout is not None:
+            lse = operands[4] = empty(lse_layout.shape, lse_layout.strides, dtype=torch.float32, device=device)
+        runner(_named(Operands, operands))
+        return out, lse
+
+    return plan
+
+
+def _staged(runner: Runner) -> Runner:
+    def run(operands: "Operands[Tensor]") -> None:
+        staged = contiguous_copy(operands.out)  # not empty, since padding rows keep their contents
+        runner(operands._replace(out=staged))
+        operands.out.copy_(staged)
+
+    return run
+
+
+def _substituting(substitutes: dict[str, Substitute], then: Plan) -> Plan:
+    if not substitutes:
+        return then
+    places = [(Tensors._fields.index(field), make) for field, make in substitutes.items()]
+
+    def plan(tensors: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+        given, changed = _named(Tensors, tensors), list(tensors)
+        for place, make in places:
+            changed[place] = make(given)
+        return then(tuple(changed))
+
+    return plan
+
+
+def _appending(problem: AppendProblem, runner: AppendRunner, device: torch.device, then: Plan) -> Plan:
+    batch, rotated = problem.batch, problem.layouts.rotated_q
+    seqused_k = Tensors._fields.index("seqused_k")
+
+    def plan(tensors: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+        t, changed = _named(Tensors, tensors), list(tensors)
+        new_seqlens = changed[seqused_k] = torch.empty(batch, dtype=torch.int32, device=device)
+        q = rotated_q = None
+        if rotated is not None:
+            q = t.q
+            rotated_q = changed[0] = torch.empty_strided(rotated.shape, rotated.strides, dtype=q.dtype, device=device)
+        operands = (
+            *(t.k_new, t.v_new, t.k, t.v, t.seqused_k, new_seqlens, t.cu_seqlens_k_new, t.page_table),
+            *(t.cache_batch_idx, t.rotary_cos, t.rotary_sin, t.rotary_seqlens, q, rotated_q, t.cu_seqlens_q),
+        )
+        runner(_named(AppendOperands, operands))
+        return then(tuple(changed))
+
+    return plan
+
+
+def _logged(problem: Problem, backend: Backend, then: Plan) -> Plan:
+    shapes = ", ".join(f"{field} {layout.shape}" for field, layout in problem.layouts._asdict().items() if layout)
+
+    def plan(tensors: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+        logger.debug("%s on %s: %s", problem.variant.name, backend, shapes)
+        return then(tensors)
+
+    return plan

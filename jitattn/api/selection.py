@@ -1,0 +1,129 @@
+"""Asking which backend serves a call or a layer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, cast
+
+import torch
+
+from jitattn import settings
+from jitattn.api import flash
+from jitattn.api.describe import device_of
+from jitattn.api.dispatch import Explained, explaining
+from jitattn.api.options import count
+from jitattn.backends import selector
+from jitattn.backends.selector import BACKENDS, Backend, Selection
+from jitattn.log import logger
+from jitattn.problem import Device
+from jitattn.variant import ITEM_BYTES, DType, Variant
+
+# What servers call the dtypes, beside torch's own names.
+_DTYPE_ALIASES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "bf16": "bfloat16", "fp16": "float16"}
+
+
+class AttentionBackend:
+    """The FlashAttention-style functions, bound to one backend. A call that it cannot serve raises."""
+
+    backend: ClassVar[Backend]
+    flash_attn_varlen_func: ClassVar[Callable[..., Any]]
+    flash_attn_with_kvcache: ClassVar[Callable[..., Any]]
+
+    @classmethod
+    def get_name(cls) -> str:
+        return cls.backend.name
+
+
+def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Selection:
+    """Which backend would serve `function(*args, **kwargs)`, and why each one that is passed over would not.
+
+    `function` is one of jitattn's attention functions. Nothing is compiled, run or written. Bad arguments raise as in
+    the call itself.
+    """
+    token = explaining.set(True)
+    try:
+        function(*args, **kwargs)
+    except Explained as explained:
+        return explained.selection
+    finally:
+        explaining.reset(token)
+    raise TypeError(f"function is {function!r}, but must be one of jitattn's attention functions.")
+
+
+def which_attn_to_use(
+    num_heads: int,
+    head_size: int,
+    num_kv_heads: int,
+    sliding_window: int | None,
+    dtype: torch.dtype | str,
+    kv_cache_dtype: torch.dtype | str | None,
+    block_size: int | None,
+    *,
+    device: torch.device | str | int | None = None,
+) -> Backend:
+    """The first backend that serves a causal layer over a paged cache. The head counts never affect the choice.
+
+    `device` is by default the current GPU, or the CPU if there is none.
+    """
+    q_dtype = _dtype_name("dtype", dtype)
+    kv_dtype = q_dtype if kv_cache_dtype in (None, "auto") else _dtype_name("kv_cache_dtype", kv_cache_dtype)
+    if kv_dtype not in (q_dtype, "float8_e4m3fn"):
+        raise ValueError(f"kv_cache_dtype is {kv_cache_dtype!r}, but must be 'auto', 'fp8' or dtype's {q_dtype}.")
+    if not count("head_size", head_size):
+        raise ValueError("head_size is 0, but must be positive.")
+    variant = Variant(
+        q_dtype,
+        kv_dtype,
+        int(head_size),
+        int(head_size),
+        mask="causal" if sliding_window is None else "local",
+        page_size=0 if block_size is None else count("block_size", block_size),
+    )
+    return _backend_for(variant, device_of(_resolved(device)))
+
+
+def get_attn_backend(
+    num_heads: int,
+    head_size: int,
+    num_kv_heads: int,
+    sliding_window: int | None,
+    dtype: torch.dtype | str,
+    kv_cache_dtype: torch.dtype | str | None,
+    block_size: int | None,
+    is_blocksparse: bool = False,
+    *,
+    device: torch.device | str | int | None = None,
+) -> type[AttentionBackend]:
+    """The class of the backend that `which_attn_to_use` names."""
+    if is_blocksparse:
+        raise NotImplementedError("is_blocksparse is True, but jitattn has no block-sparse backend.")
+    layer = (num_heads, head_size, num_kv_heads, sliding_window, dtype, kv_cache_dtype, block_size)
+    return _class_of(which_attn_to_use(*layer, device=device))
+
+
+def _dtype_name(argument: str, dtype: object) -> DType:
+    name = str(dtype).lower().removeprefix("torch.")
+    if (name := _DTYPE_ALIASES.get(name, name)) not in ITEM_BYTES:
+        raise ValueError(f"{argument} is {dtype!r}, but must be one of {', '.join(ITEM_BYTES)}.")
+    return cast(DType, name)
+
+
+def _resolved(given: torch.device | str | int | None) -> torch.device:
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if given is None else given)
+    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+
+
+@settings.remembered
+def _backend_for(variant: Variant, device: Device) -> Backend:
+    selection = selector.select_for_variant(variant, device, selector.forced_backend())
+    for backend, reason in selection.reasons.items():
+        logger.info("%s does not get the %s backend: %s", variant.name, backend, reason)
+    return selection.backend
+
+
+@functools.cache
+def _class_of(backend: Backend) -> type[AttentionBackend]:
+    functions = {
+        function.__name__: staticmethod(functools.partial(function, _backend=BACKENDS.index(backend)))
+        for function in (flash.flash_attn_varlen_func, flash.flash_attn_with_kvcache)
+    }
+    return type(f"{backend.title()}Backend", (AttentionBackend,), {"backend": backend, **functions})

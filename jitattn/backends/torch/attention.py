@@ -1,0 +1,96 @@
+"""Divides a call among SDPA and the tiles."""
+
+import torch
+from torch import Tensor
+
+from jitattn.backends.torch import fused, tiles
+from jitattn.backends.torch.addressing import Spans, as_rows, check_within, column, spans_of
+from jitattn.problem import Operands, Problem
+
+_LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "page_table", "cache_batch_idx", "cache_leftpad")
+
+
+def attend(problem: Problem, given: Operands[Tensor]) -> None:
+    if torch.is_autocast_enabled(given.q.device.type):  # it would narrow the float32 products
+        with torch.autocast(given.q.device.type, enabled=False):
+            return attend(problem, given)
+    operands = _in_rows(given)
+    if all(getattr(operands, name) is None for name in _LENGTHS) and fused.attend(
+        problem, operands.q, operands.k, operands.v, operands.out, operands.lse
+    ):
+        return None
+    queries, keys = _spans(problem, operands)
+    if problem.device.kind != "cpu":
+        step = tiles.requests_at_once(problem)
+        for first in range(0, problem.batch, step):
+            tiles.attend(problem, operands, queries, keys, slice(first, first + step), problem.max_seqlen_q)
+        return None
+    _check_lengths(problem, operands, queries, keys)
+    for request, (query_span, key_span) in enumerate(zip(_on_host(queries), _on_host(keys), strict=True)):
+        if query_span[2] and not _attend_fused(problem, operands, query_span, key_span):
+            tiles.attend(problem, operands, queries, keys, slice(request, request + 1), query_span[2])
+    return None
+
+
+def _in_rows(operands: Operands[Tensor]) -> Operands[Tensor]:
+    """Every tensor of tokens as (rows, slots, heads, dim), which for lse is a single channel."""
+    return operands._replace(
+        q=as_rows(operands.q),
+        k=as_rows(operands.k),
+        v=as_rows(operands.v),
+        out=as_rows(operands.out),
+        lse=None if operands.lse is None else as_rows(operands.lse.mT[..., None]),
+        qv=None if operands.qv is None else as_rows(operands.qv),
+    )
+
+
+def _capacity(operands: Operands[Tensor]) -> int:
+    if not operands.k.shape[0]:
+        return 0
+    return operands.k.shape[1] * (1 if operands.page_table is None else operands.page_table.shape[1])
+
+
+def _spans(problem: Problem, operands: Operands[Tensor]) -> tuple[Spans, Spans]:
+    batch, device = problem.batch, operands.q.device
+    queries = spans_of(batch, operands.q.shape[1], operands.cu_seqlens_q, operands.seqused_q, device)
+    keys = spans_of(batch, _capacity(operands), operands.cu_seqlens_k, operands.seqused_k, device)
+    if operands.cache_batch_idx is not None:
+        keys = keys._replace(row=column(operands.cache_batch_idx))
+    if operands.cache_leftpad is not None:
+        padding = column(operands.cache_leftpad)
+        keys = keys._replace(start=padding, length=(keys.length - padding).clamp(min=0))
+    return queries, keys
+
+
+def _on_host(spans: Spans) -> list[list[int]]:
+    return torch.cat(spans, dim=1).tolist()
+
+
+def _check_lengths(problem: Problem, operands: Operands[Tensor], queries: Spans, keys: Spans) -> None:
+    for spans, side, names, bound, slots in (
+        (queries, "q", "cu_seqlens_q or seqused_q", problem.max_seqlen_q, operands.q.shape[1]),
+        (keys, "k", "cu_seqlens_k, seqused_k or cache_seqlens", problem.max_seqlen_k, _capacity(operands)),
+    ):
+        check_within(names, torch.cat((spans.start, spans.start + spans.length)), 0, slots, f"an offset into {side}")
+        check_within(f"{names} and max_seqlen_{side}", spans.length, 0, bound, "a request's length")
+    if operands.cache_batch_idx is not None:
+        rows = len(operands.k if operands.page_table is None else operands.page_table)
+        check_within("cache_batch_idx", keys.row, 0, rows - 1, "a row")
+
+
+def _attend_fused(problem: Problem, operands: Operands[Tensor], query_span: list[int], key_span: list[int]) -> bool:
+    """One request through SDPA, if it fits."""
+    if not fused.fits(problem, query_span[2], key_span[2]):
+        return False
+    at: tuple[slice, slice] | tuple[Tensor, Tensor] = _slices(*key_span)
+    if operands.page_table is not None:
+        row, start, length = key_span
+        slots, page_size = torch.arange(start, start + length)[None], problem.variant.page_size
+        at = operands.page_table[row, slots // page_size], slots % page_size
+    rows = _slices(*query_span)
+    lse = None if operands.lse is None else operands.lse[rows]
+    return fused.attend(problem, operands.q[rows], operands.k[at], operands.v[at], operands.out[rows], lse)
+
+
+def _slices(row: int, start: int, length: int) -> tuple[slice, slice]:
+    return slice(row, row + 1), slice(start, start + length)
