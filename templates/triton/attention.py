@@ -26,7 +26,7 @@ def visible_keys(limits, position, key_count):
 def share_of_keys(start, end, split, splits, least_keys):
     """One split's part of a range, in whole blocks. Short ranges leave the last splits empty."""
     blocks = (tl.maximum(end - start, 0) + BLOCK_KEYS - 1) // BLOCK_KEYS
-    share = tl.maximum((blocks + splits - 1) // splits * BLOCK_KEYS, least_keys)
+    share = tl.maximum((blocks + splits - 1) // splits, least_keys // BLOCK_KEYS) * BLOCK_KEYS
     return start + split * share, tl.minimum(start + (split + 1) * share, end)
 
 
@@ -100,9 +100,8 @@ def attention(
 
     # Rows past the request's end repeat its last one, and are not stored.
     last_row = tl.minimum(first_row + BLOCK_ROWS, query_count * group) - 1
-    rows = first_row + tl.arange(0, BLOCK_ROWS)
-    real = rows <= last_row
-    rows = tl.minimum(rows, last_row)
+    rows = tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), last_row)
+    real = first_row + tl.arange(0, BLOCK_ROWS) <= last_row
     tokens, heads = first_query + rows // group, kv_head * group + rows % group
     q = row_address(Strided(q, q_batch_stride, q_token_stride, q_head_stride), request, tokens, heads)
     queries = as_factor(load_rows(q, real, HEAD_DIM, PADDED_DIM), FACTOR)
@@ -179,11 +178,13 @@ def attention(
 
     output *= tl.where(sums == 0, 0.0, value_scale / sums)[:, None]
     log_sums = maxima + tl.log2(sums)
+    rows = first_row + tl.arange(0, BLOCK_ROWS)  # anew, or every row's indices would hold registers through the loop
     if splits > 1:
         partial = partial_address(partials, work * partial_rows + rows - first_row, split, splits)
         store_rows(partial, output, real, HEAD_DIM_V)
         tl.store(partial + HEAD_DIM_V, log_sums, real)
     else:
+        tokens, heads = first_query + rows // group, kv_head * group + rows % group
         results = Strided(out, out_batch_stride, out_token_stride, out_head_stride)
         store_rows(row_address(results, request, tokens, heads), narrow(output, out.dtype.element_ty), real, HEAD_DIM_V)
         if present(lse):

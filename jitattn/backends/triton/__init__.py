@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from jitattn.backends.triton import catalog
-from jitattn.backends.triton.tiles import FAMILIES, padded
+from jitattn.backends.triton.tiles import FAMILIES
 from jitattn.compiler.recipe import Recipe
 from jitattn.problem import AppendProblem, Problem
 from jitattn.variant import Variant
@@ -16,19 +16,23 @@ if TYPE_CHECKING:
     from jitattn.backends.protocol import AppendRunner, Runner
 
 
-def _variant_refusal(variant: Variant) -> str | None:
-    if "float32" in (variant.dtype, variant.kv_dtype):
-        return "it has no float32 kernels"
-    dim, dim_v = variant.head_dim, variant.head_dim_v
-    if max(dim, dim_v) > 256 and (padded(dim) > 64 or dim_v > 512):
-        return f"its head sizes end at 256, or at 64 for keys with 512 for values, but these are {dim} and {dim_v}"
-    return None
+def _target_refusal(arch: str) -> str | None:
+    if arch:
+        return None if arch in FAMILIES else f"its targets are {', '.join(FAMILIES)}, but this is {arch}"
+    if os.environ.get("TRITON_INTERPRET", "").lower() not in ("1", "true", "on"):
+        return "this is not an NVIDIA GPU, and CPU tensors need Triton's interpreter (TRITON_INTERPRET=1)"
+    return None if find_spec("triton") else "its interpreter needs Triton, which is not installed"
 
 
 def variant_refusal(variant: Variant, arch: str) -> str | None:
-    if arch not in FAMILIES:
-        return f"its targets are {', '.join(FAMILIES)}, but this is {arch or 'not an NVIDIA GPU'}"
-    return _variant_refusal(variant)
+    if reason := _target_refusal(arch):
+        return reason
+    if "float32" in (variant.dtype, variant.kv_dtype):
+        return "it has no float32 kernels"
+    dim, dim_v = variant.head_dim, variant.head_dim_v
+    if max(dim, dim_v) > 256 and (dim > 64 or dim_v > 512):
+        return f"its head sizes end at 256, or at 64 for keys with 512 for values, but these are {dim} and {dim_v}"
+    return None
 
 
 def recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
@@ -40,13 +44,9 @@ def append_recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
 
 
 def refusal(problem: Problem | AppendProblem) -> str | None:
-    if problem.device.kind != "cpu":
-        return variant_refusal(problem.variant, problem.device.arch)
-    if os.environ.get("TRITON_INTERPRET", "").lower() not in ("1", "true", "on"):
-        return "it takes CPU tensors only in Triton's interpreter, under TRITON_INTERPRET=1"
-    if find_spec("triton") is None:
-        return "its interpreter needs Triton, which is not installed"
-    return _variant_refusal(problem.variant)
+    if not problem.device.arch and problem.device.kind != "cpu":
+        return f"the device ({problem.device.kind}) is neither an NVIDIA GPU nor the CPU"
+    return variant_refusal(problem.variant, problem.device.arch)
 
 
 append_refusal = refusal

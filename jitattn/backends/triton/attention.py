@@ -18,6 +18,7 @@ _BLOCKS_PER_SM: dict[Role, int] = {"prefill": 1, "decode": 2}  # that it takes t
 _MOST_ROWS_PER_SM = 512  # of partial results; this bounds the scratch memory
 _MOST_SPLITS = 64
 _LEAST_KEYS = 128
+_INTERPRETER_SMS = 16  # so that it splits keys as a GPU would
 
 
 class Schedule(NamedTuple):
@@ -32,7 +33,7 @@ class Schedule(NamedTuple):
 
 def _splits(problem: Problem, role: Role, blocks: int, tile_rows: int) -> tuple[int, int]:
     """How many ways to split the keys of `blocks` pieces of work, and the fewest keys that deserve a split."""
-    multiprocessors = max(problem.device.multiprocessors - problem.sm_margin, 1)
+    multiprocessors = max((problem.device.multiprocessors or _INTERPRETER_SMS) - problem.sm_margin, 1)
     keys = problem.max_seqlen_k
     if problem.window_left >= 0 and problem.window_right >= 0:
         keys = min(keys, problem.window_left + problem.max_seqlen_q + problem.window_right)

@@ -7,7 +7,7 @@ from jitattn.backends.triton.tiles import Role, padded, tile_for
 from jitattn.compiler.recipe import Constant, Kind, Parameter, Recipe
 from jitattn.variant import DType, Variant
 
-APPEND_ROWS = 8
+APPEND_ROWS = 16
 _MERGE_ELEMENTS = 4096  # of partial results, read at once
 
 _NAMES: dict[DType, str] = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}

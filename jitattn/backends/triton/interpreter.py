@@ -12,7 +12,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterOptions, TensorHandle, interpreter_builder
 
 from jitattn.compiler import render
 from jitattn.compiler.recipe import Parameter, Recipe
@@ -47,7 +47,13 @@ def _interpreting() -> Iterator[None]:
         "max": lambda x, axis=None: tl.reduce(x, axis, tl.standard._elementwise_max),
         "sum": lambda x, axis=None: tl.reduce(x, axis, tl.standard._sum_combine),
     }
-    with _lock, mock.patch.multiple(tl, **reductions), np.errstate(all="ignore"):
+    options = InterpreterOptions(sanitize_overflow=False)  # a third of the time, for checks that are then dropped
+    with (
+        _lock,
+        mock.patch.multiple(tl, **reductions),
+        mock.patch.object(interpreter_builder, "options", options),
+        np.errstate(all="ignore"),
+    ):
         yield
 
 

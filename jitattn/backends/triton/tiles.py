@@ -48,4 +48,6 @@ def padded(size: int) -> int:
 
 def tile_for(role: Role, variant: Variant, arch: str) -> Tile:
     width = max(64, padded(variant.head_dim), padded(variant.head_dim_v))
+    if variant.qv:
+        width = min(2 * width, 512)  # both queries take shared memory
     return (_PREFILL if role == "prefill" else _DECODE)[FAMILIES[arch]][width]
