@@ -21,5 +21,9 @@ class StoreError(JitAttnError):
     """A kernel cannot be had as the settings demand, or cannot be kept."""
 
 
+class NotBuiltError(StoreError):
+    """A kernel is stored nowhere, and compiling is forbidden."""
+
+
 class InputError(JitAttnError, ValueError):
     """A setting, an option or a file that the user gave is not understood."""

@@ -1,5 +1,6 @@
 """Settings. Each is an environment variable, JITATTN_<NAME>, and an argument of `configure`, which wins."""
 
+import contextlib
 import functools
 import os
 import re
@@ -30,6 +31,11 @@ class Settings:
     backend: str | None = None
     log: str = "warning"
     record: Path | None = None
+
+    @property
+    def watches_calls(self) -> bool:
+        """Whether `warming.calls.note` has anything to do."""
+        return bool(self.record or self.lockfile or self.compile != "allow")
 
     @property
     def paged_decode(self) -> Switch:
@@ -105,11 +111,19 @@ def _read(name: str, overrides: Mapping[str, object]) -> Any:
         raise InputError(f"{label} is {value!r}, but {error}.") from None
 
 
+def _user_cache() -> Path:
+    """A user with no home gets a folder that cannot be made, never a shared one where others could plant kernels."""
+    with contextlib.suppress(RuntimeError):
+        if (path := platformdirs.user_cache_path("jitattn")).is_absolute():
+            return path
+    return Path("/nonexistent/.cache/jitattn")
+
+
 def _load(overrides: Mapping[str, object]) -> Settings:
     values = {name: value for name in _PARSERS if (value := _read(name, overrides)) is not None}
     values.pop("paged_decode", None)
     if "cache_dir" not in values:
-        values["cache_dir"] = platformdirs.user_cache_path("jitattn")
+        values["cache_dir"] = _user_cache()
     if "log" in values or not logger.level or _current is not None:  # else the application has chosen a level
         logger.setLevel(values.get("log", "warning").upper())
     return Settings(**values)

@@ -1,6 +1,5 @@
 """Hands a source to the compiler of its language."""
 
-import importlib
 from dataclasses import dataclass
 
 from jitattn.compiler.recipe import Artifact, Recipe
@@ -15,14 +14,13 @@ class Build:
 
 def compile_rendered(source: Source) -> Build:
     """Each compiler is imported only now, so that a host that finds all its kernels needs neither."""
-    build: Build
     if source.recipe.language == "cuda":
-        build = importlib.import_module("jitattn.compiler.nvrtc").compile_source(source)
-    else:
-        build = importlib.import_module("jitattn.compiler.triton").compile_source(
-            source.recipe, source.text, source.key
-        )
-    return build
+        from jitattn.compiler import nvrtc
+
+        return nvrtc.compile_source(source)
+    from jitattn.compiler import triton
+
+    return triton.compile_source(source.recipe, source.text, source.key)
 
 
 def compile_recipe(recipe: Recipe) -> Build:

@@ -1,0 +1,77 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from jitattn.cli import options
+
+if TYPE_CHECKING:
+    from jitattn.store.bundle import Bundle
+
+BundlePath = Annotated[Path, Argument(metavar="BUNDLE")]
+
+
+def create(
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The zip file to write.")],
+    config: options.Config = None,
+    lockfile: options.Lockfile = None,
+    arch: options.Arch = None,
+    dtype: options.Dtype = None,
+    kv_dtype: options.KvDtype = None,
+    page_size: options.PageSize = None,
+    tp: options.Tp = None,
+    jobs: options.Jobs = None,
+) -> None:
+    """Write a lockfile and its kernels into one zip file."""
+    from jitattn.store import bundle
+    from jitattn.store.lockfile import read
+    from jitattn.warming import command, locking, plan
+
+    chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
+    command.check_choice(config or (), lockfile, chosen)
+    command.check_output(output, [lockfile] if lockfile else config or ())
+    if lockfile:
+        found = locking.obtain(lock := read(lockfile), jobs)
+    else:
+        lock, found = locking.make(plan.read(config or (), chosen), str(output), jobs)
+    bundle.write(output, lock, (each.kernel for each in found))
+    print(f"{output} holds {options.counted(len(found))} in {options.size(output.stat().st_size)}.")
+
+
+def _open(path: Path) -> "Bundle":
+    """A bundle of another release is sound, and may be put in place ahead of an upgrade, but would serve nothing."""
+    from jitattn.errors import JitAttnError
+    from jitattn.log import warn_once
+    from jitattn.store.bundle import Bundle
+    from jitattn.warming import locking
+
+    bundle = Bundle(path)
+    try:
+        locking.current_recipes(bundle.lockfile)
+    except JitAttnError:
+        warn_once(f"{path}, made by jitattn {bundle.lockfile.jitattn}, lacks kernels that this release needs.")
+    return bundle
+
+
+def install(path: BundlePath) -> None:
+    """Put a bundle's kernels into the cache, where only `cache clear` removes them."""
+    from jitattn.cli.cache import writable_cache
+    from jitattn.warming import command
+
+    cache = writable_cache()
+    installed = [command.pin(cache, kernel) for kernel in _open(path)]
+    print(f"Installed {options.counted(len(installed))} into {cache.path}.")
+
+
+def verify(path: BundlePath) -> None:
+    """Check every byte of a bundle, and print its targets and the oldest driver that loads them."""
+    from jitattn import devices
+
+    bundle = _open(path)
+    artifacts = [kernel.artifact for kernel in bundle]
+    print(f"{path} is sound: {options.counted(len(artifacts))}, made by jitattn {bundle.lockfile.jitattn}.")
+    for arch in sorted({artifact.arch for artifact in artifacts}):
+        built = [artifact for artifact in artifacts if artifact.arch == arch]
+        compilers = " and ".join(sorted({artifact.compiler for artifact in built}))
+        driver = devices.driver_for(max(artifact.cuda_major for artifact in built))
+        print(f"{arch}: {options.counted(len(built))} from {compilers}; needs {driver} or a later one")

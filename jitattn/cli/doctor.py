@@ -1,0 +1,164 @@
+import os
+from collections.abc import Callable
+
+import typer
+
+from jitattn.cli import options
+from jitattn.errors import CompileError, JitAttnError, NotBuiltError
+
+
+class _Notice(Exception):
+    """Something is absent that this host may well not need."""
+
+
+def _settings() -> str:
+    import dataclasses
+
+    from jitattn import settings
+
+    names = [field.name for field in dataclasses.fields(settings.current())] + ["paged_decode"]
+    given = {name: value for name, value in sorted(os.environ.items()) if name.startswith("JITATTN_")}
+    if unknown := given.keys() - {f"JITATTN_{name.upper()}" for name in names}:
+        raise _Notice(f"{', '.join(sorted(unknown))} has no effect: it is not a setting")
+    return " ".join(f"{name}={value}" for name, value in given.items()) or "the defaults"
+
+
+def _driver() -> str:
+    from jitattn import devices
+
+    if not (major := devices.driver_cuda_major()):
+        raise _Notice("none. This host can build kernels with --arch. In a container, start it with --gpus all")
+    return f"for CUDA {major}"
+
+
+def _gpu() -> str:
+    from jitattn import devices
+
+    if not (archs := devices.device_archs()):
+        raise _Notice("none is visible, so calls run on the torch backend. Check CUDA_VISIBLE_DEVICES")
+    import torch
+
+    if not torch.cuda.is_available():
+        raise JitAttnError(f"torch {torch.__version__} cannot use the GPU. Install a build of torch for this driver")
+    return ", ".join(f"cuda:{index} {arch}" for index, arch in enumerate(archs))
+
+
+def _nvrtc() -> str:
+    from jitattn import devices
+    from jitattn.compiler import nvrtc
+
+    try:
+        major = nvrtc.version()[0]
+    except CompileError as error:
+        raise _Notice(f"only stored CUDA kernels can run. {error}") from None
+    if major > (devices.driver_cuda_major() or major):
+        raise JitAttnError(f"{nvrtc.name()} builds for {devices.driver_for(major)}. Run `pip install 'jitattn[cu12]'`")
+    return nvrtc.name()
+
+
+def _triton() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return f"triton {version('triton')}"
+    except PackageNotFoundError:
+        raise _Notice("only stored Triton kernels can run. Run `pip install triton`") from None
+
+
+def _cache() -> str:
+    from jitattn import settings
+    from jitattn.cli.cache import writable_cache
+
+    cache = writable_cache()
+    sizes, sound = [entry.size for entry in cache.entries()], sum(1 for _ in cache)
+    summary = f"{cache.path}: {options.counted(len(sizes))}, {options.size(sum(sizes))}"
+    if sound < len(sizes):
+        raise _Notice(f"{summary}. This release cannot use {len(sizes) - sound}: see `jitattn cache verify`")
+    existing = next(folder for folder in (cache.path, *cache.path.parents) if os.path.exists(folder))  # noqa: PTH110
+    if not (existing.is_dir() and os.access(existing, os.W_OK)) and settings.current().compile != "forbid":
+        raise JitAttnError(f"{summary}. It cannot be written: set JITATTN_CACHE_DIR to a writable folder")
+    return summary
+
+
+def _prebuilt() -> str:
+    from jitattn import settings
+    from jitattn.store import Store
+
+    places = Store(settings.current(), None).places[:-1]
+    return ", ".join(f"{place.path}: {options.counted(sum(1 for _ in place))}" for place in places) or "none"
+
+
+def _lockfile() -> str:
+    from jitattn import devices, settings
+    from jitattn.store import lockfile
+    from jitattn.warming import locking
+
+    if not (path := settings.current().lockfile):
+        return "none"
+    recipes = locking.current_recipes(lockfile.read(path))
+    if unpinned := set(devices.present_archs()) - {recipe.arch for recipe in recipes}:
+        raise _Notice(f"{path} pins nothing for this host's GPUs. Lock it again with --arch {','.join(unpinned)}")
+    return f"{path} is current: {options.counted(len(recipes))}"
+
+
+def _hub() -> str:
+    from jitattn import store
+
+    if not (hub := store.current().hub):
+        return "none"
+    index = hub.index()
+    if hub.failure:
+        raise JitAttnError(f"{hub.address}: {hub.failure}. Check HF_ENDPOINT and HF_TOKEN, or set JITATTN_HUB=off")
+    return f"{hub.address}: {options.counted(len(index))}"
+
+
+def _call() -> str:
+    import torch
+
+    import jitattn
+    from jitattn import settings
+
+    settings.configure(record="")  # this call is no part of the user's workload
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 200, heads, 128, generator=generator).bfloat16().to(device) for heads in (32, 8, 8))
+    try:
+        out = jitattn.flash_attn_func(q, k, v, causal=True)
+    except NotBuiltError:
+        raise _Notice("not made: JITATTN_COMPILE is forbid, and no kernel for 32/8 heads of 128 is stored") from None
+    exact = (tensor.cpu().float().transpose(1, 2) for tensor in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True, enable_gqa=True)
+    error = (out.cpu().float().transpose(1, 2) - expected).abs().max().item()
+    backend = jitattn.explain(jitattn.flash_attn_func, q, k, v, causal=True).backend
+    if not error < 0.03:  # bfloat16 rounds results of up to 4 by up to 0.008, and the weights as much again
+        raise JitAttnError(f"{backend} on {device} is off by {error:.3g}. Use another JITATTN_BACKEND, and report this")
+    return f"{backend} on {device}, within {error:.1e} of float32"
+
+
+_CHECKS: dict[str, Callable[[], str]] = {
+    "settings": _settings,
+    "driver": _driver,
+    "gpu": _gpu,
+    "nvrtc": _nvrtc,
+    "triton": _triton,
+    "cache": _cache,
+    "prebuilt": _prebuilt,
+    "lockfile": _lockfile,
+    "hub": _hub,
+    "call": _call,
+}
+
+
+def doctor() -> None:
+    """Check the GPU, compilers, cache, lockfile and hub, then make one checked call."""
+    failed = False
+    for name, check in _CHECKS.items():
+        try:
+            verdict, detail = "ok", check()
+        except _Notice as notice:
+            verdict, detail = "note", str(notice)
+        except Exception as error:  # whatever is broken, the other checks still have something to tell
+            verdict, detail, failed = "FAIL", str(error), True
+        print(f"{verdict:5}{name:10}{detail}", flush=True)
+    if failed:
+        raise typer.Exit(1)

@@ -1,0 +1,50 @@
+import json
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jitattn.cli import options
+from jitattn.errors import StoreError
+
+
+def warmup(
+    config: options.Config = None,
+    lockfile: options.Lockfile = None,
+    arch: options.Arch = None,
+    dtype: options.Dtype = None,
+    kv_dtype: options.KvDtype = None,
+    page_size: options.PageSize = None,
+    tp: options.Tp = None,
+    jobs: options.Jobs = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the kernels, and build nothing.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Build every kernel that a model can need. It needs no GPU."""
+    from jitattn import settings
+    from jitattn.warming import command
+
+    began, chosen = time.perf_counter(), options.overrides(arch, dtype, kv_dtype, page_size, tp)
+    entries, _, report = command.run(config or (), lockfile, chosen, jobs=jobs, dry_run=dry_run, progress=True)
+    kernels, cache_dir = report["kernels"], settings.current().cache_dir
+    if not dry_run and not all(kernel["path"] for kernel in kernels):
+        raise StoreError(f"The kernels could not be kept in {cache_dir}. Set JITATTN_CACHE_DIR to a writable folder.")
+    if not dry_run and not all(Path(kernel["path"]).exists() for kernel in kernels):
+        raise StoreError(f"The kernels do not all fit in {cache_dir}. Raise JITATTN_CACHE_MAX_SIZE.")
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    for layer in dict.fromkeys(entry.layer for entry in entries):
+        print("layer:", layer)
+    if dry_run:
+        for kernel in kernels:
+            print(f"{kernel['key'][:12]}  {kernel['arch']:8} {kernel['name']}")
+        print(f"{options.counted(len(kernels))}; nothing was built.")
+        return
+    sources = Counter(kernel["source"] for kernel in kernels)
+    print(
+        f"{options.counted(len(kernels))} ready in {time.perf_counter() - began:.1f} s: {sources['compiled']} compiled, "
+        f"{sources['hub']} from the hub, {sources['cache']} already there. The cache is {cache_dir}."
+    )

@@ -1,0 +1,102 @@
+"""A kind of attention layer, and every variant that serving it can call for."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jitattn.errors import InputError
+from jitattn.variant import DType, Variant, mask_for
+
+FP8: DType = "float8_e4m3fn"
+
+
+def looks_absorbed(head_dim: int, head_dim_v: int) -> bool:
+    """Keys of 576 with values of 512 can only be MLA's latent cache, so such a layer need not say so."""
+    return head_dim > max(256, head_dim_v)
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Layer:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    head_dim_v: int
+    causal: bool = True
+    window: tuple[int, int] = (-1, -1)  # inclusive; -1: no limit
+    chunk: int = 0
+    softcap: float = 0.0
+    sinks: bool = False
+    alibi: bool = False
+    qv: bool = False  # absorbed MLA: the values are part of the keys, and head_dim counts them
+
+    def __str__(self) -> str:
+        dims = f"{self.head_dim}" + (f"/{self.head_dim_v}" if self.head_dim_v != self.head_dim else "")
+        parts = (
+            f"{self.heads}/{self.kv_heads} heads of {dims}",
+            "causal" if self.causal else "not causal",
+            self.window != (-1, -1) and f"window {list(self.window)}",
+            self.chunk and f"chunk {self.chunk}",
+            self.softcap and f"softcap {self.softcap:g}",
+            self.sinks and "sinks",
+            self.alibi and "ALiBi",
+            self.qv and "absorbed MLA",
+        )
+        return ", ".join(str(part) for part in parts if part)
+
+    def table(self) -> dict[str, Any]:
+        table = dataclasses.asdict(self) | {"window": list(self.window)}
+        if self.qv == looks_absorbed(self.head_dim, self.head_dim_v):
+            del table["qv"]
+        return table
+
+    def shard(self, ranks: int) -> "Layer":
+        """One rank's part under tensor parallelism. Where KV heads are fewer than ranks, servers replicate them."""
+        if self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0):
+            return replace(self, heads=self.heads // ranks, kv_heads=max(1, self.kv_heads // ranks))
+        if not self.causal:
+            return self  # servers run an encoder that they cannot divide whole on each rank
+        raise InputError(f"tp is {ranks}, but the layer ({self}) cannot be divided among {ranks} ranks.")
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Entry:
+    """A layer with the ways in which it is served: one [[layer]] of a warm-up file."""
+
+    layer: Layer
+    arch: tuple[str, ...]
+    dtype: DType
+    kv_dtype: DType
+    page_size: tuple[int, ...]
+
+    def table(self, *, defaults: bool = False) -> dict[str, Any]:
+        """As a warm-up file spells it."""
+        layer = self.layer
+        usual = Layer(0, 0, 0, layer.head_dim).table() | {"arch": [], "kv_dtype": self.dtype}
+        served = {"arch": list(self.arch), "dtype": self.dtype, "kv_dtype": self.kv_dtype}
+        table = layer.table() | served | {"page_size": list(self.page_size)}
+        if defaults:
+            return table | {"qv": layer.qv, "tp": 1}
+        return {key: value for key, value in table.items() if key not in usual or value != usual[key]}
+
+    def variants(self) -> Iterator[Variant]:
+        """Servers also call a layer with no mask, for a prefix or a decode step, and on fresh keys, which are unpaged."""
+        layer = self.layer
+        left, right = layer.window
+        masks = {mask_for(left, 0 if layer.causal else right, layer.chunk), "full"}
+        forms = {(self.dtype, self.dtype, 0)}
+        for page_size in (0, *self.page_size):
+            forms |= {(self.dtype, self.kv_dtype, page_size), (self.kv_dtype, self.kv_dtype, page_size)}
+        for mask, (dtype, kv_dtype, page_size) in itertools.product(sorted(masks), sorted(forms)):
+            yield Variant(
+                dtype=dtype,
+                kv_dtype=kv_dtype,
+                head_dim=layer.head_dim - layer.head_dim_v if layer.qv else layer.head_dim,
+                head_dim_v=layer.head_dim_v,
+                group_size=layer.heads // layer.kv_heads,
+                mask=mask,
+                softcap=layer.softcap > 0,
+                page_size=page_size,
+                qv=layer.qv,
+            )

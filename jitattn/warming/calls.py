@@ -1,0 +1,81 @@
+"""What warm-up learns from the calls of a running process."""
+
+import json
+from pathlib import Path
+
+from jitattn import documents, settings, store
+from jitattn.errors import JitAttnError
+from jitattn.layer import Entry, Layer
+from jitattn.log import warn_once
+from jitattn.problem import Problem
+from jitattn.store import files, search
+from jitattn.warming import warmup_file
+
+
+def note(problem: Problem) -> None:
+    """Called for each new kind of call, before its kernels are obtained."""
+    chosen = settings.current()
+    search.covering_entry.set(lambda: documents.toml_tables("layer", [entry_of(problem).table()]))
+    if chosen.lockfile:
+        check_lockfile(problem.device.arch)
+    if chosen.record:
+        _record(entry_of(problem), chosen.record)
+
+
+def entry_of(problem: Problem) -> Entry:
+    variant, arch = problem.variant, problem.device.arch
+    causal = problem.window_right == 0
+    layer = Layer(
+        heads=problem.heads,
+        kv_heads=problem.kv_heads,
+        head_dim=variant.head_dim + variant.head_dim_v * variant.qv,
+        head_dim_v=variant.head_dim_v,
+        causal=causal,
+        window=(-1, -1) if causal and problem.window_left < 0 else (problem.window_left, problem.window_right),
+        chunk=problem.chunk,
+        softcap=problem.softcap,
+        sinks=problem.layouts.sinks is not None,
+        alibi=problem.layouts.alibi_slopes is not None,
+        qv=variant.qv,
+    )
+    pages = (variant.page_size,) if variant.page_size else ()
+    return Entry(layer, (arch,) if arch else (), variant.dtype, variant.kv_dtype, pages)
+
+
+@settings.remembered
+def check_lockfile(arch: str) -> None:
+    """Matching kernels one by one is not enough: one that a release has renamed would be unpinned in silence."""
+    from jitattn.warming import locking
+
+    if lock := store.current().lockfile:
+        locking.current_recipes(lock, arch)
+
+
+def _with_entry(text: str, entry: Entry, path: Path) -> str:
+    syntax = documents.syntax_of(path, text)
+    document = documents.parse(text, syntax, str(path)) if text.strip() else {}
+    if document:
+        warmup_file.entries(document, {}, str(path))  # a file that is not a warm-up file is never written to
+    tables = warmup_file.layer_tables(document, str(path))
+    # The file's own defaults must not reach the new layer.
+    table = entry.table() | {key: value for key, value in entry.table(defaults=True).items() if key in document}
+    if table in tables:
+        return text
+    added = [{}, table] if document and not tables else [table]  # the top level was itself a layer
+    if syntax == "TOML":  # appended, so that comments stay
+        text = (text.strip() + "\n" + documents.toml_tables("layer", added)).lstrip()
+        documents.parse(text, syntax, f"{path}, with a [[layer]] added,")
+        return text
+    return json.dumps(document | {"layer": [*tables, *added]}, indent=2) + "\n"  # which is YAML too
+
+
+@settings.remembered
+def _record(entry: Entry, path: Path) -> None:
+    path = path.resolve()
+    try:
+        with files.locked(path.with_name(f".{path.name}.lock")):
+            before = documents.read_text(path) if path.exists() else ""
+            if (after := _with_entry(before, entry, path)) != before:
+                files.save(path, after.encode())
+    except (OSError, JitAttnError) as error:
+        warn_once(f"JITATTN_RECORD: nothing can be added to {path}. {error}")

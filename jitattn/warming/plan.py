@@ -1,0 +1,60 @@
+"""What a set of configs asks for: entries, and the recipe of every kernel that they can need."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from jitattn import devices, documents
+from jitattn.backends import selector
+from jitattn.compiler.recipe import Recipe
+from jitattn.errors import InputError, JitAttnError
+from jitattn.layer import Entry
+from jitattn.store.lockfile import identity_of
+from jitattn.warming import model_config, values, warmup_file
+
+MAX_KERNELS = 5000
+MAX_VARIANTS = 20_000
+
+
+def _read(config: str, overrides: warmup_file.Choices) -> list[Entry]:
+    path = Path(config).expanduser()
+    if path.is_dir():
+        path /= "config.json"
+    on_hub = not path.exists() and model_config.is_hub_name(config)
+    text, origin = (model_config.fetch(config), config) if on_hub else (documents.read_text(path), str(path))
+    document = documents.parse(text, "JSON" if on_hub else documents.syntax_of(path, text), origin)
+    if "kernel" in document and "jitattn" in document:
+        raise InputError(f"{origin} is a lockfile. Pass it as --lockfile.")
+    if model_config.is_model(document):
+        return model_config.entries(document, overrides, origin)
+    return warmup_file.entries(document, overrides, origin)
+
+
+def read(configs: Sequence[str], options: Mapping[str, object]) -> list[Entry]:
+    """`options` override the files. An entry with no target gets those of the GPUs present."""
+    overrides = values.parse(options, "The options")
+    found = []
+    for config in configs:
+        for entry in _read(config, overrides):
+            if not (arch := entry.arch or tuple(sorted(devices.present_archs()))):
+                raise InputError(f"There is no GPU here, and {config} names no arch. Pass one, as in --arch sm_90a.")
+            found.append(replace(entry, arch=arch))
+    return list(dict.fromkeys(found))
+
+
+def recipes(entries: Iterable[Entry]) -> list[Recipe]:
+    wanted = {}
+    for entry in entries:
+        for variant in entry.variants():
+            wanted |= {(variant, arch): entry.layer for arch in entry.arch}
+            if len(wanted) > MAX_VARIANTS:
+                raise InputError(f"The layers expand to more than the limit of {MAX_VARIANTS} variants. Split them up.")
+    found: set[Recipe] = set()
+    for (variant, arch), layer in wanted.items():
+        try:
+            found.update(selector.recipes_for(variant, arch))
+        except JitAttnError as error:
+            raise JitAttnError(f"The layer ({layer}) cannot be warmed up for {arch}. {error}") from None
+        if len(found) > MAX_KERNELS:
+            raise InputError(f"The layers need more than the limit of {MAX_KERNELS} kernels. Split them up.")
+    return sorted(found, key=identity_of)

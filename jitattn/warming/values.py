@@ -1,0 +1,129 @@
+"""The values of a warm-up file and of the options that override them, however people spell them."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jitattn import devices, documents
+from jitattn.errors import InputError
+from jitattn.layer import FP8
+from jitattn.variant import DType
+
+_DTYPES: dict[DType, str] = {
+    "bfloat16": "bfloat16 bf16",
+    "float16": "float16 fp16 f16 half",
+    "float32": "float32 fp32 f32 float",
+    FP8: "float8e4m3fn float8e4m3 fp8 fp8e4m3 fp8e4m3fn e4m3 e4m3fn",
+}
+_LARGEST = 2**30 - 1
+
+
+def _number(value: object) -> float:
+    """NaN, which fails every comparison, for what is not a number."""
+    try:
+        return float(value) if isinstance(value, str | int | float) and not isinstance(value, bool) else math.nan
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def whole(lowest: int, highest: int = _LARGEST) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        number = _number(value)
+        if not (lowest <= number <= highest and number.is_integer()):
+            raise ValueError(f"must be a whole number from {lowest} to {highest}")
+        return int(number)
+
+    return parse
+
+
+def _softcap(value: object) -> float:
+    if not 0 <= (number := _number(value)) < math.inf:
+        raise ValueError("must be a positive number, or 0 for none")
+    return number
+
+
+def _flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("must be true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def dtype(value: object) -> DType:
+    word = re.sub(r"^torch\.|[\s_-]", "", str(value).strip().lower())
+    for name, spellings in _DTYPES.items():
+        if word in spellings.split():
+            return name
+    raise ValueError(f"must be bfloat16, float16 or {FP8}")
+
+
+def _kv_dtype(value: object) -> str:
+    return "auto" if str(value).strip().lower() == "auto" else dtype(value)
+
+
+def _arch(value: object) -> str:
+    try:
+        return devices.parse_arch(value)
+    except InputError:
+        raise ValueError("must be a GPU architecture, such as sm_90a, 9.0 or H100") from None
+
+
+def _window(value: object) -> tuple[int, int]:
+    # One number is refused, since libraries differ by one on what it means.
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("must be [left, right], with -1 for no limit: a sliding window of 4096 tokens is [4095, 0]")
+    return whole(-1)(value[0]), whole(-1)(value[1])
+
+
+PARSERS: dict[str, Callable[[object], Any]] = {
+    "heads": whole(1, 2**16),
+    "kv_heads": whole(1, 2**16),
+    "head_dim": whole(1, 2**16),
+    "head_dim_v": whole(1, 2**16),
+    "causal": _flag,
+    "window": _window,
+    "chunk": whole(0),
+    "softcap": _softcap,
+    "sinks": _flag,
+    "alibi": _flag,
+    "qv": _flag,
+    "arch": _arch,
+    "dtype": dtype,
+    "kv_dtype": _kv_dtype,
+    "page_size": whole(0, 2**20),
+    "tp": whole(1, 2**16),
+}
+
+
+def _items(key: str, value: object) -> list[object]:
+    if key == "window":
+        nested = isinstance(value, list) and value and isinstance(value[0], list)
+        return list(value) if nested and isinstance(value, list) else [value]
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if key not in ("arch", "dtype", "kv_dtype", "page_size", "tp"):  # "1,024" is no list of chunks
+        return items
+    return [
+        part for item in items for part in (re.split("[,;]", item.strip(",; ")) if isinstance(item, str) else [item])
+    ]
+
+
+def parse(table: Mapping[str, object], origin: str) -> dict[str, tuple[Any, ...]]:
+    """The distinct values of each key. A single value stands for a list of one, and a null for no key."""
+    documents.check_keys(table, PARSERS, origin)
+    parsed = {}
+    for key, value in table.items():
+        if value is None:
+            continue
+        found = []
+        for item in _items(key, value):
+            try:
+                if key != "window" and not isinstance(item, str | int | float):
+                    item = documents.brief(item)  # a torch.dtype says its name, and anything else is refused
+                found.append(PARSERS[key](item))
+            except ValueError as error:
+                raise InputError(f"{origin}: {key} is {documents.brief(item)}, but {error}.") from None
+        if not found and key not in ("page_size", "arch"):
+            raise InputError(f"{origin}: {key} is an empty list, so nothing would be built. Give it a value.")
+        parsed[key] = tuple(dict.fromkeys(found))
+    return parsed

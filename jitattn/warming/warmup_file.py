@@ -1,0 +1,83 @@
+"""From the tables of a warm-up file to entries."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+from jitattn import documents
+from jitattn.documents import Table
+from jitattn.errors import InputError
+from jitattn.layer import FP8, Entry, Layer, looks_absorbed
+from jitattn.log import warn_once
+from jitattn.warming import values
+
+Choices: TypeAlias = Mapping[str, tuple[Any, ...]]
+
+FORMAT = 1
+MAX_ENTRIES = 2000
+
+# SGLang's page size and vLLM's, as they come.
+_DEFAULTS: Choices = {"arch": (), "dtype": ("bfloat16",), "kv_dtype": ("auto",), "page_size": (1, 16), "tp": (1,)}
+_REQUIRED = ("heads", "kv_heads", "head_dim")
+
+
+def _layer(chosen: dict[str, Any]) -> Layer:
+    chosen.setdefault("head_dim_v", chosen["head_dim"])
+    chosen.setdefault("qv", looks_absorbed(chosen["head_dim"], chosen["head_dim_v"]))
+    layer = Layer(**chosen)
+    if layer.heads % layer.kv_heads:
+        raise InputError(f"heads is {layer.heads}, which is not a multiple of kv_heads, {layer.kv_heads}.")
+    if layer.causal and layer.window[1] > 0:
+        raise InputError(f"window is {list(layer.window)}, which looks ahead. Add causal = false, or make its right 0.")
+    if layer.qv and layer.head_dim <= layer.head_dim_v:
+        raise InputError(f"With qv, head_dim counts the values too, so it must exceed head_dim_v, {layer.head_dim_v}.")
+    return layer
+
+
+def _entry(chosen: dict[str, Any], arch: tuple[str, ...], page_size: tuple[int, ...], origin: str) -> Entry:
+    dtype, kv_dtype, ranks = chosen.pop("dtype"), chosen.pop("kv_dtype"), chosen.pop("tp")
+    if dtype == "float32":
+        warn_once(
+            f"{origin} gives float32, for which there are no kernels. Building for bfloat16; --dtype overrides it."
+        )
+        dtype, kv_dtype = "bfloat16", "auto" if kv_dtype == "float32" else kv_dtype
+    if kv_dtype not in ("auto", dtype, FP8):
+        raise InputError(f"kv_dtype is {kv_dtype}, but must be auto, {FP8} or the queries' dtype, {dtype}.")
+    return Entry(_layer(chosen).shard(ranks), arch, dtype, dtype if kv_dtype == "auto" else kv_dtype, page_size)
+
+
+def _expand(choices: Choices, origin: str, place: str) -> Iterator[Entry]:
+    if missing := [key for key in _REQUIRED if key not in choices]:
+        raise InputError(f"{place} lacks {' and '.join(missing)}. Each layer needs {', '.join(_REQUIRED)}.")
+    varying = dict(choices)
+    arch, page_size = tuple(sorted(varying.pop("arch"))), tuple(sorted(set(varying.pop("page_size")) - {0}))
+    for combination in itertools.product(*varying.values()):
+        try:
+            yield _entry(dict(zip(varying, combination, strict=True)), arch, page_size, origin)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+
+
+def layer_tables(document: Table, origin: str) -> list[Table]:
+    tables = document.get("layer") or []
+    tables = [tables] if isinstance(tables, dict) else tables
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise InputError(f"{origin}: layer is {documents.brief(tables)}, but must be tables, written [[layer]].")
+    return tables
+
+
+def entries(document: Table, overrides: Choices, origin: str) -> list[Entry]:
+    """Top-level keys are defaults for every layer. A file with no [[layer]] is itself one layer."""
+    documents.check_format(document.get("format", FORMAT), FORMAT, origin)
+    documents.check_keys(document, [*values.PARSERS, "layer", "format"], origin)
+    shared = values.parse({key: value for key, value in document.items() if key in values.PARSERS}, origin)
+    found: list[Entry] = []
+    for number, table in enumerate(layer_tables(document, origin) or [{}], 1):
+        place = f"{origin}, layer {number}"
+        choices = {**_DEFAULTS, **shared, **values.parse(table, place), **overrides}
+        count = math.prod(len(each) for key, each in choices.items() if key not in ("arch", "page_size"))
+        if len(found) + count > MAX_ENTRIES:
+            raise InputError(f"{origin} expands to more than the limit of {MAX_ENTRIES} layers. Shorten its lists.")
+        found += _expand(choices, origin, place)
+    return found
