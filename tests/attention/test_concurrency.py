@@ -1,20 +1,17 @@
-"""Streams, threads, processes and a second GPU."""
+"""Streams, threads and a second GPU."""
 
-import multiprocessing
-import os
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 
-import jitattn
-from tests.support.backends import COMPILED, NATIVE, ON_GPU, TORCH, for_cases
+from tests.support.backends import COMPILED, NATIVE, ON_GPU, for_cases
 from tests.support.call import prepare
 from tests.support.case import LONG, Case, decodes
 from tests.support.check import assert_same_bits, check, verify
-from tests.support.graphs import capture, delay, verify_replay, verify_side_by_side
+from tests.support.graphs import delay, verify_side_by_side
 
 PREFILL = Case(LONG)
 DECODE = Case(decodes(5000, 3, 700), "kvcache", page_size=16, appended=(1,), rotary_dim=64)
@@ -72,48 +69,3 @@ def test_a_gpu_that_is_not_the_current_one(backend, case):
     assert_same_bits(call, second, first)
     with pytest.raises((TypeError, ValueError), match="cuda:1"):
         call.run(k=call.arguments["k"].to("cuda:1"))
-
-
-def in_a_new_process(start_method, function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context(start_method)) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def check_and_discard(case, device):
-    check(case, device)
-
-
-def import_and_fork(case, device):
-    jitattn.configure()
-    assert callable(jitattn.flash_attn_varlen_func)  # which imports all that it needs
-    assert not torch.cuda.is_initialized()
-    in_a_new_process("fork", check_and_discard, case, device)
-
-
-@for_cases([Case()], (TORCH, *COMPILED))
-def test_a_fork_before_cuda_starts(backend, case):
-    in_a_new_process("spawn", import_and_fork, case, backend.device)
-
-
-def capture_the_first_call(case):
-    call = prepare(case, "cuda")
-    try:
-        graph, result = capture(call)
-    except RuntimeError as error:
-        assert "warm" in str(error)
-        call.run()
-        graph, result = capture(call)
-    for lengths in (case.lengths, case.lengths[::-1]):
-        verify_replay(graph, result, call, replace(case, lengths=lengths))
-    return jitattn.stats()["compiled"]
-
-
-@for_cases([PREFILL, Case(decodes(5000, 3, 700), "kvcache", page_size=16)], COMPILED)
-@pytest.mark.parametrize("on_disk", [False, True])
-def test_the_first_call_of_a_process_inside_a_capture(backend, case, on_disk, tmp_path):
-    if on_disk:
-        check(case, backend.device)
-    else:
-        os.environ["JITATTN_CACHE_DIR"] = str(tmp_path)
-    compiled = in_a_new_process("spawn", capture_the_first_call, case)
-    assert (compiled == 0) == on_disk

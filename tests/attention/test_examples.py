@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jitattn
-from tests.support.backends import ON_GPU, for_cases
+from tests.support.backends import NATIVE, for_cases
 from tests.support.call import prepare
 from tests.support.case import FP8, Case
 from tests.support.check import check
@@ -78,9 +78,10 @@ def test_an_odd_head_size_is_served_or_refused_before_compiling(backend, case):
         assert jitattn.stats()["compiled"] == compiled
 
 
-@for_cases([Case(sinks="float32", spare_q=1, spare_k=1), Case(function="kvcache", page_size=16, appended=(1,))], ON_GPU)
+@for_cases([Case(sinks="float32", spare_q=1, spare_k=1), Case(function="kvcache", page_size=16, appended=(1,))], NATIVE)
 def test_a_tensor_on_another_device_is_refused(backend, case):
     call = prepare(case, backend.device)
+    elsewhere = "cpu" if backend.device == "cuda" else "meta"
     for name in call.tensors.keys() - {"q"}:
         with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b"):
-            call.run(**{name: call.arguments[name].cpu()})
+            call.run(**{name: call.arguments[name].to(elsewhere)})

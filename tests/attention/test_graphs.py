@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 import jitattn
-from tests.support.backends import COMPILED, NATIVE, for_cases
+from tests.support.backends import COMPILED, NATIVE, TRITON, for_cases
 from tests.support.call import prepare
 from tests.support.case import FP8, PAGED, SHORT, Case, decodes
 from tests.support.check import assert_same_bits, check, verify
@@ -119,7 +119,8 @@ def test_no_call_waits_for_the_gpu(backend, case):
 def test_torch_compile_has_no_graph_break_and_equals_eager(backend, case):
     torch.compiler.reset()
     function = prepare(case, backend.device).function
-    compiled = torch.compile(lambda **named: function(**named), fullgraph=True, dynamic=True, backend="aot_eager")
+    compiler = "inductor" if backend is TRITON else "aot_eager"  # Inductor takes seconds, so one backend stands for all
+    compiled = torch.compile(lambda **named: function(**named), fullgraph=True, dynamic=True, backend=compiler)
     for each in (case, replace(case, lengths=tuple((queries * 3, keys + 40) for queries, keys in case.lengths * 2))):
         call = prepare(each, backend.device)
         result = compiled(**call.arguments)
