@@ -64,7 +64,7 @@ def describe(tensors: Tensors, options: Options, needs_gradients: bool) -> Descr
     problem = Problem(
         variant,
         device,
-        Operands._make(map(layouts.get, Operands._fields)),  # type: ignore[arg-type]
+        Operands._make(map(layouts.get, Operands._fields)),
         sizes.batch,
         sizes.heads,
         sizes.kv_heads,
@@ -152,7 +152,8 @@ def _lengths(checker: Checker, sizes: Sizes) -> dict[str, Substitute]:
     substitutes: dict[str, Substitute] = {}
     if filled is not None:
         substitutes["seqused_k"] = lambda tensors: tensors.v.new_full((batch,), filled, dtype=torch.int32)
-    elif "page_table" in layouts and layouts.pop("cu_seqlens_k", None):
+    elif "page_table" in layouts and "cu_seqlens_k" in layouts:
+        del layouts["cu_seqlens_k"]
         substitutes["cu_seqlens_k"] = lambda _: None
         if "seqused_k" not in layouts:
             substitutes["seqused_k"] = lambda tensors: tensors.cu_seqlens_k.diff()

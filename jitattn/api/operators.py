@@ -15,7 +15,7 @@ _OPTION_TYPES = {"softmax_scale": "float?", "softcap": "float?"} | dict.fromkeys
 )
 
 # Operators last only as long as their library.
-_library = torch.library.Library("jitattn", "DEF")
+_library: Any = torch.library.Library("jitattn", "DEF")  # type: ignore[no-untyped-call]
 
 
 def _run(*arguments: Any) -> None:

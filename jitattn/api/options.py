@@ -49,7 +49,7 @@ def _integer(name: str, value: Any) -> int:
         if not isinstance(value, numbers.Integral) or isinstance(value, bool):
             raise _wrong_type(name, value, "an int")
         value = int(value)
-    return value if value < LARGEST_LIMIT else LARGEST_LIMIT  # type: ignore[no-any-return]
+    return value if value < LARGEST_LIMIT else LARGEST_LIMIT
 
 
 def _finite(name: str, value: object) -> float:

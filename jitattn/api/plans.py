@@ -38,10 +38,10 @@ def make_plan(description: Description, options: Options, device: torch.device) 
     selection = selection_for(description, options)
     if selection.backend is Backend.TORCH and options.backend is None and settings.current().backend is None:
         _report_fallback(problem, selection)
-    if settings.current().record is not None:
-        from jitattn.warming import record
+    if settings.current().watches_calls:
+        from jitattn.warming import calls
 
-        record.note(problem)
+        calls.note(problem)
 
     try:
         runner = (
@@ -49,7 +49,7 @@ def make_plan(description: Description, options: Options, device: torch.device) 
         )
         append_runner = _prepare_append(append, problem, selection.backend) if append and append.batch else None
     except JitAttnError as error:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if problem.device.kind == "cuda" and torch.cuda.is_current_stream_capturing():
             raise JitAttnError(
                 f"{problem.variant.name} was not prewarmed before CUDA graph capture. "
                 f"Run `jitattn warmup`, or make the call once before capturing it. {error}"

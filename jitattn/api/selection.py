@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 
@@ -104,7 +104,7 @@ def _dtype_name(argument: str, dtype: object) -> DType:
     name = str(dtype).lower().removeprefix("torch.")
     if (name := _DTYPE_ALIASES.get(name, name)) not in ITEM_BYTES:
         raise ValueError(f"{argument} is {dtype!r}, but must be one of {', '.join(ITEM_BYTES)}.")
-    return cast(DType, name)
+    return name
 
 
 def _resolved(given: torch.device | str | int | None) -> torch.device:

@@ -83,7 +83,7 @@ def recipes_for(variant: Variant, arch: str) -> tuple[Recipe, ...]:
     Each backend that serves the variant contributes, since an earlier one may refuse some of its calls.
     """
     recipes: list[Recipe] = []
-    reasons = {}
+    reasons: dict[Backend, str] = {}
     for backend in COMPILED:
         if reason := _head_size_refusal(variant) or implementation(backend).variant_refusal(variant, arch):
             reasons[backend] = reason
@@ -122,7 +122,7 @@ def _first(variant: Variant, forced: Backend | None, refusal: Callable[[Backend]
         return Selection(
             forced, {other: f"{forced} was asked for by name" for other in BACKENDS if other is not forced}
         )
-    reasons = {}
+    reasons: dict[Backend, str] = {}
     for backend in COMPILED:
         if (reason := refusal(backend)) is None:
             return Selection(backend, reasons)

@@ -47,6 +47,10 @@ def address(row: Tensor, slot: Tensor, wanted: Tensor, page_table: Tensor | None
     return page_table[row, slot // page_size].long().where(wanted, 0), slot % page_size
 
 
+def check_pages(pages: Tensor, cache: Tensor) -> None:
+    check_within("page_table", pages, 0, len(cache) - 1, "a page in use")
+
+
 def read(source: Tensor, at: Address, wanted: Tensor) -> Tensor:
     """The wanted tokens in float32, and zeros for the others, whose memory may hold NaN."""
     return source[at].float().masked_fill_(~wanted[..., None, None], 0)

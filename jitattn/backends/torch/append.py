@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jitattn.backends.torch.addressing import address, check_within, write
+from jitattn.backends.torch.addressing import address, check_pages, check_within, write
 from jitattn.problem import AppendOperands, AppendProblem
 
 
@@ -13,7 +13,7 @@ class _Tokens(NamedTuple):
     """For each token of a dense or packed tensor, in the order of its rows."""
 
     request: Tensor
-    index: Tensor  # within the request
+    place: Tensor  # within the request
     live: Tensor  # not padding
 
 
@@ -22,7 +22,7 @@ def append(problem: AppendProblem, operands: AppendOperands[Tensor]) -> None:
     operands.new_seqlens.copy_(operands.cache_seqlens + (k.shape[1] if offsets is None else offsets.diff()))
     tokens = _tokens(k, offsets)
     row = tokens.request if operands.cache_batch_idx is None else operands.cache_batch_idx[tokens.request].long()
-    slot = operands.cache_seqlens[tokens.request] + tokens.index
+    slot = operands.cache_seqlens[tokens.request] + tokens.place
     if problem.device.kind == "cpu":
         _check_slots(operands, row[tokens.live], slot[tokens.live])
 
@@ -31,12 +31,12 @@ def append(problem: AppendProblem, operands: AppendOperands[Tensor]) -> None:
         k = _rotated(problem, operands, k, tokens)
         queries = _tokens(operands.q, operands.cu_seqlens_q)
         if not problem.queries_advance:
-            queries = queries._replace(index=torch.zeros_like(queries.index))
+            queries = queries._replace(place=torch.zeros_like(queries.place))
         operands.rotated_q.copy_(_rotated(problem, operands, operands.q.flatten(0, -3), queries).view_as(operands.q))
     if len(k) and operands.k_cache.numel():
         at = address(row, slot, tokens.live, table, problem.variant.page_size)
         if problem.device.kind == "cpu" and table is not None:
-            check_within("page_table", at[0], 0, len(operands.k_cache) - 1, "a new token's page")
+            check_pages(at[0], operands.k_cache)
         write(operands.k_cache, at, tokens.live, k)
         write(operands.v_cache, at, tokens.live, v)
 
@@ -61,7 +61,7 @@ def _rotated(problem: AppendProblem, operands: AppendOperands[Tensor], heads: Te
     """Takes (tokens, heads, dim), and gives the same in float32."""
     assert operands.rotary_cos is not None and operands.rotary_sin is not None
     starts = operands.cache_seqlens if operands.rotary_seqlens is None else operands.rotary_seqlens
-    position = (starts[tokens.request] + tokens.index).where(tokens.live, 0)
+    position = (starts[tokens.request] + tokens.place).where(tokens.live, 0)
     if problem.device.kind == "cpu":
         check_within(
             "cache_seqlens or rotary_seqlens", position, 0, len(operands.rotary_cos) - 1, "a row of rotary_cos"
@@ -70,7 +70,7 @@ def _rotated(problem: AppendProblem, operands: AppendOperands[Tensor], heads: Te
     rotary_dim = 2 * cos.shape[-1]
     turning, rest = heads[..., :rotary_dim].float(), heads[..., rotary_dim:].float()
     axis = -1 if problem.rotary_interleaved else -2
-    x, y = turning.unflatten(-1, (-1, 2) if problem.rotary_interleaved else (2, -1)).unbind(axis)
+    x, y = torch.unflatten(turning, -1, (-1, 2) if problem.rotary_interleaved else (2, -1)).unbind(axis)
     turned = torch.stack((x * cos - y * sin, x * sin + y * cos), axis).flatten(-2)
     if heads.dtype == torch.float8_e4m3fn:  # it has no infinity: saturate, as the kernels do
         limits = torch.finfo(heads.dtype)

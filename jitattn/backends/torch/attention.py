@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from jitattn.backends.torch import fused, tiles
-from jitattn.backends.torch.addressing import Spans, as_rows, check_within, column, spans_of
+from jitattn.backends.torch.addressing import Address, Spans, as_rows, check_pages, check_within, column, spans_of
 from jitattn.problem import Operands, Problem
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "page_table", "cache_batch_idx", "cache_leftpad")
@@ -82,11 +82,14 @@ def _attend_fused(problem: Problem, operands: Operands[Tensor], query_span: list
     """One request through SDPA, if it fits."""
     if not fused.fits(problem, query_span[2], key_span[2]):
         return False
-    at: tuple[slice, slice] | tuple[Tensor, Tensor] = _slices(*key_span)
-    if operands.page_table is not None:
+    at: tuple[slice, slice] | Address
+    if operands.page_table is None:
+        at = _slices(*key_span)
+    else:
         row, start, length = key_span
         slots, page_size = torch.arange(start, start + length)[None], problem.variant.page_size
         at = operands.page_table[row, slots // page_size], slots % page_size
+        check_pages(at[0], operands.k)
     rows = _slices(*query_span)
     lse = None if operands.lse is None else operands.lse[rows]
     return fused.attend(problem, operands.q[rows], operands.k[at], operands.v[at], operands.out[rows], lse)

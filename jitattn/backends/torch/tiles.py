@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from jitattn.backends.torch.addressing import Spans, address, read, write
+from jitattn.backends.torch.addressing import Spans, address, check_pages, read, write
 from jitattn.problem import Operands, Problem
 
 QUERIES, KEYS = 256, 512
@@ -83,6 +83,8 @@ def _attend_tile(
         visible = (first[..., None] <= key[:, None]) & (key[:, None] <= last[..., None])
         needed = visible.any(1)
         at = address(keys.row, keys.start + key, needed, operands.page_table, page_size)
+        if page_size and problem.device.kind == "cpu":
+            check_pages(at[0], operands.k)
         k, v = read(operands.k, at, needed).transpose(1, 2), read(operands.v, at, needed).transpose(1, 2)
 
         scores = _product(q, k.mT) if qv is None else _product(q, k.mT) + _product(qv, v.mT)
@@ -128,11 +130,11 @@ def _keys_in_reach(problem: Problem, first: Tensor, last: Tensor) -> int:
 
 def _product(grouped: Tensor, shared: Tensor) -> Tensor:
     """A whole group against its KV head, which broadcasting would copy for each member."""
-    return (grouped.flatten(2, 3) @ shared).unflatten(2, grouped.shape[2:4])
+    return torch.unflatten(grouped.flatten(2, 3) @ shared, 2, grouped.shape[2:4])
 
 
 def _grouped(tokens: Tensor, kv_heads: int) -> Tensor:
-    return tokens.transpose(1, 2).unflatten(1, (kv_heads, -1)).contiguous()
+    return torch.unflatten(tokens.transpose(1, 2), 1, (kv_heads, -1)).contiguous()
 
 
 def _ungrouped(tile: Tensor) -> Tensor:

@@ -1,0 +1,164 @@
+"""Each error names the argument, and comes before anything is compiled or written."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.api.calls import FP8, appending, dense, ints, kvcache, misaligned, paged, randn, rotating, varlen
+
+F32 = torch.float32
+
+TYPE_ERRORS = [
+    (dense, {"q": None}, "q is None"),
+    (dense, {"k": [1.0]}, "k has type list"),
+    (dense, {"v": np.zeros((2, 7, 2, 64))}, "v has type ndarray"),
+    (dense, {"q": randn(2, 5, 4, 64).to("meta")}, "q is a sparse, nested or meta"),
+    (dense, {"k": randn(2, 7, 2, 64).to_sparse()}, "k is a sparse"),
+    (dense, {"q": randn(2, 5, 4, 64).double()}, "q has dtype torch.float64"),
+    (dense, {"k": randn(2, 7, 2, 64).half()}, "k has dtype torch.float16.*bfloat16"),
+    (dense, {"v": randn(2, 7, 2, 64, dtype=FP8)}, "v has dtype torch.float8_e4m3fn"),
+    (dense, {"q": randn(2, 5, 4, 64, dtype=FP8)}, "k has dtype torch.bfloat16"),
+    (dense, {"qv": randn(2, 5, 4, 64).half()}, "qv has dtype"),
+    (dense, {"out": randn(2, 5, 4, 64).float()}, "out has dtype torch.float32"),
+    (dense, {"k_descale": 0.5}, "k_descale has type float"),
+    (dense, {"k_descale": randn(2, 2)}, "k_descale has dtype"),
+    (dense, {"sinks": ints(1, 2, 3, 4)}, "sinks has dtype"),
+    (dense, {"alibi_slopes": randn(4)}, "alibi_slopes has dtype"),
+    (dense, {"softmax_scale": "0.5"}, "softmax_scale is '0.5'"),
+    (dense, {"softmax_scale": torch.tensor(0.5)}, "softmax_scale is a tensor"),
+    (dense, {"causal": torch.tensor(True)}, "causal is a tensor"),
+    (dense, {"causal": "no"}, "causal is 'no'"),
+    (dense, {"causal": 0.125}, "causal is 0.125"),
+    (dense, {"window_size": 128}, "window_size has type int"),
+    (dense, {"window_size": (1.5, 0)}, r"window_size\[0\] is 1.5"),
+    (dense, {"casual": True}, "'casual'"),
+    (varlen, {"cu_seqlens_q": ints(0, 3, 8).long()}, "cu_seqlens_q has dtype torch.int64"),
+    (varlen, {"cu_seqlens_k": [0, 5, 12]}, "cu_seqlens_k has type list"),
+    (varlen, {"max_seqlen_q": torch.tensor(5)}, "max_seqlen_q is a tensor"),
+    (kvcache, {"cache_seqlens": ints(5, 9).long()}, "cache_seqlens has dtype"),
+    (kvcache, {"cache_seqlens": [5, 9]}, r"cache_seqlens is \[5, 9\]"),
+    (kvcache, {"k_cache": None}, "k_cache is None"),
+    (paged, {"page_table": ints((3, 1), (2, 7)).long()}, "page_table has dtype"),
+    (appending, {"k": randn(2, 3, 2, 64).half()}, "^k has dtype torch.float16, but must be k_cache's"),
+    (rotating, {"rotary_cos": randn(16, 16).half()}, "rotary_cos has dtype"),
+    (rotating, {"rotary_sin": randn(16, 16)}, "rotary_sin has dtype"),
+]
+
+VALUE_ERRORS = [
+    (dense, {"q": randn(10, 4, 64)}, r"q has shape \(10, 4, 64\).*cu_seqlens_q"),
+    (dense, {"q": randn(2, 5, 3, 64)}, "q has 3 heads.*transpose"),
+    (dense, {"q": randn(2, 5, 0, 64)}, "q has shape"),
+    (dense, {"q": randn(2, 5, 4, 32)}, "k has head size 64"),
+    (dense, {"q": randn(3, 5, 4, 64)}, "k has 2 rows, but there are 3 requests"),
+    (dense, {"v": randn(2, 6, 2, 64)}, "v has shape"),
+    (dense, {"qv": randn(2, 5, 4, 32)}, "qv has shape"),
+    (dense, {"only_qv": True}, "qv is None"),
+    (dense, {"out": randn(2, 4, 5, 64)}, "out has shape"),
+    (dense, {"out": randn(2, 5, 4, 128)[..., ::2]}, "out has strides"),
+    (dense, {"out": randn(1, 5, 4, 64).expand(2, -1, -1, -1)}, "out has strides"),
+    (dense, {"q_descale": randn(2, 4, dtype=F32)}, "q_descale has shape"),
+    (dense, {"sinks": randn(2)}, "sinks has shape"),
+    (dense, {"alibi_slopes": randn(3, 4, dtype=F32)}, "alibi_slopes has shape"),
+    (dense, {"softmax_scale": float("nan")}, "softmax_scale is nan"),
+    (dense, {"softcap": -1.0}, "softcap is -1.0"),
+    (dense, {"window_size": (1, 2, 3)}, "window_size is"),
+    (dense, {"attention_chunk": -4}, "attention_chunk is -4"),
+    (dense, {"sm_margin": -1}, "sm_margin is -1"),
+    (varlen, {"q": randn(2, 4, 4, 64)}, "q has shape.*cu_seqlens_q is given"),
+    (varlen, {"cu_seqlens_q": ints()}, "cu_seqlens_q has shape"),
+    (varlen, {"cu_seqlens_k": ints(0, 12)}, "cu_seqlens_k has shape"),
+    (varlen, {"cu_seqlens_k": None}, "k has shape.*cu_seqlens_k"),
+    (varlen, {"seqused_q": ints(1, 1, 1)}, "seqused_q has shape"),
+    (varlen, {"max_seqlen_k": -1}, "max_seqlen_k is -1"),
+    (varlen, {"page_table": ints((0,), (1,))}, "k has shape.*page_size"),
+    (kvcache, {"cache_seqlens": ints(5)}, "cache_seqlens has shape"),
+    (kvcache, {"cache_seqlens": 17}, "cache_seqlens is 17"),
+    (kvcache, {"cache_leftpad": ints(1, 2, 3)}, "cache_leftpad has shape"),
+    (kvcache, {"k_cache": randn(3, 16, 2, 64), "v_cache": randn(3, 16, 2, 64)}, "k_cache has 3 rows.*cache_batch_idx"),
+    (kvcache, {"k_cache": misaligned(randn(2, 16, 2, 64))}, "k_cache starts 2 bytes past"),
+    (kvcache, {"v_cache": randn(2, 16, 2, 68)[..., :64]}, "v_cache has strides.*aligned"),
+    (kvcache, {"v_cache": randn(2, 16, 2, 128)[..., ::2]}, "v_cache has strides.*last stride"),
+    (kvcache, {"rotary_cos": randn(16, 16), "rotary_sin": randn(16, 16)}, "rotary_cos is given.*k and v"),
+    (paged, {"page_table": ints(3, 1)}, "page_table has shape"),
+    (paged, {"page_table": ints((3, 1, 8, 0))}, "page_table has 1 rows"),
+    (appending, {"v": None}, "^k is given, but v is None"),
+    (appending, {"cache_seqlens": None}, "cache_seqlens is None"),
+    (appending, {"cache_seqlens": 14}, "cache_seqlens is 14"),
+    (appending, {"k": randn(2, 17, 2, 64), "v": randn(2, 17, 2, 64)}, "17 new tokens"),
+    (appending, {"k": randn(2, 3, 4, 64)}, "^k has shape"),
+    (appending, {"v": randn(2, 2, 2, 64)}, "^v has shape"),
+    (appending, {"cu_seqlens_k_new": ints(0, 3, 6)}, "^k has shape.*cu_seqlens_k_new"),
+    (appending, {"rotary_seqlens": ints(1, 2)}, "rotary_seqlens is given"),
+    (appending, {"sinks": randn(3)}, "sinks has shape"),
+    (rotating, {"rotary_sin": None}, "rotary_sin is None"),
+    (rotating, {"rotary_cos": randn(16, 12, dtype=F32)}, "rotary_cos has shape"),
+    (rotating, {"rotary_cos": randn(16, 40, dtype=F32)}, "rotary_cos has shape"),
+    (rotating, {"rotary_sin": randn(15, 16, dtype=F32)}, "rotary_sin has shape"),
+]
+
+UNSERVED = [
+    (call, {name: value}, name)
+    for call in (dense, varlen, kvcache)
+    for name, value in {"score_mod": max, "mask_mod": max, "dropout_p": 0.1, "output_scale": randn(2)}.items()
+] + [(varlen, {"cp_world_size": 2}, "cp_world_size is 2"), (varlen, {"aux_tensors": [randn(2)]}, "aux_tensors")]
+
+# What only the contents reveal. On a CPU, reading them is free.
+OUT_OF_RANGE = [
+    (varlen, {"cu_seqlens_q": ints(0, 3, 9)}, "cu_seqlens_q.* is 9"),
+    (varlen, {"cu_seqlens_k": ints(0, 7, 5)}, "cu_seqlens_k.* is -2"),
+    (varlen, {"max_seqlen_q": 4}, "max_seqlen_q.* is 5"),
+    (kvcache, {"cache_seqlens": ints(5, 17)}, "cache_seqlens.* is 17"),
+    (kvcache, {"cache_batch_idx": ints(0, -1)}, "cache_batch_idx.* is -1"),
+    (paged, {"page_table": ints((3, -1, 8, 0), (2, 7, 5, 4))}, "page_table.* is -1"),
+    (paged, {"page_table": ints((3, 9, 8, 0), (2, 7, 5, 4)), "softcap": 5.0}, "page_table.* is 9"),
+    (appending, {"cache_seqlens": ints(5, 14)}, "cache_seqlens.* is 16"),
+    (rotating, {"rotary_seqlens": ints(5, 14)}, "rotary_seqlens.* is 16"),
+]
+
+
+def named(rows):
+    return [pytest.param(*row, id=f"{row[-3].__name__}-{row[-1]}") for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("error", "call", "changes", "message"),
+    named(
+        (error, *row)
+        for error, rows in {TypeError: TYPE_ERRORS, ValueError: VALUE_ERRORS, NotImplementedError: UNSERVED}.items()
+        for row in rows
+    ),
+)
+def test_a_bad_argument_raises_before_any_backend_is_prepared(error, call, changes, message, pretend):
+    prepared = pretend()
+    call()()  # a plan of the good call must not let the bad one through
+    prepared.clear()
+    with pytest.raises(error, match=message):
+        call(**changes)()
+    assert not prepared
+
+
+@pytest.mark.parametrize(("call", "changes", "message"), named(OUT_OF_RANGE))
+def test_lengths_out_of_range_raise_on_a_cpu_and_change_nothing(call, changes, message):
+    bad = call(**changes)
+    before = {name: value.clone() for name, value in bad.keywords.items() if torch.is_tensor(value)}
+    with pytest.raises(ValueError, match=message):
+        bad()
+    assert all(torch.equal(bad.keywords[name], value) for name, value in before.items())
+
+
+@pytest.mark.parametrize(
+    ("changes", "plain"),
+    [
+        ({"window_size": [np.int64(2), np.int32(0)], "causal": np.True_}, {"window_size": (2, 0)}),
+        ({"window_size": None, "attention_chunk": None, "softcap": None}, {}),
+        ({"window_size": (2**70, -(2**70)), "attention_chunk": 2**40}, {"window_size": (99, -1)}),
+        ({"softmax_scale": np.float32(0.5), "softcap": 3}, {"softmax_scale": 0.5, "softcap": 3.0}),
+        ({"cache_seqlens": np.int64(6)}, {"cache_seqlens": ints(6, 6)}),
+        ({"cache_seqlens": ints(5, 0, 9, 0)[::2]}, {}),
+        ({"ver": 4, "fa_version": 2, "deterministic": True, "dropout_p": 0.0, "score_mod": None}, {}),
+        ({"cu_seqlens_k_new": ints(0, 5, 14, 20)}, {}),
+    ],
+    ids=str,
+)
+def test_other_spellings_mean_the_same(changes, plain):
+    assert torch.equal(kvcache(**changes)(), kvcache(**plain)())

@@ -1,0 +1,85 @@
+"""torch.compile, beyond the plain calls of the numerical suite."""
+
+import pytest
+import torch
+
+import jitattn
+from jitattn.api.call import KVCACHE, Options, Tensors
+from tests.api.calls import dense, ints, kvcache, paged, randn
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function):
+    return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_graph_serves_all_lengths():
+    def step(q, cache, new, length, longest):
+        return jitattn.flash_attn_with_kvcache(
+            q, cache[0], cache[1], new, -new, cache_seqlens=length, max_seqlen_k=longest, window_size=(longest, 0)
+        )
+
+    fast = compiled(step)
+    for batch, tokens, length in ((3, 5, 7), (6, 9, 11), (7, 3, 20)):
+        q, cache, new = randn(batch, tokens, 4, 64), randn(2, batch, 40, 2, 64), randn(batch, tokens, 2, 64)
+        eager_cache = cache.clone()
+        assert torch.equal(fast(q, cache, new, length, length + 10), step(q, eager_cache, new, length, length + 10))
+        assert torch.equal(cache, eager_cache)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        dense(softmax_scale=0.3, softcap=2, causal=1, window_size=[3, 0], return_attn_probs=True),
+        kvcache(q=None, k_cache=None, qv=randn(2, 3, 4, 64), only_qv=True, ver=3, dropout_p=0.0),
+    ],
+)
+def test_scalars_and_keywords(call):
+    torch.testing.assert_close(compiled(lambda **named: call.func(**named))(**call.keywords), call(), rtol=0, atol=0)
+
+
+def test_paged_decode_and_a_backend_class():
+    bound = jitattn.get_attn_backend(4, 64, 2, None, torch.bfloat16, "auto", 4, device="cpu")
+
+    def both(q, k_cache, v_cache, cache_seqlens, page_table):
+        out = torch.empty_like(q[:, 0])
+        jitattn.paged_decode(q[:, 0], k_cache, v_cache, page_table, cache_seqlens, out, scale=0.125, max_seq_len=9)
+        return out, bound.flash_attn_with_kvcache(
+            q, k_cache, v_cache, cache_seqlens=cache_seqlens, page_table=page_table
+        )
+
+    call = paged(q=randn(2, 1, 4, 64))
+    decoded, out = compiled(both)(**call.keywords)
+    assert torch.equal(out, call())
+    assert torch.equal(decoded, out[:, 0])
+
+
+def test_a_bad_argument_is_still_named():
+    with pytest.raises(TypeError, match=r"cache_seqlens has dtype torch\.int64"):
+        compiled(lambda **named: jitattn.flash_attn_with_kvcache(**named))(
+            **kvcache(cache_seqlens=ints(1, 2).long()).keywords
+        )
+
+
+def test_gradients_are_not_lost():
+    def loss(q, k, v):
+        return jitattn.flash_attn_func(q * 2, k, v, causal=True).square().sum()
+
+    inputs = [tensor.float().requires_grad_() for tensor in dense().keywords.values()]
+    got = torch.autograd.grad(torch.compile(loss, backend="aot_eager")(*inputs), inputs)
+    torch.testing.assert_close(got, torch.autograd.grad(loss(*inputs), inputs))
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_the_operators_declare_what_they_write(appends):
+    new = randn(2, 3, 2, 64) if appends else None
+    q, k, v, lengths = kvcache().keywords.values()
+    tensors = Tensors(q, k, v, torch.zeros_like(q), torch.zeros(2, 4, 3), seqused_k=lengths, k_new=new, v_new=new)
+    operator = torch.ops.jitattn.append_and_attend if appends else torch.ops.jitattn.attend
+    results = torch.library.opcheck(operator.default, (*tensors, *Options(KVCACHE, wants_lse=True)))
+    assert set(results.values()) == {"SUCCESS"}
