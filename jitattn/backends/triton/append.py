@@ -1,9 +1,16 @@
 """Binds the launch that writes new tokens into a cache and applies the rotary embedding."""
 
+from jitattn import settings
 from jitattn.backends.protocol import AppendRunner
 from jitattn.backends.triton import catalog
-from jitattn.backends.triton.launching import count_tiles, load, paging, strided, target_of
-from jitattn.problem import AppendOperands, AppendProblem, Layout
+from jitattn.backends.triton.launching import Loaded, count_tiles, load, paging, strided, target_of
+from jitattn.problem import AppendOperands, AppendProblem, Device, Layout
+from jitattn.variant import Variant
+
+
+@settings.remembered
+def _kernel(variant: Variant, device: Device) -> Loaded:
+    return load(catalog.append(variant, target_of(device)), device, AppendOperands._fields)
 
 
 def _tiling(layout: Layout | None, batch: int) -> tuple[int, int, int, int]:
@@ -42,7 +49,7 @@ def prepare(problem: AppendProblem) -> AppendRunner:
         "rotary_pairs": cos.shape[1] if cos else 0,
         "rotary_interleaved": problem.rotary_interleaved,
     }
-    kernel = load(catalog.append(problem.variant, target_of(problem.device)), problem.device, AppendOperands._fields)
     # The first `batch` programs also write the new lengths.
-    launch = kernel.bind((max(key_tiles + query_tiles, problem.batch), 1, 1), arguments)
+    programs = max(key_tiles + query_tiles, problem.batch)
+    launch = _kernel(problem.variant, problem.device).bind((programs, 1, 1), arguments)
     return lambda operands: launch(*operands)

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jitattn import settings
 from jitattn.backends.protocol import Runner
 from jitattn.backends.triton import catalog
-from jitattn.backends.triton.launching import Arguments, count_tiles, load, paging, strided, target_of
+from jitattn.backends.triton.launching import Arguments, Loaded, count_tiles, load, paging, strided, target_of
 from jitattn.backends.triton.tiles import Role, tile_for
-from jitattn.problem import Layout, Operands, Problem
+from jitattn.problem import Device, Layout, Operands, Problem
+from jitattn.variant import Variant
 
 _OPERANDS = (*Operands._fields, "partials")
 _SINK_FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2}
@@ -102,20 +104,25 @@ def _arguments(problem: Problem, plan: Schedule) -> Arguments:
     }
 
 
+@settings.remembered
+def _attention_kernel(role: Role, variant: Variant, device: Device) -> Loaded:
+    return load(catalog.attention(role, variant, target_of(device)), device, _OPERANDS)
+
+
+@settings.remembered
+def _merge_kernel(variant: Variant, device: Device) -> Loaded:
+    return load(catalog.merge(variant, target_of(device)), device, _OPERANDS)
+
+
 def prepare(problem: Problem) -> Runner:
     variant, device, plan = problem.variant, problem.device, schedule(problem)
-    arch, blocks = target_of(device), plan.tiles * problem.kv_heads
-    arguments = _arguments(problem, plan)
-    attend = load(catalog.attention(plan.role, variant, arch), device, _OPERANDS).bind(
-        (blocks, plan.splits, 1), arguments
-    )
+    blocks, arguments = plan.tiles * problem.kv_heads, _arguments(problem, plan)
+    attend = _attention_kernel(plan.role, variant, device).bind((blocks, plan.splits, 1), arguments)
     if plan.splits == 1:
         return lambda operands: attend(*operands, None)
 
-    recipe = catalog.merge(variant, arch)
-    merge = load(recipe, device, _OPERANDS).bind(
-        (blocks, plan.partial_rows, 1), arguments, overlap_predecessor=arch.endswith("a")
-    )
+    overlap = catalog.capability(target_of(device)) >= 90
+    merge = _merge_kernel(variant, device).bind((blocks, plan.partial_rows, 1), arguments, overlap_predecessor=overlap)
     floats = blocks * plan.partial_rows * plan.splits * (variant.head_dim_v + 4)
     torch_device = torch.device(device.kind, device.index)
 

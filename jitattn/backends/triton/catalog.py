@@ -1,8 +1,5 @@
 """The recipes. The mask, the group size and the page size are launch arguments, so one kernel serves them all."""
 
-import functools
-import re
-
 from jitattn.backends.triton.tiles import Role, padded, tile_for
 from jitattn.compiler.recipe import Constant, Kind, Parameter, Recipe
 from jitattn.variant import DType, Variant
@@ -12,6 +9,10 @@ _MERGE_ELEMENTS = 4096  # of partial results, read at once
 
 _NAMES: dict[DType, str] = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}
 _ELEMENTS: dict[DType, str] = {"bfloat16": "bf16", "float16": "fp16", "float8_e4m3fn": "u8"}
+
+
+def capability(arch: str) -> int:
+    return int(arch.removeprefix("sm_").removesuffix("a"))
 
 
 def _scalars(kind: Kind, *names: str) -> list[Parameter]:
@@ -73,14 +74,13 @@ def _recipe(
         arch=arch,
         template=f"{entry}.py.jinja",
         entry=entry,
-        constants=(("capability", int(re.sub(r"\D", "", arch))), *constants.items()),
+        constants=(("capability", capability(arch)), *constants.items()),
         parameters=tuple(parameters),
         threads=32 * warps,
         flags=(f"num_stages={stages}", "enable_fp_fusion=True"),  # the default for fusion differs between releases
     )
 
 
-@functools.cache
 def attention(role: Role, variant: Variant, arch: str) -> Recipe:
     query, key = _ELEMENTS[variant.dtype], _ELEMENTS[variant.kv_dtype]
     parameters = [
@@ -108,7 +108,6 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
     return _recipe(name, "attention", arch, parameters, tile.warps, tile.stages, **constants)
 
 
-@functools.cache
 def merge(variant: Variant, arch: str) -> Recipe:
     name, width = f"merge-{_NAMES[variant.out_dtype]}-d{variant.head_dim_v}", padded(variant.head_dim_v)
     parameters = [*_results(variant), *_scalars("i32", "tile_rows")]
@@ -116,7 +115,6 @@ def merge(variant: Variant, arch: str) -> Recipe:
     return _recipe(name, "merge", arch, parameters, 4, 1, **constants)
 
 
-@functools.cache
 def append(variant: Variant, arch: str) -> Recipe:
     query, key = _ELEMENTS[variant.dtype], _ELEMENTS[variant.kv_dtype]
     parameters = [

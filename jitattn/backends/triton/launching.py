@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
-from jitattn import settings
 from jitattn.compiler.recipe import Recipe
 from jitattn.problem import Device, Layout
 from jitattn.runtime import kernel
@@ -12,6 +11,7 @@ if TYPE_CHECKING:
     from jitattn.backends.triton.interpreter import InterpretedKernel
 
 Arguments: TypeAlias = Mapping[str, int | float]
+Loaded: TypeAlias = "kernel.Kernel | InterpretedKernel"
 
 _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float32": 4}
 
@@ -21,8 +21,7 @@ def target_of(device: Device) -> str:
     return device.arch or "sm_80"
 
 
-@settings.remembered
-def load(recipe: Recipe, device: Device, operands: tuple[str, ...]) -> "kernel.Kernel | InterpretedKernel":
+def load(recipe: Recipe, device: Device, operands: tuple[str, ...]) -> Loaded:
     if device.kind == "cpu":
         from jitattn.backends.triton.interpreter import InterpretedKernel
 
