@@ -5,6 +5,7 @@ import importlib
 import json
 import re
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -56,4 +57,11 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    try:
+        main(Path(sys.argv[1]))
+    except Exception as error:
+        traceback.print_exc()
+        cause: BaseException = error
+        while cause.__cause__:  # Triton wraps an error once for each function that it passes through
+            cause = cause.__cause__
+        sys.exit(str(cause) or repr(cause))  # the parent reports the last line
