@@ -7,7 +7,7 @@ import re
 import reprlib
 import tomllib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -65,7 +65,7 @@ def _yaml(text: str) -> object:
         raise ValueError(" ".join(str(error).split())) from None
 
 
-_PARSERS = {"TOML": tomllib.loads, "JSON": _json, "YAML": _yaml}
+_PARSERS: dict[str, Callable[[str], object]] = {"TOML": tomllib.loads, "JSON": _json, "YAML": _yaml}
 
 
 def syntax_of(path: Path, text: str) -> str:

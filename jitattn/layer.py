@@ -73,7 +73,7 @@ class Entry:
     def table(self, *, defaults: bool = False) -> dict[str, Any]:
         """As a warm-up file spells it."""
         layer = self.layer
-        usual = Layer(0, 0, 0, layer.head_dim).table() | {"arch": [], "kv_dtype": self.dtype}
+        usual: dict[str, Any] = Layer(0, 0, 0, layer.head_dim).table() | {"arch": [], "kv_dtype": self.dtype}
         served = {"arch": list(self.arch), "dtype": self.dtype, "kv_dtype": self.kv_dtype}
         table = layer.table() | served | {"page_size": list(self.page_size)}
         if defaults:
@@ -81,7 +81,7 @@ class Entry:
         return {key: value for key, value in table.items() if key not in usual or value != usual[key]}
 
     def variants(self) -> Iterator[Variant]:
-        """Servers also call a layer with no mask, for a prefix or a decode step, and on fresh keys, which are unpaged."""
+        """Servers also call a layer with no mask, for a prefix or a decode step, and on fresh, unpaged keys."""
         layer = self.layer
         left, right = layer.window
         masks = {mask_for(left, 0 if layer.causal else right, layer.chunk), "full"}

@@ -126,8 +126,8 @@ def _call() -> str:
         out = jitattn.flash_attn_func(q, k, v, causal=True)
     except NotBuiltError:
         raise _Notice("not made: JITATTN_COMPILE is forbid, and no kernel for 32/8 heads of 128 is stored") from None
-    exact = (tensor.cpu().float().transpose(1, 2) for tensor in (q, k, v))
-    expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True, enable_gqa=True)
+    queries, keys, values = (tensor.cpu().float().transpose(1, 2) for tensor in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
     error = (out.cpu().float().transpose(1, 2) - expected).abs().max().item()
     backend = jitattn.explain(jitattn.flash_attn_func, q, k, v, causal=True).backend
     if not error < 0.03:  # bfloat16 rounds results of up to 4 by up to 0.008, and the weights as much again

@@ -45,6 +45,7 @@ def warmup(
         return
     sources = Counter(kernel["source"] for kernel in kernels)
     print(
-        f"{options.counted(len(kernels))} ready in {time.perf_counter() - began:.1f} s: {sources['compiled']} compiled, "
-        f"{sources['hub']} from the hub, {sources['cache']} already there. The cache is {cache_dir}."
+        f"{options.counted(len(kernels))} ready in {time.perf_counter() - began:.1f} s: "
+        f"{sources['compiled']} compiled, {sources['hub']} from the hub, {sources['cache']} already there. "
+        f"The cache is {cache_dir}."
     )

@@ -44,8 +44,12 @@ def download(repo: str, revision: str, name: str, timeout: float) -> bytes:
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+    try:
+        headers = build_hf_headers()
+    except OSError:  # in a container, the home that would hold a token may be closed to this user
+        headers = build_hf_headers(token=False)
     url, data = hf_hub_url(repo, name, revision=revision), bytearray()
-    with get_session().stream("GET", url, headers=build_hf_headers(), timeout=timeout, follow_redirects=True) as reply:
+    with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as reply:
         hf_raise_for_status(reply)
         for chunk in reply.iter_bytes():
             data += chunk

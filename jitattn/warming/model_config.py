@@ -107,7 +107,7 @@ def ask_transformers(configs: list[Table]) -> list[Table]:
     """In a child process, which is kept off the network and spares this one the imports."""
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-P", str(Path(__file__).with_name("survey.py"))]
-    question = json.dumps(configs, default=str)
+    question = json.dumps(configs)
     try:
         child = subprocess.run(
             command, input=question, env=environment, capture_output=True, text=True, timeout=_SURVEY_SECONDS
@@ -123,9 +123,9 @@ def ask_transformers(configs: list[Table]) -> list[Table]:
 
 def _layers(config: Table, origin: str) -> list[Table]:
     family, unplain = str(config.get("model_type")), _unplain_keys(config)
-    if family in PLAIN_FAMILIES and not unplain:
-        if all(key in config for key in ("hidden_size", "num_attention_heads", *PLAIN_FAMILIES[family])):
-            return [_plain_layer(config, origin)]
+    needed = {"hidden_size", "num_attention_heads", *PLAIN_FAMILIES.get(family, ())}
+    if family in PLAIN_FAMILIES and needed <= config.keys() and not unplain:
+        return [_plain_layer(config, origin)]
     obstacle, remedy = "transformers is not installed", "Run `pip install 'jitattn[transformers]'`."
     if find_spec("transformers"):
         (answer,) = ask_transformers([config])

@@ -8,8 +8,9 @@ from jitattn import devices, documents
 from jitattn.backends import selector
 from jitattn.compiler.recipe import Recipe
 from jitattn.errors import InputError, JitAttnError
-from jitattn.layer import Entry
+from jitattn.layer import Entry, Layer
 from jitattn.store.lockfile import identity_of
+from jitattn.variant import Variant
 from jitattn.warming import model_config, values, warmup_file
 
 MAX_KERNELS = 5000
@@ -22,10 +23,13 @@ def _read(config: str, overrides: warmup_file.Choices) -> list[Entry]:
         path /= "config.json"
     on_hub = not path.exists() and model_config.is_hub_name(config)
     text, origin = (model_config.fetch(config), config) if on_hub else (documents.read_text(path), str(path))
-    document = documents.parse(text, "JSON" if on_hub else documents.syntax_of(path, text), origin)
+    syntax = "JSON" if on_hub else documents.syntax_of(path, text)
+    document = documents.parse(text, syntax, origin)
     if "kernel" in document and "jitattn" in document:
         raise InputError(f"{origin} is a lockfile. Pass it as --lockfile.")
     if model_config.is_model(document):
+        if syntax != "JSON":
+            raise InputError(f"{origin} has the keys of a model's config, which must be JSON.")
         return model_config.entries(document, overrides, origin)
     return warmup_file.entries(document, overrides, origin)
 
@@ -43,7 +47,7 @@ def read(configs: Sequence[str], options: Mapping[str, object]) -> list[Entry]:
 
 
 def recipes(entries: Iterable[Entry]) -> list[Recipe]:
-    wanted = {}
+    wanted: dict[tuple[Variant, str], Layer] = {}
     for entry in entries:
         for variant in entry.variants():
             wanted |= {(variant, arch): entry.layer for arch in entry.arch}

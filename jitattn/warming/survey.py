@@ -158,7 +158,8 @@ def _build(described: Table) -> Any:
         for named in classes:
             if isinstance(named, type) and isinstance(config, getattr(named, "config_class", None) or ()):
                 return named(config).eval()
-        return transformers.AutoModel.from_config(config, trust_remote_code=False).float().eval()
+        automatic: Any = transformers.AutoModel
+        return automatic.from_config(config, trust_remote_code=False).float().eval()
 
 
 def survey(described: Table) -> Table:

@@ -1,0 +1,100 @@
+"""As much of the Hugging Face Hub as its client needs, on 127.0.0.1, with a choice of faults."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class LoopbackHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.heads, self.commits, self.requests = {}, {}, []
+        self.fault = None
+        self.before_commit = lambda: None
+        self.lock, self.stopped = threading.Lock(), threading.Event()
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+
+    def commit(self, repo, files):
+        commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        self.commits[commit] = self.commits.get(self.heads.get(repo), {}) | files
+        self.heads[repo] = commit
+        return commit
+
+    def stop(self):
+        if not self.stopped.is_set():
+            self.stopped.set()
+            self.shutdown()
+            self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, status, body=b"", **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            self.wfile.write(body)
+
+    def trickle(self):
+        self.send_response(200)
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            while not self.server.stopped.wait(0.2):
+                self.wfile.write(b" ")
+
+    def resolve(self, repo, revision, name):
+        hub = self.server
+        hub.requests.append(name)
+        if hub.fault == "silent":
+            return hub.stopped.wait()
+        if hub.fault == "trickle":
+            return self.trickle()
+        if hub.fault in (429, 503):
+            return self.reply(hub.fault, RateLimit='"resolvers";r=0;t=200')
+        if repo not in hub.heads:
+            return self.reply(404, X_Error_Code="RepoNotFound")
+        commit = hub.heads[repo] if revision == "main" else revision
+        if (data := hub.commits[commit].get(name)) is None:
+            return self.reply(404, X_Error_Code="EntryNotFound")
+        if hub.fault == "portal" or (hub.fault == "lying" and name.endswith(".kernel")):
+            data = b"<html>Sign in</html>" if hub.fault == "portal" else data[:-1] + bytes([data[-1] ^ 1])
+        return self.reply(200, data, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=commit)
+
+    def do_GET(self):
+        if found := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path):
+            return self.resolve(*found.groups())
+        found = re.match(r"/api/models/(.+)/revision/main", self.path)
+        if found and found[1] in self.server.heads:
+            return self.reply(200, {"id": found[1], "sha": self.server.heads[found[1]]})
+        return self.reply(404, X_Error_Code="RepoNotFound")
+
+    def do_POST(self):
+        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if hub.fault == "read-only":
+            return self.reply(403, {"error": "The token may not write"})
+        if self.path == "/api/repos/create":
+            repo = "{organization}/{name}".format(**json.loads(body))
+            with hub.lock:
+                hub.heads.get(repo) or hub.commit(repo, {})
+            return self.reply(200, {"url": f"{hub.endpoint}/{repo}"})
+        repo, action = re.match(r"/api/models/(.+)/(preupload|commit)/main", self.path).groups()
+        if action == "preupload":
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.reply(200, {"files": [{"path": file["path"], **modes} for file in json.loads(body)["files"]]})
+        header, *files = (json.loads(line)["value"] for line in body.splitlines())
+        hub.before_commit()
+        with hub.lock:
+            if header.get("parentCommit", hub.heads[repo]) != hub.heads[repo]:
+                return self.reply(412, {"error": "A commit has happened since"})
+            commit = hub.commit(repo, {file["path"]: base64.b64decode(file["content"]) for file in files})
+        return self.reply(200, {"commitOid": commit, "commitUrl": f"{hub.endpoint}/{repo}/commit/{commit}"})
