@@ -29,11 +29,12 @@ def inputs(dtype: torch.dtype, batch: int, tokens: int, heads: int, kv_heads: in
 def contenders(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Callable[[], Tensor]]:
     batch, tokens = q.shape[:2]
     offsets = torch.arange(batch + 1, dtype=torch.int32) * tokens
-    heads_first, packed = [x.transpose(1, 2) for x in (q, k, v)], [x.flatten(0, 1) for x in (q, k, v)]
+    qt, kt, vt = (x.transpose(1, 2) for x in (q, k, v))
+    qp, kp, vp = (x.flatten(0, 1) for x in (q, k, v))
     return {
-        "sdpa": lambda: scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).transpose(1, 2),
+        "sdpa": lambda: scaled_dot_product_attention(qt, kt, vt, is_causal=True, enable_gqa=True).transpose(1, 2),
         "dense": lambda: jitattn.flash_attn_func(q, k, v, causal=True),
-        "varlen": lambda: jitattn.flash_attn_varlen_func(*packed, offsets, offsets, causal=True).view_as(q),
+        "varlen": lambda: jitattn.flash_attn_varlen_func(qp, kp, vp, offsets, offsets, causal=True).view_as(q),
     }
 
 
@@ -72,7 +73,7 @@ def main() -> int:
     print(f"{arguments.tokens} tokens, {arguments.heads} heads of 128, bf16: {used / 1e6:.0f} MB beyond the inputs\n")
 
     print(f"{'batch, tokens, heads, KV heads, dim':<38}{'dtype':<16}{'SDPA, ms':>9}{'dense':>8}{'varlen':>8}")
-    ratios = []
+    ratios: list[float] = []
     for dtype in (torch.bfloat16, torch.float32):
         for shape in SHAPES:
             seconds = median_seconds(contenders(*inputs(dtype, *shape)), arguments.rounds)

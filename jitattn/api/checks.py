@@ -23,7 +23,7 @@ INDEXES = (
 )
 DESCALES = {"q_descale": "q", "k_descale": "k", "v_descale": "v"}
 
-_DTYPE_NAMES = {dtype: name for name in (*ITEM_BYTES, "int32") for dtype in [getattr(torch, name)]}
+_DTYPE_NAMES = {getattr(torch, name): name for name in (*ITEM_BYTES, "int32")}
 _PER_REQUEST = ("seqused_q", "seqused_k", "cache_batch_idx", "cache_leftpad", "rotary_seqlens")
 
 
@@ -172,7 +172,8 @@ class Checker:
             raise self._bad_shape("page_table", "(batch, pages)")
         field = self.k if table is None else "page_table"
         rows = layouts[field].shape[0]
-        if rows != batch and not (rows and "cache_batch_idx" in layouts) and batch:
+        chosen_by_index = rows > 0 and "cache_batch_idx" in layouts
+        if batch and rows != batch and not chosen_by_index:
             fix = " Cut it to the batch, or choose rows with cache_batch_idx." * (self.options.entry == KVCACHE)
             raise ValueError(f"{self.name(field)} has {rows} rows, but there are {batch} requests.{fix}")
         if not k[0]:
@@ -191,7 +192,7 @@ class Checker:
         layouts = self.layouts
         for field in DESCALES:
             if field in layouts:
-                self._check_broadcast(field, (sizes.batch, sizes.kv_heads), "KV head")
+                self._check_descale(field, (sizes.batch, sizes.kv_heads))
         if "alibi_slopes" in layouts:
             if layouts["alibi_slopes"].shape not in ((sizes.heads,), (sizes.batch, sizes.heads), (1, sizes.heads)):
                 raise self._bad_shape("alibi_slopes", f"({sizes.heads},) or {(sizes.batch, sizes.heads)}")
@@ -203,12 +204,12 @@ class Checker:
             if layouts["sinks"].dtype not in ("bfloat16", "float16", "float32"):
                 raise self._bad_dtype("sinks", "bfloat16, float16 or float32", "float32")
 
-    def _check_broadcast(self, field: str, full: tuple[int, int], column: str) -> None:
+    def _check_descale(self, field: str, full: tuple[int, int]) -> None:
         shape, _, dtype = self.layouts[field]
         if len(shape) > 2 or any(
             size not in (1, wanted) for size, wanted in zip(shape[::-1], full[::-1], strict=False)
         ):
-            raise self._bad_shape(field, f"{full}, one entry for each request and {column}, or broadcast to that")
+            raise self._bad_shape(field, f"{full}, one entry for each request and KV head, or broadcast to that")
         if dtype != "float32":
             raise self._bad_dtype(field, "torch.float32", "float32")
 
@@ -235,10 +236,8 @@ class Checker:
                 if layouts[field].shape != (wanted := (*rows, *layouts[cache].shape[2:])):
                     raise self._bad_shape(field, f"{wanted}, to be appended to {self.name(cache)}")
         if sizes.batch and (filled or 0) + tokens > sizes.capacity:
-            start = "" if filled is None else f"cache_seqlens is {filled} and "
-            raise ValueError(
-                f"{start}k has {tokens} new tokens, but a request's cache holds {sizes.capacity}. Use a larger cache."
-            )
+            facts = [f"cache_seqlens is {filled}"] * bool(filled) + [f"k has {tokens} new tokens"] * bool(tokens)
+            raise ValueError(f"{' and '.join(facts)}, but a request has {sizes.capacity} slots. Use a larger cache.")
 
     def _check_rotary(self) -> None:
         layouts = self.layouts

@@ -20,6 +20,9 @@ Substitute: TypeAlias = Callable[[Any], Tensor | None]
 # With only_qv, q is zero and k is a slice of v. At this head size that is MLA's own variant, so it needs no new kernel.
 _ONLY_QV_HEAD_DIM = 64
 
+_HEADS = frozenset(("q", "k", "v", "qv", "k_new", "v_new"))
+_UNIT_STRIDE = frozenset((*INDEXES, "sinks", "rotary_cos", "rotary_sin"))
+
 _variant = functools.cache(Variant)
 
 
@@ -54,7 +57,7 @@ def describe(tensors: Tensors, options: Options, needs_gradients: bool) -> Descr
     variant = _variant_of(checker, sizes, mask_for(left, right, options.attention_chunk))
     scale = options.softmax_scale
     if scale is None:
-        scale = ((not options.only_qv) * variant.head_dim + variant.qv * variant.head_dim_v) ** -0.5
+        scale = ((0 if options.only_qv else variant.head_dim) + (variant.head_dim_v if variant.qv else 0)) ** -0.5
 
     substitutes = _copies(checker, tensors, variant) | _lengths(checker, sizes) | _broadcasts(checker, sizes)
     stages_out = _lay_out_results(checker, tensors, variant)
@@ -133,13 +136,13 @@ def _copies(checker: Checker, tensors: Tensors, variant: Variant) -> dict[str, S
     layouts, copies = checker.layouts, {}
     cached = checker.options.entry != PLAIN or "page_table" in layouts
     for field, (shape, strides, dtype) in layouts.items():
-        if field in ("q", "k", "v", "qv", "k_new", "v_new"):
+        if field in _HEADS:
             if not (fault := _layout_fault(getattr(tensors, field), layouts[field], variant)):
                 continue
             if cached and field in ("k", "v"):
                 name = checker.name(field)
                 raise ValueError(f"{name} {fault}. A cache is never copied: allocate {name} with such a layout.")
-        elif field not in (*INDEXES, "sinks", "rotary_cos", "rotary_sin") or strides[-1] == 1 or shape[-1] <= 1:
+        elif field not in _UNIT_STRIDE or strides[-1] == 1 or shape[-1] <= 1:
             continue
         layouts[field] = _contiguous(shape, dtype)
         copies[field] = lambda tensors, field=field: contiguous_copy(getattr(tensors, field))

@@ -35,6 +35,21 @@ _define("attend", written=("out", "lse"))
 _define("append_and_attend", written=("k", "v", "out", "lse"))
 
 
+def _with_known_offset(tensor: Tensor) -> Tensor:
+    """When an operator writes a view whose offset is an expression of dynamic sizes, Inductor (as of torch 2.13) passes
+    it the view at offset 0: `cache[:, 1]` becomes `cache[:, 0]`. So the graph is specialised to the offset's value.
+    """
+    offset = tensor.storage_offset()
+    if isinstance(offset, int) or offset.node.expr.is_Atom:
+        return tensor
+    return tensor.as_strided(tensor.shape, tensor.stride(), int(offset))
+
+
+# As an operator that is decomposed, it sees the symbols that Dynamo hides from traced code.
+_library.define("with_known_offset(Tensor(a) tensor) -> Tensor(a)")
+_library.impl("with_known_offset", _with_known_offset, "CompositeImplicitAutograd")
+
+
 def trace(given: tuple[Any, ...], scalars: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
     """As `dispatch`, in a form that torch.compile can follow. Arguments are checked when the graph runs."""
     if needs_gradients(given):
@@ -48,6 +63,11 @@ def trace(given: tuple[Any, ...], scalars: tuple[Any, ...]) -> tuple[Tensor, Ten
         out = q.new_empty(shape, dtype=torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype)
     if options.wants_lse:
         lse = q.new_empty(lse_shape(shape), dtype=torch.float32)
-    operator = torch.ops.jitattn.attend if tensors.k_new is None else torch.ops.jitattn.append_and_attend
-    operator.default(*tensors._replace(out=out, lse=lse), *options)
+    operators = torch.ops.jitattn
+    known = operators.with_known_offset.default
+    tensors = tensors._replace(out=known(out), lse=lse)
+    if tensors.k_new is None:
+        operators.attend.default(*tensors, *options)
+    else:
+        operators.append_and_attend.default(*tensors._replace(k=known(tensors.k), v=known(tensors.v)), *options)
     return out, lse

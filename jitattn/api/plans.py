@@ -1,11 +1,12 @@
 """A plan runs every call that has the same layouts and scalars, so checks and choices are paid for once."""
 
 import logging
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_strided  # the quickest of torch's allocators to call
 
 from jitattn import counts, settings
 from jitattn.api.call import Options, Tensors
@@ -18,10 +19,24 @@ from jitattn.log import logger, warn_once
 from jitattn.problem import AppendOperands, AppendProblem, Operands, Problem
 
 # Takes the fields of `Tensors`, in their order, and returns out and lse.
-Plan: TypeAlias = Callable[[tuple[Any, ...]], tuple[Tensor, Tensor | None]]
+Plan: TypeAlias = Callable[[Sequence[Any]], tuple[Tensor, Tensor | None]]
 
 _OPERANDS = len(Operands._fields)
 _named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
+
+_Q, _OUT, _LSE, _SEQUSED_K = map(Tensors._fields.index, ("q", "out", "lse", "seqused_k"))
+
+# Picks the append's operands from a call's tensors followed by the three that the append's step adds.
+_SOURCES = (*Tensors._fields, "new_seqlens", "q_to_rotate", "rotated_q")
+_RENAMED = {
+    "k": "k_new",
+    "v": "v_new",
+    "k_cache": "k",
+    "v_cache": "v",
+    "cache_seqlens": "seqused_k",
+    "q": "q_to_rotate",
+}
+_append_operands = operator.itemgetter(*(_SOURCES.index(_RENAMED.get(name, name)) for name in AppendOperands._fields))
 
 
 def selection_for(description: Description, options: Options) -> Selection:
@@ -89,15 +104,16 @@ def _report_fallback(problem: Problem, selection: Selection) -> None:
 def _attention(problem: Problem, runner: Runner, device: torch.device) -> Plan:
     out_layout, lse_layout = problem.layouts.out, problem.layouts.lse
     shape, strides, dtype = out_layout.shape, out_layout.strides, getattr(torch, out_layout.dtype)
-    empty = torch.empty_strided  # the fastest of torch's allocators to call
 
-    def plan(tensors: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+    def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         operands = list(tensors[:_OPERANDS])
-        out, lse = operands[3], operands[4]
+        out, lse = operands[_OUT], operands[_LSE]
         if out is None:
-            out = operands[3] = empty(shape, strides, dtype=dtype, device=device)
+            out = operands[_OUT] = empty_strided(shape, strides, dtype=dtype, device=device)
         if lse is None and lse_layout is not None:
-            lse = operands[4] = empty(lse_layout.shape, lse_layout.strides, dtype=torch.float32, device=device)
+            lse = operands[_LSE] = empty_strided(
+                lse_layout.shape, lse_layout.strides, dtype=torch.float32, device=device
+            )
         runner(_named(Operands, operands))
         return out, lse
 
@@ -118,32 +134,27 @@ def _substituting(substitutes: dict[str, Substitute], then: Plan) -> Plan:
         return then
     places = [(Tensors._fields.index(field), make) for field, make in substitutes.items()]
 
-    def plan(tensors: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+    def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         given, changed = _named(Tensors, tensors), list(tensors)
         for place, make in places:
             changed[place] = make(given)
-        return then(tuple(changed))
+        return then(changed)
 
     return plan
 
 
 def _appending(problem: AppendProblem, runner: AppendRunner, device: torch.device, then: Plan) -> Plan:
-    batch, rotated = problem.batch, problem.layouts.rotated_q
-    seqused_k = Tensors._fields.index("seqused_k")
+    batch, rotated = (problem.batch,), problem.layouts.rotated_q
 
-    def plan(tensors: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
-        t, changed = _named(Tensors, tensors), list(tensors)
-        new_seqlens = changed[seqused_k] = torch.empty(batch, dtype=torch.int32, device=device)
+    def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+        changed = list(tensors)
+        new_seqlens = changed[_SEQUSED_K] = empty_strided(batch, (1,), dtype=torch.int32, device=device)
         q = rotated_q = None
         if rotated is not None:
-            q = t.q
-            rotated_q = changed[0] = torch.empty_strided(rotated.shape, rotated.strides, dtype=q.dtype, device=device)
-        operands = (
-            *(t.k_new, t.v_new, t.k, t.v, t.seqused_k, new_seqlens, t.cu_seqlens_k_new, t.page_table),
-            *(t.cache_batch_idx, t.rotary_cos, t.rotary_sin, t.rotary_seqlens, q, rotated_q, t.cu_seqlens_q),
-        )
-        runner(_named(AppendOperands, operands))
-        return then(tuple(changed))
+            q = tensors[_Q]
+            rotated_q = changed[_Q] = empty_strided(rotated.shape, rotated.strides, dtype=q.dtype, device=device)
+        runner(_named(AppendOperands, _append_operands((*tensors, new_seqlens, q, rotated_q))))
+        return then(changed)
 
     return plan
 
@@ -151,7 +162,7 @@ def _appending(problem: AppendProblem, runner: AppendRunner, device: torch.devic
 def _logged(problem: Problem, backend: Backend, then: Plan) -> Plan:
     shapes = ", ".join(f"{field} {layout.shape}" for field, layout in problem.layouts._asdict().items() if layout)
 
-    def plan(tensors: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+    def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         logger.debug("%s on %s: %s", problem.variant.name, backend, shapes)
         return then(tensors)
 

@@ -19,17 +19,17 @@ def compiled(function):
 
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_serves_all_lengths():
-    def step(q, cache, new, length, longest):
+    def step(q, caches, new, length, longest):
         return jitattn.flash_attn_with_kvcache(
-            q, cache[0], cache[1], new, -new, cache_seqlens=length, max_seqlen_k=longest, window_size=(longest, 0)
+            q, *caches, new, -new, cache_seqlens=length, max_seqlen_k=longest, window_size=(longest, 0)
         )
 
     fast = compiled(step)
     for batch, tokens, length in ((3, 5, 7), (6, 9, 11), (7, 3, 20)):
-        q, cache, new = randn(batch, tokens, 4, 64), randn(2, batch, 40, 2, 64), randn(batch, tokens, 2, 64)
-        eager_cache = cache.clone()
-        assert torch.equal(fast(q, cache, new, length, length + 10), step(q, eager_cache, new, length, length + 10))
-        assert torch.equal(cache, eager_cache)
+        q, new = randn(batch, tokens, 4, 64), randn(batch, tokens, 2, 64)
+        caches, eager = ([randn(batch, 2 * length + 20, 2, 64) for _ in "kv"] for _ in range(2))
+        assert torch.equal(fast(q, caches, new, length, length + 10), step(q, eager, new, length, length + 10))
+        torch.testing.assert_close(caches, eager, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -83,3 +83,23 @@ def test_the_operators_declare_what_they_write(appends):
     operator = torch.ops.jitattn.append_and_attend if appends else torch.ops.jitattn.attend
     results = torch.library.opcheck(operator.default, (*tensors, *Options(KVCACHE, wants_lse=True)))
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_inductor_writes_views_at_their_own_offsets():
+    def step(q, cache, new, lengths, buffer):
+        k_cache, v_cache, out = cache[:, 0], cache[:, 1], buffer[len(q) :]
+        jitattn.flash_attn_with_kvcache(q, k_cache, v_cache, new, new, cache_seqlens=lengths, out=out)
+
+    fast = torch.compile(step, fullgraph=True, dynamic=True)
+    for capacity in (20, 24):
+        inputs = [
+            randn(3, 5, 4, 64),
+            randn(3, 2, capacity, 2, 64),
+            randn(3, 5, 2, 64),
+            ints(4, 0, 9),
+            randn(6, 5, 4, 64),
+        ]
+        eager = [tensor.clone() for tensor in inputs]
+        fast(*inputs)
+        step(*eager)
+        torch.testing.assert_close(inputs, eager, rtol=0, atol=0)

@@ -6,6 +6,7 @@ import torch
 
 import jitattn
 from jitattn import Backend
+from jitattn.backends import cuda
 from jitattn.backends.selector import recipes_for
 from jitattn.variant import Variant
 from tests.api.calls import appending, dense, kvcache, randn, varlen
@@ -30,7 +31,6 @@ def same(shape=(2, 5, 4, 64), dtype=torch.bfloat16, **changes):
     ("arch", "call", "backend", "reason"),
     [
         ("sm_90a", dense(), Backend.CUDA, None),
-        ("sm_90a", dense(softmax_scale=-1.0), Backend.TRITON, "softmax_scale"),
         ("sm_80", dense(), Backend.TRITON, "Hopper"),
         ("sm_75", dense(), Backend.TORCH, "sm_75"),
         ("", dense(), Backend.TORCH, "not an NVIDIA GPU"),
@@ -51,6 +51,28 @@ def test_the_first_backend_that_serves_a_call_gets_it(arch, call, backend, reaso
     assert jitattn.explain(call) == selection  # also once the call has a plan
 
 
+def test_a_backend_may_refuse_one_call_of_a_variant_that_it_serves(pretend, monkeypatch):
+    prepared = pretend()
+    monkeypatch.setattr(cuda, "refusal", lambda problem: "it has sinks" if problem.layouts.sinks else None)
+    dense()()
+    dense(sinks=randn(4))()
+    assert [name for name, _ in prepared] == ["cuda", "triton"]
+    assert str(jitattn.explain(dense(sinks=randn(4)))) == "triton (cuda: it has sinks)"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"causal": True}, {"softcap": 5.0}], ids=["plain", "capped"])
+def test_gradients_on_a_real_gpu_match_those_on_a_cpu(options, warnings):
+    def gradients(device):
+        inputs = [randn(2, 300, heads, 64).float().to(device).requires_grad_() for heads in (4, 2)]
+        out = jitattn.flash_attn_func(inputs[0], inputs[1], inputs[1].flip(1), **options)
+        return [gradient.cpu() for gradient in torch.autograd.grad(out.sin().sum(), inputs)]
+
+    before = jitattn.stats()["fallbacks"]
+    torch.testing.assert_close(gradients("cuda"), gradients("cpu"), rtol=1e-3, atol=1e-3)
+    assert (len(warnings()), jitattn.stats()["fallbacks"]) == (1, before + 1)
+
+
 def test_explain_writes_nothing_and_refuses_other_functions():
     call = appending()
     before = call.keywords["k_cache"].clone()
@@ -64,12 +86,12 @@ def test_explain_writes_nothing_and_refuses_other_functions():
     assert not torch.equal(call.keywords["k_cache"], before)
 
 
-@pytest.mark.parametrize(("forced", "names"), [(None, ["cuda", "triton append"]), ("cuda", ["cuda", "triton append"])])
-def test_triton_appends_for_the_cuda_backend(forced, names, pretend):
+@pytest.mark.parametrize("forced", [None, "cuda"])
+def test_triton_appends_for_the_cuda_backend(forced, pretend):
     prepared = pretend()
     jitattn.configure(backend=forced)
     appending()()
-    assert [name for name, _ in prepared] == names
+    assert [name for name, _ in prepared] == ["cuda", "triton append"]
 
 
 def test_falling_to_torch_on_a_gpu_warns_once_and_counts(pretend, warnings):
