@@ -81,8 +81,6 @@ def attention(
     sinks, sink_format, scale, softcap, window_left, window_right, chunk,
 ):  # fmt: skip
     FACTOR: tl.constexpr = tl.float16 if q.dtype.element_ty == tl.uint8 else q.dtype.element_ty
-    if CAPABILITY >= 90:
-        tl.extra.cuda.gdc_launch_dependents()  # the merge gets ready meanwhile
 
     # Last tiles first: under a causal mask they are the longest.
     work, split = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)

@@ -65,8 +65,9 @@ def as_factor(x, dtype: tl.constexpr):
         value = widen(x)
     elif x.dtype == tl.uint8:
         value = e4m3_to_float16(x).to(dtype)
-        # Triton moves nothing across impure assembly. Left alone, it has every warp convert all that it multiplies.
-        value = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, is_pure=False, pack=2)
+        if WIDEN_ONCE:
+            # Triton moves nothing across impure assembly. Left alone, it has each warp widen all that it multiplies.
+            value = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, is_pure=False, pack=2)
     else:
         value = x
     return value

@@ -16,10 +16,7 @@ def merge(
     request, first_row = find_tile(tiling, work // kv_heads, tile_rows)
     first_query, query_count = tokens_of(tiling, request)
     row = first_row + row_in_tile
-    real = (row >= 0) & (row < load_or(seqused_q, request, query_count) * group)
-    if CAPABILITY >= 90:
-        tl.extra.cuda.gdc_wait()  # even without a row: what follows this kernel must also follow the attention
-    if not real:
+    if (row < 0) | (row >= load_or(seqused_q, request, query_count) * group):
         return
 
     maximum = -INF

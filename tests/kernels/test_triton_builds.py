@@ -19,13 +19,15 @@ from jitattn.variant import Variant
 TOOLS = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
 FP8 = "float8_e4m3fn"
 BASE = Variant("bfloat16", "bfloat16", 128, 128, page_size=16)
+MLA = Variant("bfloat16", "bfloat16", 64, 512, page_size=64, qv=True)
 WIDEST = [
     Variant("float16", "float16", 64, 64),
     BASE,
     Variant("bfloat16", "bfloat16", 256, 256, softcap=True, page_size=1),
-    Variant("bfloat16", "bfloat16", 64, 512, page_size=64, qv=True),
+    MLA,
 ]
 ODD = Variant("bfloat16", FP8, 80, 48, page_size=3)
+MLA_PREFILL_ON_HOPPER = catalog.attention("prefill", MLA, "sm_90a")  # the tile table says why it may spill
 SMALLEST = catalog.merge(BASE, "sm_80")
 
 # Each entry of the tile table, then each kernel on each target.
@@ -36,6 +38,8 @@ RECIPES = [
         for variant in WIDEST
         for role in ("prefill", "decode")
     ),
+    *(catalog.attention("prefill", dataclasses.replace(BASE, head_dim=192), arch) for arch in ("sm_80", "sm_90a")),
+    catalog.attention("prefill", dataclasses.replace(MLA, kv_dtype=FP8), "sm_80"),
     *(
         recipe
         for arch in ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120a")
@@ -61,7 +65,8 @@ def test_kernel_builds_and_fits(recipe, tmp_path):
     build = compile_recipe(recipe)
 
     assert build.artifact.shared_bytes <= SHARED_BYTES[recipe.arch]
-    assert re.findall(r"(\d+) bytes spill stores", build.log) == ["0"]
+    spilled = int(re.search(r"(\d+) bytes spill stores", build.log)[1])
+    assert spilled <= (64 if recipe == MLA_PREFILL_ON_HOPPER else 0)
     assert "serialized" not in build.log
     parameters = (*recipe.parameters, Parameter("scratch", "pointer"), Parameter("profile", "pointer"))
     sizes = [KIND_BYTES[parameter.kind] for parameter in parameters]

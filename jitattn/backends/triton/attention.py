@@ -41,7 +41,7 @@ def _splits(problem: Problem, role: Role, blocks: int, tile_rows: int) -> tuple[
         keys = min(keys, problem.window_left + problem.max_seqlen_q + problem.window_right)
     if problem.num_splits > 0:
         wanted, least_keys = problem.num_splits, 0
-    elif (wanted := _BLOCKS_PER_SM[role] * multiprocessors // blocks) > 1 or role == "prefill":
+    elif (wanted := _BLOCKS_PER_SM[role] * (multiprocessors // blocks)) > 1 or role == "prefill":
         least_keys = _LEAST_KEYS
     else:
         # The batch fills the GPU, but one long request among short ones would be left to finish alone.
@@ -121,8 +121,7 @@ def prepare(problem: Problem) -> Runner:
     if plan.splits == 1:
         return lambda operands: attend(*operands, None)
 
-    overlap = catalog.capability(target_of(device)) >= 90
-    merge = _merge_kernel(variant, device).bind((blocks, plan.partial_rows, 1), arguments, overlap_predecessor=overlap)
+    merge = _merge_kernel(variant, device).bind((blocks, plan.partial_rows, 1), arguments)
     floats = blocks * plan.partial_rows * plan.splits * (variant.head_dim_v + 4)
     torch_device = torch.device(device.kind, device.index)
 

@@ -1,6 +1,6 @@
 """The recipes. The mask, the group size and the page size are launch arguments, so one kernel serves them all."""
 
-from jitattn.backends.triton.tiles import Role, padded, tile_for
+from jitattn.backends.triton.tiles import FAMILIES, Role, padded, tile_for
 from jitattn.compiler.recipe import Constant, Kind, Parameter, Recipe
 from jitattn.variant import DType, Variant
 
@@ -9,10 +9,6 @@ _MERGE_ELEMENTS = 4096  # of partial results, read at once
 
 _NAMES: dict[DType, str] = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}
 _ELEMENTS: dict[DType, str] = {"bfloat16": "bf16", "float16": "fp16", "float8_e4m3fn": "u8"}
-
-
-def capability(arch: str) -> int:
-    return int(arch.removeprefix("sm_").removesuffix("a"))
 
 
 def _scalars(kind: Kind, *names: str) -> list[Parameter]:
@@ -74,7 +70,7 @@ def _recipe(
         arch=arch,
         template=f"{entry}.py.jinja",
         entry=entry,
-        constants=(("capability", capability(arch)), *constants.items()),
+        constants=(("capability", int(arch.removeprefix("sm_").removesuffix("a"))), *constants.items()),
         parameters=tuple(parameters),
         threads=32 * warps,
         flags=(f"num_stages={stages}", "enable_fp_fusion=True"),  # the default for fusion differs between releases
@@ -105,6 +101,8 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
     name = "-".join([role, _formats(variant), *(switch for switch, on in switches.items() if on)])
     tile = tile_for(role, variant, arch)
     constants = {**_head_sizes(variant), **switches, "block_rows": tile.rows, "block_keys": tile.keys}
+    # In plain decode no two warps share a key. Blackwell's pipeliner rejects the assembly that this takes.
+    constants["widen_once"] = (variant.qv or role == "prefill") and FAMILIES[arch] != "blackwell"
     return _recipe(name, "attention", arch, parameters, tile.warps, tile.stages, **constants)
 
 

@@ -75,9 +75,7 @@ class InterpretedKernel:
     def __init__(self, recipe: Recipe, operands: tuple[str, ...]) -> None:
         self._entry, self._parameters, self._operands = _entry(recipe), recipe.parameters, operands
 
-    def bind(
-        self, grid: tuple[int, int, int], values: Mapping[str, object], *, overlap_predecessor: bool = False
-    ) -> Callable[..., None]:
+    def bind(self, grid: tuple[int, int, int], values: Mapping[str, object]) -> Callable[..., None]:
         def launch(*tensors: Tensor | None) -> None:
             named = {**values, **dict(zip(self._operands, tensors, strict=True))}
             arguments = [_argument(parameter, named[parameter.name]) for parameter in self._parameters]

@@ -5,18 +5,19 @@ from typing import Literal, NamedTuple, TypeAlias
 from jitattn.variant import Variant
 
 Role: TypeAlias = Literal["prefill", "decode"]
-Family: TypeAlias = Literal["ampere", "small", "hopper", "blackwell"]
+Family: TypeAlias = Literal["ampere", "ada", "hopper", "blackwell"]
 
+# "ada" is every GPU with 99 KB of shared memory.
 FAMILIES: dict[str, Family] = {
     "sm_80": "ampere",
-    "sm_86": "small",
+    "sm_86": "ada",
     "sm_87": "ampere",
-    "sm_89": "small",
+    "sm_89": "ada",
     "sm_90a": "hopper",
     "sm_100a": "blackwell",
     "sm_103a": "blackwell",
-    "sm_120a": "small",
-    "sm_121a": "small",
+    "sm_120a": "ada",
+    "sm_121a": "ada",
 }
 
 
@@ -27,17 +28,21 @@ class Tile(NamedTuple):
     stages: int  # of the pipeline that loads keys and values
 
 
+# Each tile serves every width up to its key. A width is the padded sizes of a key and a value together.
+# Hopper's are the fastest of 4 to 15 candidates on the benchmark's cases, on an H100, or within 10% of it.
+# Its widest prefill tile spills a few registers, and is still 2.6 times as fast as any that does not.
+# The others are untimed: large tiles that fit their shared memory and do not spill.
 _PREFILL: dict[Family, dict[int, Tile]] = {
-    "ampere": {64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 16, 8, 3), 512: Tile(32, 32, 8, 2)},
-    "small": {64: Tile(128, 64, 8, 3), 128: Tile(128, 32, 8, 3), 256: Tile(128, 16, 8, 2), 512: Tile(16, 16, 4, 2)},
-    "hopper": {64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3), 512: Tile(32, 32, 8, 2)},
-    "blackwell": {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 8, 2), 512: Tile(32, 32, 8, 2)},
+    "ampere": {256: Tile(128, 64, 8, 3), 384: Tile(128, 32, 8, 3), 512: Tile(128, 16, 8, 3), 1024: Tile(32, 32, 8, 2)},
+    "ada": {128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3), 512: Tile(128, 16, 8, 2), 1024: Tile(16, 16, 4, 2)},
+    "hopper": {128: Tile(64, 64, 4, 3), 384: Tile(128, 64, 8, 3), 512: Tile(128, 32, 8, 3), 1024: Tile(64, 32, 8, 3)},
+    "blackwell": {256: Tile(128, 64, 8, 3), 512: Tile(64, 32, 8, 2), 1024: Tile(32, 32, 8, 2)},
 }
 _DECODE: dict[Family, dict[int, Tile]] = {
-    "ampere": {64: Tile(16, 64, 4, 3), 128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 4, 2)},
-    "small": {64: Tile(16, 64, 4, 3), 128: Tile(16, 32, 4, 3), 256: Tile(16, 32, 4, 2), 512: Tile(16, 16, 4, 2)},
-    "hopper": {64: Tile(16, 64, 4, 3), 128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 4, 3)},
-    "blackwell": {64: Tile(16, 64, 4, 3), 128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 4, 3)},
+    "ampere": {256: Tile(16, 64, 4, 3), 512: Tile(16, 32, 4, 3), 1024: Tile(16, 32, 4, 2)},
+    "ada": {128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 2, 3), 512: Tile(16, 32, 4, 2), 1024: Tile(16, 16, 4, 2)},
+    "hopper": {128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 4, 3), 1024: Tile(16, 32, 4, 3)},
+    "blackwell": {128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 4, 3), 1024: Tile(16, 32, 4, 3)},
 }
 
 
@@ -47,7 +52,8 @@ def padded(size: int) -> int:
 
 
 def tile_for(role: Role, variant: Variant, arch: str) -> Tile:
-    width = max(64, padded(variant.head_dim), padded(variant.head_dim_v))
+    width = padded(variant.head_dim) + padded(variant.head_dim_v)
     if variant.qv:
-        width = min(2 * width, 512)  # both queries take shared memory
-    return (_PREFILL if role == "prefill" else _DECODE)[FAMILIES[arch]][width]
+        width = min(2 * width, 1024)  # both queries take shared memory
+    tiles = (_PREFILL if role == "prefill" else _DECODE)[FAMILIES[arch]]
+    return next(tile for widest, tile in tiles.items() if width <= widest)
