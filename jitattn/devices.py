@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import os
 import re
+import sys
 
 from jitattn.errors import InputError
 
@@ -17,7 +19,7 @@ _PRODUCTS = {
 }
 _CAPABILITIES = {*_PRODUCTS, (7, 0), (7, 5), (8, 7), (11, 0), (12, 1)}
 _OLDEST_DRIVERS = {12: 525, 13: 580}
-_COMPUTE_CAPABILITY_ATTRIBUTES = (75, 76)
+_CAPABILITY_ATTRIBUTES = (75, 76)
 
 
 def arch_of(major: int, minor: int) -> str:
@@ -62,11 +64,10 @@ def driver_cuda_major() -> int | None:
     return version.value // 1000 or None
 
 
-def device_archs() -> tuple[str, ...]:
-    """The target of each visible GPU, by its index. This starts the driver, after which a fork cannot use CUDA."""
-    driver, count = _driver(), ctypes.c_int()
-    if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return ()
+def _ask_started_driver(driver: ctypes.CDLL) -> tuple[str, ...] | None:
+    count = ctypes.c_int()
+    if driver.cuDeviceGetCount(ctypes.byref(count)):
+        return None
 
     def attribute(device: int, which: int) -> int:
         value = ctypes.c_int()
@@ -74,10 +75,28 @@ def device_archs() -> tuple[str, ...]:
         return value.value
 
     return tuple(
-        arch_of(*(attribute(device, which) for which in _COMPUTE_CAPABILITY_ATTRIBUTES))
-        for device in range(count.value)
+        arch_of(*(attribute(device, which) for which in _CAPABILITY_ATTRIBUTES)) for device in range(count.value)
     )
+
+
+@functools.cache
+def device_archs() -> tuple[str, ...]:
+    """The target of each visible GPU, by its index."""
+    if (driver := _driver()) is None:
+        return ()
+    if (archs := _ask_started_driver(driver)) is not None:
+        return archs
+    import subprocess
+
+    # Once a process has started the driver, its forks cannot use CUDA. So a child starts it.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    child = subprocess.run([sys.executable, "-m", __name__], env=environment, capture_output=True, text=True)
+    return tuple(re.findall(r"^sm_\w+$", child.stdout, re.MULTILINE))
 
 
 def present_archs() -> tuple[str, ...]:
     return tuple(dict.fromkeys(device_archs()))
+
+
+if __name__ == "__main__" and (_started := _driver()) and not _started.cuInit(0):
+    print(*_ask_started_driver(_started) or (), sep="\n")

@@ -73,11 +73,22 @@ def syntax_of(path: Path, text: str) -> str:
     return by_suffix.get(path.suffix.lower(), "JSON" if text.lstrip().startswith("{") else "TOML")
 
 
+def _culprit(text: str, syntax: str, error: Exception) -> str:
+    """Parsers give a line's number, and say what they expected rather than what they found."""
+    if not (numbers := re.findall(r"line (\d+)", str(error))):
+        return ""
+    line = "".join(text.split("\n")[int(numbers[-1]) - 1 :][:1])
+    rule = " JSON allows no comments, and no comma before a closing bracket." if syntax == "JSON" else ""
+    return f" That line is {brief(line)}.{rule}"
+
+
 def parse(text: str, syntax: str, origin: str) -> Table:
+    if not text.strip():
+        raise InputError(f"{origin} is empty.")
     try:
         document = _PARSERS[syntax](text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid {syntax}: {error}.") from None
+        raise InputError(f"{origin} is not valid {syntax}: {error}.{_culprit(text, syntax, error)}") from None
     if not isinstance(document, dict):
         raise InputError(f"{origin} must hold keys and their values, but holds {brief(document)}.")
     return document

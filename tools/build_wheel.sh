@@ -16,7 +16,7 @@ trap 'rm -rf "$work"' EXIT
 
 "${PYTHON:-python3}" -m venv "$work/venv"
 export PATH=$work/venv/bin:$PATH
-pip install --quiet auditwheel patchelf
+pip install --quiet auditwheel patchelf wheel
 
 newest=$(printf '%s\n' "$glibc" "$(getconf GNU_LIBC_VERSION | cut -d' ' -f2)" | sort -V | tail -n 1)
 if [ "$newest" != "$glibc" ]; then
@@ -29,11 +29,16 @@ if [ "$newest" != "$glibc" ]; then
     "gxx_impl_$platform=12" "sysroot_$platform=$glibc"
   export CXX=$work/toolchain/bin/$machine-conda-linux-gnu-g++
   # Those hosts' C++ library is older than this compiler's, so the launcher carries a private copy of what it uses.
-  export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL"
+  export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL -s"
 fi
 
-pip wheel --quiet --no-deps --wheel-dir "$work/wheel" "$root"
+pip wheel --quiet --no-deps --wheel-dir "$work/built" "$root"
+
+# conda's compiler writes its own temporary folder into the library's search path, where anyone could later put a library.
+wheel unpack --dest "$work/unpacked" "$work"/built/*.whl
+patchelf --remove-rpath "$work"/unpacked/*/jitattn/runtime/liblauncher.so
+wheel pack --dest-dir "$work" "$work"/unpacked/*
 
 # auditwheel refuses a wheel that needs a newer symbol. libtvm_ffi.so comes from its own package.
 auditwheel repair --plat "manylinux_${glibc/./_}_$machine" --only-plat --exclude libtvm_ffi.so \
-  --wheel-dir "$output" "$work"/wheel/*.whl
+  --wheel-dir "$output" "$work"/*.whl

@@ -49,7 +49,7 @@ def _entry(chosen: dict[str, Any], arch: tuple[str, ...], page_size: tuple[int, 
 
 def _expand(choices: Choices, origin: str, place: str) -> Iterator[Entry]:
     if missing := [key for key in _REQUIRED if key not in choices]:
-        raise InputError(f"{place} lacks {' and '.join(missing)}. Each layer needs {', '.join(_REQUIRED)}.")
+        raise InputError(f"{place} lacks {', '.join(missing)}. Each layer needs {', '.join(_REQUIRED)}.")
     varying = dict(choices)
     arch, page_size = tuple(sorted(varying.pop("arch"))), tuple(sorted(set(varying.pop("page_size")) - {0}))
     for combination in itertools.product(*varying.values()):

@@ -104,7 +104,9 @@ BOMB = "heads: [&a0 [1, 1, 1, 1, 1, 1]" + "".join(f", &a{n + 1} [{f'*a{n}, ' * 9
 @pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
-        ("w.toml", b"", "lacks heads"),
+        ("w.toml", b"", "is empty"),
+        ("w.toml", b"```toml\nheads = 1", "That line is '```toml'"),
+        ("w.json", b'{"heads": 1,}', "no comma before"),
         ("w.toml", b"heads = ", "not valid TOML"),
         ("w.toml", b" " * (4 * 2**20 + 1), "limit of 4 MiB"),
         ("w.json", b"[" * 100_000, "not valid JSON"),
