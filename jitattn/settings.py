@@ -60,7 +60,7 @@ def parse_hub(value: object) -> str:
     return text
 
 
-def _path(value: object) -> Path:
+def parse_path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("must be a path")
     return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111, as pathlib raises for a user with no home
@@ -69,7 +69,7 @@ def _path(value: object) -> Path:
 def _paths(value: object) -> tuple[Path, ...]:
     if isinstance(value, str):
         value = value.split(":")
-    return tuple(_path(path) for path in (value if isinstance(value, list | tuple) else [value]) if path != "")
+    return tuple(parse_path(path) for path in (value if isinstance(value, list | tuple) else [value]) if path != "")
 
 
 def _one_of(*choices: str, **spellings: str) -> Callable[[object], str]:
@@ -84,16 +84,16 @@ def _one_of(*choices: str, **spellings: str) -> Callable[[object], str]:
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
-    "cache_dir": _path,
+    "cache_dir": parse_path,
     "cache_max_size": parse_size,
     "prebuilt": _paths,
-    "lockfile": _path,
+    "lockfile": parse_path,
     "hub": parse_hub,
     "compile": _one_of("allow", "warn", "forbid"),
     "backend": _one_of(*BACKENDS),
     "paged_decode": _one_of("on", "off", "required", on="1 true yes", off="0 false no disabled disable"),
     "log": _one_of("debug", "info", "warning", "error", warning="warn"),
-    "record": _path,
+    "record": parse_path,
 }
 
 _overrides: dict[str, object] = {}

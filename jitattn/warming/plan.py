@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from jitattn import devices, documents
+from jitattn import devices, documents, settings
 from jitattn.backends import selector
 from jitattn.compiler.recipe import Recipe
 from jitattn.errors import InputError, JitAttnError
@@ -18,7 +17,7 @@ MAX_VARIANTS = 20_000
 
 
 def _read(config: str, overrides: warmup_file.Choices) -> list[Entry]:
-    path = Path(config).expanduser()
+    path = settings.parse_path(config)
     if path.is_dir():
         path /= "config.json"
     on_hub = not path.exists() and model_config.is_hub_name(config)

@@ -64,7 +64,7 @@ def test_a_faulty_hub_costs_one_warning_and_no_second_try(host, published, fault
 
 def test_a_bundled_model_never_asks_a_silent_hub(host, hub):
     hub.fault = "silent"
-    config = f"--config {ROOT}/tests/warming/configs/mistral-7b-v0.1.json --arch sm_90a"
+    config = f"--config {ROOT}/lockfiles/gpt-oss.toml"
     host.cli(f"bundle create {config} -o kernels.zip", JITATTN_CACHE_DIR="builder")
     host.variables["JITATTN_HUB"] = REPO
     host.cli("bundle install kernels.zip")

@@ -34,9 +34,9 @@ def serve(entry, device, batches, query_lengths, key_lengths):
     def keys_and_values(*rows, dtype=entry.kv_dtype):
         return [tensor(rows, layer.kv_heads, size, dtype) for size in (dim, layer.head_dim_v)]
 
-    def queries(*rows):
-        qv = {"qv": tensor(rows, layer.heads, layer.head_dim_v)} if layer.qv else {}
-        return {"q": tensor(rows, layer.heads, dim), "softcap": layer.softcap, **qv}
+    def queries(*rows, dtype=entry.dtype):
+        qv = {"qv": tensor(rows, layer.heads, layer.head_dim_v, dtype)} if layer.qv else {}
+        return {"q": tensor(rows, layer.heads, dim, dtype), "softcap": layer.softcap, **qv}
 
     for batch, length, keys in itertools.product(batches, query_lengths, key_lengths):
         if batch * length > 8192:  # results are real memory
@@ -48,6 +48,9 @@ def serve(entry, device, batches, query_lengths, key_lengths):
             k, v = keys_and_values(batch * keys, dtype=entry.dtype)
             ragged = {"cu_seqlens_q": starts * length, "max_seqlen_q": length, **queries(batch * length), **mask}
             jitattn.flash_attn_varlen_func(k=k, v=v, cu_seqlens_k=starts * keys, max_seqlen_k=keys, **ragged)
+            k, v = keys_and_values(batch, keys)
+            padded = {"k_cache": k, "v_cache": v, "cache_seqlens": keys, "cache_leftpad": starts[1:] * 0}
+            jitattn.flash_attn_with_kvcache(**padded, **queries(batch, length, dtype=entry.kv_dtype), **mask)
             for page_size in entry.page_size:
                 table = starts.new_zeros(-(-(keys + 1) // page_size)).expand(batch, -1)
                 k_cache, v_cache = (cache.contiguous() for cache in keys_and_values(1, page_size))
@@ -94,12 +97,13 @@ def test_no_call_asks_for_a_kernel_outside_the_warm_up(pretend_gpu, model, arch,
         assert list(map(preloaded.index, tensors)) == list(map(operands.index, tensors))
         return types.SimpleNamespace(bind=lambda *_, **__: lambda *_: None)
 
-    pretend_gpu(arch, load)
-    entries = [Entry(layer, (arch,), "bfloat16", kv_dtype, (1, 16)) for layer in kinds_of(model)]
-    for entry in entries:
+    for layer in kinds_of(model):
+        asked.clear()
+        pretend_gpu(arch, load)
+        entry = Entry(layer, (arch,), "bfloat16", kv_dtype, (1, 16))
         serve(entry, "cpu", (1, 3, 257), (1, 4, 17, 8192), (1, 300, 131072))
-    assert len(asked) > 4
-    assert asked <= set(plan.recipes(entries))
+        assert len(asked) >= 3  # attention, a merge and the append, at the least
+        assert asked <= set(plan.recipes([entry]))
 
 
 def test_a_call_outside_the_warm_up_names_the_entry_that_covers_it(pretend_gpu, tmp_path):
