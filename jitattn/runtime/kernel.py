@@ -18,7 +18,7 @@ Launch: TypeAlias = Callable[..., None]
 _HOLE = struct.Struct("<3i")
 _HOLE_KINDS: dict[Kind, int] = {"pointer": 0, "tensor_map": 1, "counters": 2}
 _GEOMETRY = "<5I"
-_MAP_DESCRIPTION = struct.Struct("<q5Q4Q5I3I")
+_MAP_DESCRIPTION = struct.Struct("<5Q4Q5I3I")
 
 _VALUE_FORMATS: dict[Kind, str] = {"tensor_map": "128s", "i32": "i", "i64": "q", "f32": "f"}
 
@@ -30,12 +30,11 @@ def tensor_map(
     *,
     item_bytes: int,
     swizzle_bytes: int = 128,
-    byte_offset: int = 0,
 ) -> bytes:
     """The value of a tensor-map parameter. Axes run innermost first, and the innermost has no stride."""
     unused = (0,) * (5 - len(sizes))
     return _MAP_DESCRIPTION.pack(
-        byte_offset, *sizes, *unused, *byte_strides, *unused, *box, *unused, len(sizes), item_bytes, swizzle_bytes
+        *sizes, *unused, *byte_strides, *unused, *box, *unused, len(sizes), item_bytes, swizzle_bytes
     )
 
 

@@ -8,15 +8,10 @@ import pytest
 
 def cuda_serves(case):
     """The cases that the `cuda` backend must serve. It gets no others, and refusing one of these is a failure."""
-    return (
-        case.function in ("dense", "varlen")
-        and case.dtype in ("bfloat16", "float16")
-        and case.key_dtype == case.dtype
-        and case.head_dim in (64, 128, 256)
-        and case.value_dim == case.head_dim
-        and (case.scale or 0) >= 0
-        and not (case.page_size or case.qv or case.alibi)
-    )
+    if case.qv or case.only_qv:
+        sizes = case.head_dim <= 64 and case.value_dim in (256, 512)
+        return sizes and not case.fp8 and not case.alibi and (case.scale or 0) >= 0
+    return max(case.head_dim, case.value_dim) <= 256 and case.head_dim % 8 == 0
 
 
 def tiles(case):

@@ -29,7 +29,6 @@ struct Hole {
 
 // What a tensor map's hole holds until the map is encoded over it.
 struct MapDescription {
-  int64_t byte_offset;
   uint64_t sizes[5];
   uint64_t byte_strides[4];
   uint32_t box[5];
@@ -104,7 +103,7 @@ void encode_tensor_map(char* hole, char* address) {
   const auto type = map.item_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : map.item_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                           : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(hole), type, map.rank, address + map.byte_offset,
+  DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(hole), type, map.rank, address,
          map.sizes, map.byte_strides, map.box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
          swizzle_of(map.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }

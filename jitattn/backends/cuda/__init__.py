@@ -1,0 +1,39 @@
+"""Hand-written kernels for Hopper, compiled by NVRTC."""
+
+from jitattn.backends.cuda import decode, latent, prefill
+from jitattn.backends.cuda.templates import ARCH
+from jitattn.backends.protocol import Runner
+from jitattn.compiler.recipe import Recipe
+from jitattn.problem import Problem
+from jitattn.variant import Variant
+
+
+def variant_refusal(variant: Variant, arch: str) -> str | None:
+    if arch != ARCH:
+        return f"its kernels need a Hopper GPU ({ARCH}), not {arch or 'this device'}"
+    if variant.dtype == "float32":
+        return "it has no float32 kernel"
+    if variant.qv:
+        if variant.kv_dtype == "float8_e4m3fn" or variant.head_dim > 64 or variant.head_dim_v not in (256, 512):
+            return "its kernel for qv takes a 16-bit cache, a head size up to 64, and values of size 256 or 512"
+    elif max(variant.head_dim, variant.head_dim_v) > 256:
+        return "without qv, its head sizes end at 256"
+    return None
+
+
+def recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
+    if variant.qv:
+        return latent.recipes(variant)
+    return (*(prefill.recipe(variant, loader) for loader in prefill.loaders(variant)), decode.recipe(variant))
+
+
+def refusal(problem: Problem) -> str | None:
+    if problem.variant.qv and (problem.scale < 0 or problem.layouts.alibi_slopes):
+        return "its kernel for qv takes neither alibi_slopes nor a negative softmax_scale"
+    return variant_refusal(problem.variant, problem.device.arch)
+
+
+def prepare(problem: Problem) -> Runner:
+    from jitattn.backends.cuda import launches
+
+    return launches.prepare(problem)

@@ -1,0 +1,43 @@
+"""The decode kernel's tiles and recipe."""
+
+from dataclasses import asdict, dataclass
+
+from jitattn.backends.cuda import shares, templates
+from jitattn.backends.cuda.templates import round_up, row_bytes
+from jitattn.compiler.recipe import Parameter, Recipe
+from jitattn.variant import Variant
+
+STEP_KEYS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    warps: int
+    stages: int
+    unit_rows: int
+
+
+def _step_bytes(variant: Variant) -> int:
+    return STEP_KEYS * (row_bytes(variant.head_dim, variant.kv_dtype) + row_bytes(variant.head_dim_v, variant.kv_dtype))
+
+
+def tiling_for(variant: Variant) -> Tiling:
+    unit_rows = 16 if variant.head_dim + 2 * variant.head_dim_v <= 448 else 8
+    if _step_bytes(variant) > 12288:
+        return Tiling(4, 3, unit_rows)
+    return Tiling(8, 2 if _step_bytes(variant) > 4096 else 4, unit_rows)
+
+
+def recipe(variant: Variant) -> Recipe:
+    variant, name = shares.generic(variant)
+    tiling = tiling_for(variant)
+    warp_bytes = max(tiling.stages * _step_bytes(variant), tiling.unit_rows * shares.partial_row_bytes(variant))
+    return templates.recipe(
+        "decode",
+        name,
+        variant,
+        asdict(tiling) | {"step_keys": STEP_KEYS},
+        (*shares.PARAMETERS, Parameter("teams", "i32"), Parameter("log2_teams", "i32")),
+        threads=32 * tiling.warps,
+        shared_bytes=tiling.warps * round_up(warp_bytes, 1024) + 1024,
+    )

@@ -1,0 +1,108 @@
+"""The prefill kernel's tiles and recipes."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Literal, TypeAlias
+
+from jitattn.backends.cuda import templates
+from jitattn.backends.cuda.parameters import by_address
+from jitattn.backends.cuda.templates import SHARED_BYTES_LIMIT, TYPES, round_up, row_bytes
+from jitattn.compiler.recipe import Parameter, Recipe
+from jitattn.variant import DType, Variant
+
+Loader: TypeAlias = Literal["contiguous", "page_boxes", "gather"]
+
+GROUP_ROWS = 64
+_BARRIER_BYTES = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    consumers: int  # warpgroups of 64 rows
+    block_keys: int
+    narrow_keys: int  # the width of a last block that needs no more
+    stages: int
+    query_stages: int
+    early_weights: int
+    supplier_registers: int = 40
+
+    @property
+    def consumer_registers(self) -> int:
+        return (512 - self.supplier_registers) // self.consumers // 8 * 8
+
+
+def _weight_dtype(variant: Variant) -> DType:
+    """The type of the second product. fp8 values become float16, which takes a quarter of bfloat16's instructions."""
+    return "float16" if variant.kv_dtype == "float8_e4m3fn" else variant.dtype
+
+
+def _shared_bytes(variant: Variant, tiling: Tiling) -> int:
+    query = max(row_bytes(variant.head_dim, variant.dtype), row_bytes(variant.head_dim_v, variant.out_dtype))
+    total = tiling.consumers * tiling.query_stages * GROUP_ROWS * query + _BARRIER_BYTES
+    for columns, dtype in ((variant.head_dim, variant.dtype), (variant.head_dim_v, _weight_dtype(variant))):
+        before_widening = 0 if dtype == variant.kv_dtype else 2 * row_bytes(columns, variant.kv_dtype)
+        total += tiling.block_keys * (tiling.stages * row_bytes(columns, dtype) + before_widening)
+    return total
+
+
+# For outputs up to each width, which the registers limit: the tilings from best to worst.
+_TILINGS = {
+    128: (Tiling(2, 128, 64, 2, 2, 32), Tiling(2, 128, 64, 2, 1, 32)),
+    192: (Tiling(2, 96, 48, 2, 1, 16),),
+    256: (Tiling(2, 64, 64, 2, 1, 0), Tiling(2, 48, 48, 2, 1, 0)),
+}
+
+
+def tiling_for(variant: Variant) -> Tiling:
+    if max(variant.head_dim, variant.head_dim_v) <= 64:
+        return Tiling(3, 128, 32 if variant.mask == "local" else 64, 3, 2, 0, supplier_registers=32)
+    if variant.softcap and max(variant.head_dim, variant.head_dim_v) <= 128 and variant.dtype == variant.kv_dtype:
+        return Tiling(3, 80, 32, 2, 2, 0, supplier_registers=32)
+    tilings = (tiling for width, some in _TILINGS.items() if variant.head_dim_v <= width for tiling in some)
+    return next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
+
+
+def packed_heads(variant: Variant) -> int:
+    """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
+    return math.gcd(variant.group_size, GROUP_ROWS)
+
+
+def box_keys(variant: Variant) -> int:
+    """The most rows that one copy can take from a page, wherever a block starts."""
+    return math.gcd(variant.page_size, tiling_for(variant).block_keys)
+
+
+def loaders(variant: Variant) -> tuple[Loader, ...]:
+    """The first is the fastest. The last also serves left padding, which starts a request's keys inside a box."""
+    if not variant.page_size:
+        return ("contiguous",)
+    return ("page_boxes", "gather") if box_keys(variant) % 8 == 0 else ("gather",)
+
+
+def recipe(variant: Variant, loader: Loader) -> Recipe:
+    tiling, pack = tiling_for(variant), packed_heads(variant)
+    box = box_keys(variant) if loader == "page_boxes" else tiling.block_keys
+    constants = asdict(tiling) | {
+        "consumer_registers": tiling.consumer_registers,
+        "weight": TYPES[_weight_dtype(variant)],
+        "output_columns": round_up(variant.head_dim_v, 16),
+        "packed_heads": pack,
+        "loader": f"Loader::{loader}",
+        "box_keys": box,
+    }
+    maps = ("q", "out") if loader == "gather" else ("q", "out", "k", "v")
+    parameters = (
+        *(Parameter(name, "tensor_map") for name in maps),
+        *(by_address("k", "v") if loader == "gather" else ()),
+        Parameter("head_sets", "i32"),
+    )
+    suffix = {"contiguous": "", "page_boxes": f"-box{box}", "gather": "-gather"}[loader]
+    return templates.recipe(
+        "prefill",
+        replace(variant, group_size=pack, page_size=0).name + suffix,
+        variant,
+        constants,
+        parameters,
+        threads=128 * (1 + tiling.consumers),
+        shared_bytes=_shared_bytes(variant, tiling),
+    )

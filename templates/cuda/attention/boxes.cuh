@@ -1,0 +1,50 @@
+// Copies between a request's rows in global memory and panels in shared memory, by the copy engine.
+//
+// The engine clips at a tensor's end, but we must clip at a request's: a store would overwrite the next request, and a
+// load would bring values that may be NaN, which no weight of 0 cancels. So our tensor maps have the axes (column, head,
+// row, fine, coarse). The row axis is far longer than any request, and the last two axes add any offset to the address,
+// modulo 2^64. We pick the offset that makes the row axis end where the request does.
+// jitattn/backends/cuda/maps.py makes these maps.
+#pragma once
+#include "panels.cuh"
+#include "ptx/copy.cuh"
+
+constexpr int AXIS_BITS = 30, AXIS_SIZE = 1 << AXIS_BITS, FINE_BITS = 4;
+
+// The strides are in bytes.
+struct MappedTensor {
+  const TensorMap& map;
+  i64 batch_stride, row_stride;
+};
+
+// A box that starts at `rows.begin`, and takes nothing from `rows.end` on.
+class Box {
+ public:
+  DEVICE Box(const MappedTensor& tensor, int batch, int head, Range rows)
+      : map_(tensor.map), head_(head), row_(AXIS_SIZE - (rows.end - rows.begin)),
+        offset_(batch * tensor.batch_stride + (rows.end - AXIS_SIZE) * tensor.row_stride) {}
+
+  template <Type TYPE, int COLUMNS, class Buffer> DEVICE void load(Buffer& to, int first_row, Barrier& landed) const {
+    UNROLL for (int i = 0; i < panels<TYPE, COLUMNS>(); i++) {
+      load_box(to.panel(i) + first_row * PANEL_ROW_BYTES, map_, panel<TYPE>(i), landed);
+    }
+  }
+
+  template <Type TYPE, int COLUMNS, class Buffer> DEVICE void store(const Buffer& from) const {
+    UNROLL for (int i = 0; i < panels<TYPE, COLUMNS>(); i++) store_box(map_, panel<TYPE>(i), from.panel(i));
+  }
+
+ private:
+  template <Type TYPE, int COLUMNS> DEVICE static constexpr int panels() {
+    return ceil_div(COLUMNS * bytes_of(TYPE), PANEL_ROW_BYTES);
+  }
+
+  template <Type TYPE> DEVICE Coordinates panel(int index) const {
+    const int fine = (offset_ >> FINE_BITS) % AXIS_SIZE, coarse = offset_ >> (FINE_BITS + AXIS_BITS);
+    return {{index * (PANEL_ROW_BYTES / bytes_of(TYPE)), head_, row_, fine, coarse}};
+  }
+
+  const TensorMap& map_;
+  int head_, row_;
+  u64 offset_;
+};

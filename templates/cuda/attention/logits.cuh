@@ -1,0 +1,59 @@
+// What happens to a dot product before the softmax, and to a row's sum after it.
+#pragma once
+#include "ptx/math.cuh"
+
+// Stands in for a row's maximum until it has seen a key. It is finite, so that no subtraction gives NaN.
+constexpr float NO_KEY_YET = -1e30f;
+
+// Scores stay in whatever unit costs least: that of the dot product, or of the cap. The factor that makes them base-2
+// logits goes into the multiply-add that subtracts the row's base.
+struct ScoreUnits {
+  float to_cap, to_log2;
+
+  DEVICE static ScoreUnits of(const Params& p, float scale) {
+    return {scale * p.inverse_softcap, (SOFTCAP ? p.softcap : scale) * LOG2_E};
+  }
+
+  // Before the mask, or -inf would become -cap.
+  DEVICE float capped(float product) const { return SOFTCAP ? tanh_approx(product * to_cap) : product; }
+};
+
+// What each key of distance takes off a base-2 logit.
+DEVICE float alibi_slope(const Params& p, int request, int head) {
+  return p.alibi_slopes[request * p.alibi_batch_stride + head * p.alibi_head_stride] * LOG2_E;
+}
+
+// The scales of fp8 tensors, for one request and KV head. Only kernels over an fp8 cache have their parameters.
+DEVICE float descale(const float* scales, i64 batch_stride, i64 head_stride, int request, int kv_head) {
+  return scales ? scales[request * batch_stride + kv_head * head_stride] : 1;
+}
+template <class P> DEVICE float product_descale(const P& p, int request, int kv_head) {
+  if constexpr (CACHE != Type::e4m3) return 1;
+  else return descale(p.q_descale, p.q_descale_batch_stride, p.q_descale_head_stride, request, kv_head) *
+              descale(p.k_descale, p.k_descale_batch_stride, p.k_descale_head_stride, request, kv_head);
+}
+template <class P> DEVICE float value_descale(const P& p, int request, int kv_head) {
+  if constexpr (CACHE != Type::e4m3) return 1;
+  else return descale(p.v_descale, p.v_descale_batch_stride, p.v_descale_head_stride, request, kv_head);
+}
+
+// The head's sink as a base-2 logit.
+DEVICE float sink_of(const Params& p, int head) {
+  return p.sinks ? load_as_float(p.sinks, head, Type(p.sink_type)) * LOG2_E : minus_infinity();
+}
+
+// The end of a row whose weights, each 2^(logit - base), add up to `sum`.
+struct RowEnd {
+  float factor;  // turns the weighted sum of values into the output; 0 for a row with no key
+  float lse;
+
+  DEVICE static RowEnd of(float base, float sum, float sink) {
+    const float top = fmaxf(base, sink), shrink = exp2_approx(base - top);
+    const float total = fmaf(sum, shrink, exp2_approx(sink - top));
+    return {total == 0 ? 0 : shrink * reciprocal_approx(total), (top + log2_approx(total)) * LN_2};
+  }
+};
+
+DEVICE void store_lse(const Params& p, int request, int head, int row, float lse) {
+  p.lse[request * p.lse_batch_stride + head * p.lse_head_stride + row] = lse;
+}

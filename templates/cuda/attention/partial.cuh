@@ -1,0 +1,74 @@
+// A query row's result over some of its keys, and the merging of such results.
+#pragma once
+#include "attention/logits.cuh"
+#include "attention/unit.cuh"
+
+struct PartialRow {
+  float4 output[HEAD_DIM_V / 4];  // not yet divided by the sum
+  float4 base_and_sum;            // two words spare, which also spread the rows over the banks of shared memory
+};
+
+// One thread's four columns of a row.
+struct PartialSlice {
+  float4 output = {};
+  float base = NO_KEY_YET, sum = 0;
+
+  DEVICE static PartialSlice of(const PartialRow& row, int slice) {
+    const float2 ends = *reinterpret_cast<const float2*>(&row.base_and_sum);
+    return {row.output[slice], ends.x, ends.y};
+  }
+
+  DEVICE void store(PartialRow& row, int slice) const {
+    row.output[slice] = output;
+    if (slice == 0) row.base_and_sum = {base, sum};
+  }
+
+  // `part` must not have a higher base.
+  DEVICE void add(const PartialSlice& part) {
+    const float shrink = exp2_approx(part.base - base);
+    output = {fmaf(shrink, part.output.x, output.x), fmaf(shrink, part.output.y, output.y),
+              fmaf(shrink, part.output.z, output.z), fmaf(shrink, part.output.w, output.w)};
+    sum = fmaf(shrink, part.sum, sum);
+  }
+
+  // Merges `row(0)` to `row(count - 1)` in that order, so that the bits never depend on timing.
+  // AT_ONCE of them are loaded in one round trip.
+  template <int AT_ONCE, class Row> DEVICE static PartialSlice merged(int count, int slice, Row row) {
+    PartialSlice total;
+    ROLLED for (int first = 0; first < count; first += AT_ONCE) {
+      PartialSlice parts[AT_ONCE], next;
+      next.base = total.base;
+      UNROLL for (int i = 0; i < AT_ONCE; i++) {
+        if (first + i < count) parts[i] = of(row(first + i), slice);
+      }
+      UNROLL for (const PartialSlice& part : parts) next.base = fmaxf(next.base, part.base);
+      next.add(total);
+      UNROLL for (const PartialSlice& part : parts) next.add(part);
+      total = next;
+    }
+    return total;
+  }
+};
+
+// A share has at most two pieces that are not whole requests: one that began in an earlier share, and one that begins here.
+DEVICE PartialRow& partial_row(const Params& p, Range shares, int share, int unit, int row) {
+  const int place = 2 * share + (share == shares.begin);
+  return static_cast<PartialRow*>(p.partials)[(place * p.units + unit) * p.scratch_rows + row];
+}
+
+DEVICE char* output_row(const Params& p, const QueryRow& row) {
+  return row.in(p.out, p.out_batch_stride, p.out_row_stride, p.out_head_stride);
+}
+
+DEVICE void store_result(const Params& p, const QueryRow& row, int slice, const PartialSlice& all) {
+  const RowEnd end = RowEnd::of(all.base, all.sum, sink_of(p, row.head));
+  const float factor = end.factor * value_descale(p, row.request, row.kv_head);
+  reinterpret_cast<uint2*>(output_row(p, row))[slice] = {pack<OUTPUT>(all.output.x * factor, all.output.y * factor),
+                                                         pack<OUTPUT>(all.output.z * factor, all.output.w * factor)};
+  if (p.lse && slice == 0) store_lse(p, row.request, row.head, row.row, end.lse);
+}
+
+// For a merge in a launch of its own. They follow the partial rows.
+template <class P> DEVICE Range* shares_of_requests(const P& p) {
+  return reinterpret_cast<Range*>(static_cast<char*>(p.partials) + p.partial_bytes);
+}

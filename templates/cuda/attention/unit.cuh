@@ -1,0 +1,39 @@
+// A request's query rows for one KV head are token x group size + head. A unit is up to UNIT_ROWS of them.
+#pragma once
+#include "attention/request.cuh"
+
+// One query of one head.
+struct QueryRow {
+  int request, token, row;  // `row` counts from the start of q, and `token` from the request's
+  int head, kv_head;
+
+  // Its address in a tensor that is laid out like q. The strides are in bytes.
+  template <class T> DEVICE T* in(T* tensor, i64 batch_stride, i64 row_stride, i64 head_stride) const {
+    return tensor + request * batch_stride + row * row_stride + head * head_stride;
+  }
+};
+
+class Unit {
+ public:
+  DEVICE Unit(const Params& p, const Request& request, int request_index, int index)
+      : p_(p), request_index_(request_index), q_start_(request.q_start) {
+    kv_head = Divisor{u64(p.by_units_a_head)}.quotient(index);
+    first_row_ = (index - kv_head * p.units_a_head) * UNIT_ROWS;
+    rows = min(request.q_length * p.group_size - first_row_, UNIT_ROWS);
+  }
+
+  int kv_head;
+  int rows;  // 0 or less if the request is too short to need this unit
+
+  // Rows past the last are copies of it.
+  DEVICE QueryRow row(int index) const {
+    const int flat = first_row_ + min(index, rows - 1), token = Divisor{u64(p_.by_group_size)}.quotient(flat);
+    return {request_index_, token, q_start_ + token, (kv_head - token) * p_.group_size + flat, kv_head};
+  }
+
+  DEVICE Range tokens() const { return {row(0).token, row(UNIT_ROWS).token + 1}; }
+
+ private:
+  const Params& p_;
+  int request_index_, q_start_, first_row_;
+};

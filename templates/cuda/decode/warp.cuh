@@ -1,0 +1,100 @@
+// One warp's attention over its steps of one piece.
+#pragma once
+#include "decode/products.cuh"
+#include "decode/stream.cuh"
+
+template <int OCTETS> class WarpAttention {
+ public:
+  DEVICE WarpAttention(const Params& p, const Piece& piece, const Unit& unit) : p_(p), piece_(piece), unit_(unit) {}
+
+  // Leaves its rows in `memory.results`.
+  DEVICE void run(WarpMemory& memory, int first_key, int stride) {
+    load_queries();
+    KeyStream stream(p_, memory, piece_, unit_.kv_head, first_key, stride);
+    set_up_rows();
+    ROLLED for (int key = first_key; key < piece_.keys.end; key += stride) {
+      float scores[OCTETS][4];
+      u32 weights[OCTETS][2];
+      multiply_keys(scores, stream.wait_for_keys(), queries_);
+      UNROLL for (int n = 0; n < OCTETS; n++) {
+        UNROLL for (int j = 0; j < 2; j++) weigh(scores[n], n, j, key);
+        UNROLL for (int i = 0; i < 2; i++) weights[n][i] = transposed(pack<OPERAND>(scores[n][2 * i], scores[n][2 * i + 1]));
+      }
+      multiply_values(output_, stream.wait_for_values(), weights);
+      stream.advance();
+    }
+    store(memory.results);
+  }
+
+ private:
+  // What a lane knows of each of its two rows in an octet.
+  struct Row {
+    Range visible;
+    ScoreUnits units;
+    float top = NO_KEY_YET, sum = 0;
+  };
+
+  DEVICE static int row_index(int n, int j) { return 8 * n + lane() % 4 * 2 + j; }
+
+  DEVICE void load_queries() {
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      const QueryRow row = unit_.row(8 * n + lane() / 4);
+      queries_[n].load(row.in(p_.q, p_.q_batch_stride, p_.q_row_stride, p_.q_head_stride));
+    }
+  }
+
+  DEVICE void set_up_rows() {
+    const float scale = p_.scale * product_descale(p_, piece_.request_index, unit_.kv_head);
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      queries_[n].convert();
+      UNROLL for (int j = 0; j < 2; j++) {
+        const float shrunk_by = ELEMENT == Type::bf16 && WIDENS ? from_lane(queries_[n].shrunk_by, row_index(0, j) * 4) : 1;
+        rows_[n][j].units = ScoreUnits::of(p_, scale * shrunk_by);
+        rows_[n][j].visible = piece_.request.visible_keys(p_, unit_.row(row_index(n, j)).token);
+      }
+    }
+  }
+
+  // Turns one row's two scores, j and j + 2, into weights.
+  DEVICE void weigh(float (&scores)[4], int n, int j, int first_key) {
+    Row& row = rows_[n][j];
+    UNROLL for (int i = j; i < 4; i += 2) {
+      const int key = first_key + lane() / 4 + i / 2 * 8;
+      float logit = row.units.capped(scores[i]) * row.units.to_log2;
+      if (p_.alibi_slopes) {
+        const QueryRow query = unit_.row(row_index(n, j));
+        logit -= alibi_slope(p_, query.request, query.head) * abs(piece_.request.position(query.token) - key);
+      }
+      scores[i] = row.visible.begin <= key && key < row.visible.end ? logit : minus_infinity();
+    }
+    const float top = fmaxf(row.top, lanes_max<4, WARP>(fmaxf(scores[j], scores[j + 2]))), shrink = exp2_approx(row.top - top);
+    UNROLL for (int i = j; i < 4; i += 2) {
+      scores[i] = exp2_approx(scores[i] - top);
+      UNROLL for (auto& step : output_[n]) step[i] *= shrink;
+    }
+    row.top = top;
+    row.sum = fmaf(row.sum, shrink, scores[j] + scores[j + 2]);
+  }
+
+  DEVICE void store(PartialRow* results) const {
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      UNROLL for (int j = 0; j < 2; j++) {
+        PartialRow& result = results[row_index(n, j)];
+        const float sum = lanes_sum<4, WARP>(rows_[n][j].sum);
+        if (lane() < 4) result.base_and_sum = {rows_[n][j].top, sum};
+        UNROLL for (int step = 0; step < OUTPUT_STEPS; step++) {
+          UNROLL for (int i = j; i < 4; i += 2) {
+            if (16 * step + i / 2 * 8 < HEAD_DIM_V) reinterpret_cast<float*>(result.output)[output_column(step, i)] = output_[n][step][i];
+          }
+        }
+      }
+    }
+  }
+
+  const Params& p_;
+  const Piece& piece_;
+  const Unit& unit_;
+  QueryOctet queries_[OCTETS];
+  Row rows_[OCTETS][2];
+  float output_[OCTETS][OUTPUT_STEPS][4] = {};
+};

@@ -1,0 +1,32 @@
+// One warp streams each tile's keys through their pipeline, and another its values.
+#pragma once
+#include "prefill/shared.cuh"
+
+// The next tile is claimed this many blocks before the end of the current one: late, since a tile that is claimed early
+// may be started late, but soon enough for its first loads to arrive in time.
+constexpr int BLOCKS_OF_NOTICE = 2;
+
+template <class Kind, bool ASKS_FOR_TILES, class Source>
+DEVICE void stream_blocks(const Params& p, TileQueue& tiles, const Source& source, typename Kind::Buffers& buffers,
+                          typename Kind::Pipe& pipe) {
+  u32 item = 0;
+  for (u32 turn = 0; tiles.take(turn).blocks; turn++) {
+    const Tile& tile = tiles.peek(turn);
+    const int blocks = tile.blocks, start = tile.request.k_start;
+    BlockSource from{tile.cache_row, tile.kv_head, {start + tile.keys.begin, start + tile.keys.end}};
+    ROLLED for (int left = blocks; left > 0; left--, item++, from.slots.begin += BLOCK_KEYS) {
+      __syncwarp();
+      if (ASKS_FOR_TILES && left == min(blocks, BLOCKS_OF_NOTICE) && lane() == 0) tiles.ask_for_next();
+      Kind::deliver(typename Kind::Load(p, source, from), buffers, pipe, item);
+    }
+  }
+  Kind::finish(buffers, pipe, item);
+}
+
+DEVICE void stream_keys(const Params& p, Shared& shared) {
+  stream_blocks<Keys, true>(p, shared.tiles, keys_in(p, p.k), shared.keys, shared.key_pipe);
+}
+
+DEVICE void stream_values(const Params& p, Shared& shared) {
+  stream_blocks<Values, false>(p, shared.tiles, values_in(p, p.v), shared.values, shared.value_pipe);
+}

@@ -1,0 +1,121 @@
+// Turns the lengths into tiles, on the device and with no preparing launch.
+//
+// Every thread block works out the same order of tiles, and a counter in global memory says which is next. Most heads
+// go request by request and head by head, so that the tiles running at one time share their keys in L2. The last few
+// heads of all requests are held back, and go longest tile first, so that all multiprocessors finish together.
+#pragma once
+#include "prefill/shared.cuh"
+
+// One request's tiles for one set of packed heads. They are counted back from its last token, so the one that is short
+// of queries is the first, which sees the fewest keys.
+class RequestTiles {
+ public:
+  DEVICE RequestTiles(const Params& p, const Request& request) {
+    count = request.q_length > p.decode_tokens ? ceil_div(request.q_length, TILE_TOKENS) : 0;
+    first_token_ = round_up(request.q_length, GROUP_TOKENS) - count * TILE_TOKENS;
+    const int left = min(p.window_left, request.k_length), right = min(p.window_right, request.k_length + request.q_length);
+    most_ = min(min(left + right, p.chunk ? p.chunk : request.k_length) + TILE_TOKENS, request.k_length);
+    reach_ = request.k_length - request.q_length + first_token_ + TILE_TOKENS + right;
+  }
+
+  int count;
+
+  DEVICE int first_token(int tile) const { return first_token_ + tile * TILE_TOKENS; }
+
+  // Roughly the keys that a tile reads. It never falls from one tile to the next, and only the order depends on it.
+  DEVICE int cost(int tile) const { return clamp(reach_ + tile * TILE_TOKENS, 0, most_); }
+
+  DEVICE int count_cheaper_than(int limit) const {
+    if (limit > most_) return count;
+    return limit <= max(reach_, 0) ? 0 : min(ceil_div(limit - reach_, TILE_TOKENS), count);
+  }
+
+ private:
+  int first_token_, reach_, most_;
+};
+
+// The order is a series of passes over the batch. Each takes some heads, and of those the tiles in a band of costs.
+// A whole warp uses this together, a request to a lane.
+class TileOrder {
+ public:
+  DEVICE TileOrder(const Params& p, int thread_blocks) : p_(p) {
+    int tiles = 0;
+    float work = 0;
+    for (int index = lane(); index < p.batch; index += WARP) {
+      const RequestTiles mine(p, Request::read(p, index));
+      if (mine.count == 0) continue;
+      tiles += mine.count;
+      work += mine.count * (BLOCK_KEYS + 0.5f * (mine.cost(0) + mine.cost(mine.count - 1)));
+      dearest_left_ = max(dearest_left_, mine.cost(mine.count - 1));
+    }
+    dearest_left_ = warp_max(dearest_left_);
+    total = warp_sum(tiles) * p.head_sets;
+
+    // Hold back enough to keep everyone busy for as long as the longest tile takes.
+    const float needed = __fdividef(float(thread_blocks) * (BLOCK_KEYS + dearest_left_), lanes_sum<1, WARP>(work) + 1);
+    heads_ = {0, p.head_sets - uniform(min(int(needed) + 1, p.head_sets))};
+    if (heads_.end == 0) start_next_band();
+  }
+
+  int total;
+
+  // Calls `found` in one lane. `index` must be below `total`, and no lower than at the last call.
+  template <class Found> DEVICE void find(int index, Found found) {
+    while (true) {
+      const Request request = Request::read(p_, first_request_ + lane());
+      const RequestTiles mine(p_, request);
+      const int begin = mine.count_cheaper_than(costs_.begin), in_band = mine.count_cheaper_than(costs_.end) - begin;
+      const int in_pass = in_band * (heads_.end - heads_.begin), through = first_index_ + running_sum(in_pass);
+      const int after_these = from_lane(through, WARP - 1);
+      if (index < after_these) {
+        if (const u32 rank = index - (through - in_pass); rank < u32(in_pass)) {
+          const int first_token = mine.first_token(begin + in_band - 1 - rank % in_band);
+          found(describe(request, first_request_ + lane(), heads_.begin + rank / in_band, first_token));
+        }
+        return __syncwarp();
+      }
+      first_index_ = after_these;
+      dearest_left_ = max(dearest_left_, warp_max(begin ? mine.cost(begin - 1) : 0));
+      first_request_ += WARP;
+      if (first_request_ >= p_.batch) start_next_band();
+    }
+  }
+
+ private:
+  DEVICE void start_next_band() {
+    if (costs_.end == INT_LARGEST) heads_ = {heads_.end, p_.head_sets};
+    costs_ = {max(dearest_left_ + 1 - max(dearest_left_ / 8, BLOCK_KEYS), 0), dearest_left_ + 1};
+    first_request_ = dearest_left_ = 0;
+  }
+
+  DEVICE Tile describe(const Request& request, int index, int head_set, int first_token) const {
+    Range keys = request.keys_seen_by_any(p_, {max(first_token, 0), first_token + TILE_TOKENS});
+    if constexpr (LOADER == Loader::page_boxes) keys.begin -= keys.begin % BOX_KEYS;
+    keys.end = max(keys.end, keys.begin);
+    const int head = head_set * PACKED_HEADS, blocks = max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1);
+    return {request, index, head, first_token, blocks, keys, int(u32(head) / p_.group_size), cache_row(p_, index)};
+  }
+
+  const Params& p_;
+  Range heads_, costs_ = {0, INT_LARGEST};  // of this pass
+  int dearest_left_ = 0;                    // the highest cost seen that is left for later passes
+  int first_request_ = 0, first_index_ = 0;  // how far the search has come: this request's first tile has this index
+};
+
+DEVICE int claim_tile(const Params& p) { return lane() == 0 ? atomicAdd(p.counters, 1) : 0; }
+
+DEVICE void schedule_tiles(const Params& p, Shared& shared) {
+  // Even the first tile is claimed: beside the decode kernel, some thread blocks start only when that has finished.
+  int claim = claim_tile(p);
+  TileOrder order(p, gridDim.x);
+  u32 turn = 0;
+  for (; uniform(claim) < order.total; turn++) {
+    order.find(uniform(claim), [&](const Tile& tile) { shared.tiles.post(turn, tile); });
+    shared.tiles.wait_until_asked(turn);
+    claim = claim_tile(p);
+  }
+  if (lane() != 0) return;
+  shared.tiles.post(turn, {});
+  // Each thread block makes one claim in vain. The last of all clears the counter for the next launch.
+  if (claim == order.total + gridDim.x - 1) *p.counters = 0;
+}

@@ -1,0 +1,83 @@
+// The prefill kernel's unit of work, and the shared memory through which its warps talk.
+#pragma once
+#include "attention/request.cuh"
+#include "prefill/supply.cuh"
+#include "ptx/wgmma.cuh"
+
+// A row of a tile is token x PACKED_HEADS + head, so query heads that share a KV head share its blocks too.
+static_assert(WGMMA_ROWS % PACKED_HEADS == 0, "a warpgroup's rows must hold whole tokens");
+constexpr int GROUP_TOKENS = WGMMA_ROWS / PACKED_HEADS, TILE_TOKENS = CONSUMERS * GROUP_TOKENS;
+
+// Keys are multiplied in the queries' type, and values in that of the weights.
+constexpr int KEY_BYTES = HEAD_DIM * bytes_of(ELEMENT);
+
+// Some queries of one request, with all the keys that they see.
+struct alignas(16) Tile {
+  Request request;
+  int request_index;
+  int head;         // the first of its query heads
+  int first_token;  // negative in a request's first tile, if that has warpgroups with nothing to do
+  int blocks;       // at least 1; 0 says that there are no more tiles
+  Range keys;       // the first block starts at `keys.begin`
+  int kv_head, cache_row;
+
+  DEVICE int first_token_of(int consumer) const { return first_token + consumer * GROUP_TOKENS; }
+  DEVICE bool has_work_for(int consumer) const { return first_token_of(consumer) >= 0; }
+};
+
+// The scheduler's announcements. Nothing frees a slot: the scheduler is never more than one tile ahead of the key
+// loader, that STAGES + 1 ahead of the consumers, and those QUERY_STAGES ahead of the last reader.
+class TileQueue {
+ public:
+  DEVICE void init() {
+    UNROLL for (int i = 0; i < SLOTS; i++) posted_[i].init(1);
+    wanted_.init(1);
+  }
+
+  DEVICE void post(u32 turn, const Tile& tile) {
+    tiles_[turn % SLOTS] = tile;
+    posted_[turn % SLOTS].arrive();
+  }
+  DEVICE const Tile& take(u32 turn) {
+    posted_[turn % SLOTS].wait(turn / SLOTS % 2);
+    return peek(turn);
+  }
+  DEVICE const Tile& peek(u32 turn) const { return tiles_[turn % SLOTS]; }
+
+  DEVICE void ask_for_next() { wanted_.arrive(); }
+  DEVICE void wait_until_asked(u32 turn) { wanted_.wait(turn % 2); }
+
+ private:
+  static constexpr int SLOTS = 16;
+  static_assert(3 + STAGES + QUERY_STAGES <= SLOTS, "a tile would be overwritten while it is in use");
+
+  Tile tiles_[SLOTS];
+  Barrier posted_[SLOTS], wanted_;
+};
+
+// A warpgroup's output is staged where its queries were.
+using QueryBuffer = Panels<WGMMA_ROWS, larger(KEY_BYTES, 2 * HEAD_DIM_V)>;
+using Keys = Supply<ELEMENT, HEAD_DIM>;
+using Values = Supply<WEIGHT, HEAD_DIM_V>;
+
+struct Shared {
+  QueryBuffer queries[CONSUMERS][QUERY_STAGES];
+  Keys::Buffers keys;
+  Values::Buffers values;
+
+  TileQueue tiles;
+  Pipeline<QUERY_STAGES> query_pipes[CONSUMERS];  // a stage is freed once the output stands in it
+  Keys::Pipe key_pipe;
+  Values::Pipe value_pipe;
+  Barrier never_advanced;
+
+  DEVICE void init() {
+    tiles.init();
+    UNROLL for (int i = 0; i < CONSUMERS; i++) query_pipes[i].init(1, WARPGROUP / WARP);
+    key_pipe.init();
+    value_pipe.init();
+    never_advanced.init(1);
+    publish_barriers();
+  }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the recipe asks for too little shared memory");

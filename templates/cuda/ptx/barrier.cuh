@@ -1,0 +1,70 @@
+// Barriers in shared memory (mbarrier), and the hardware's numbered ones.
+#pragma once
+#include "base.cuh"
+
+// A phase ends once `arrivals` threads have arrived and all expected bytes have landed. Phases alternate in parity.
+class Barrier {
+ public:
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  // A predicate, not a branch: a branch on the lane makes ptxas move wgmma's descriptors out of uniform registers.
+  DEVICE void arrive_if(bool condition) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
+                 "r"(u32(condition))
+                 : "memory");
+  }
+
+  DEVICE void arrive_and_expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  // Arrives when all of this thread's earlier `copy_16_bytes` have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Waits for the end of the phase of this parity. On a new barrier, a wait for parity 1 passes at once.
+  DEVICE void wait(u32 parity) {
+    if constexpr (TRAP_ON_STALL) {
+      for (const i64 start = clock64(); !has_passed(parity);) {
+        if (clock64() - start > STALL_CYCLES) asm volatile("trap;");
+      }
+    } else {
+      asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
+                       address()),
+                   "r"(parity)
+                   : "memory");
+    }
+  }
+
+  DEVICE u32 address() const { return shared_address(this); }
+
+ private:
+  static constexpr i64 STALL_CYCLES = 1ll << 32;
+
+  DEVICE bool has_passed(u32 parity) {
+    u32 passed;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(passed)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return passed;
+  }
+
+  u64 state_;
+};
+
+// Shows newly initialised barriers to the copy engine.
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Number 0 belongs to __syncthreads. `threads` counts those that wait and those that only arrive.
+DEVICE void wait_at_numbered(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+DEVICE void arrive_at_numbered(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}

@@ -1,0 +1,90 @@
+// Moving data: the tensor copy engine (TMA), asynchronous copies by threads, and matrix fragments.
+#pragma once
+#include "ptx/barrier.cuh"
+
+// A place in a five-axis tensor map, innermost axis first.
+struct Coordinates {
+  int at[5];
+};
+
+DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void prefetch(const char*) {}  // an operand that has no map
+
+// What lies outside the map arrives as zeros, and counts towards the barrier's bytes all the same.
+DEVICE void load_box(u32 to, const TensorMap& map, const Coordinates& from, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+      "l"(&map), "r"(landed.address()), "r"(from.at[0]), "r"(from.at[1]), "r"(from.at[2]), "r"(from.at[3]),
+      "r"(from.at[4])
+      : "memory");
+}
+
+// What lies outside the map is dropped. No coordinate may be negative.
+DEVICE void store_box(const TensorMap& map, const Coordinates& to, u32 from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
+               "r"(from), "r"(to.at[0]), "r"(to.at[1]), "r"(to.at[2]), "r"(to.at[3]), "r"(to.at[4])
+               : "memory");
+}
+
+// After this, the shared memory behind this thread's `store_box` calls may be overwritten.
+DEVICE void wait_until_boxes_are_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+DEVICE void wait_until_boxes_are_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Needed between a thread's own writes to shared memory and their use by the copy engine or wgmma.
+DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// If not `wanted`, reads nothing and writes zeros. Data that is read ONCE is the first to leave L2.
+template <bool ONCE> DEVICE void copy_16_bytes(u32 to, const void* from, bool wanted) {
+  if constexpr (ONCE) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }"
+                 ::"r"(to), "l"(from), "r"(u32(wanted)), "l"(policy) : "memory");
+  } else {
+    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
+                 ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
+  }
+}
+DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int STILL_RUNNING> DEVICE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEVICE uint4 load_chunk(u32 from) {
+  uint4 x;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(from) : "memory");
+  return x;
+}
+
+DEVICE void store_chunk(u32 to, uint4 x) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit numbers. Lane 8m + r gives the address of row r of matrix m.
+DEVICE void store_matrices(u32 row_address, u32 m0, u32 m1, u32 m2, u32 m3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m0), "r"(m1),
+               "r"(m2), "r"(m3)
+               : "memory");
+}
+
+DEVICE void load_matrices(u32 (&m)[4], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row_address) : "memory");
+}
+
+DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row_address) : "memory");
+}
+
+// Counts this thread in, and says whether it is the last of `expected`. The count then wraps to 0 for the next launch.
+// The last thread sees all that the others, and those who met them at a barrier, wrote before.
+DEVICE bool arrives_last(u32* counter, u32 expected) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
+  return before == expected - 1;
+}

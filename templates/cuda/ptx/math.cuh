@@ -1,0 +1,66 @@
+// The special-function unit, and conversions between number formats.
+#pragma once
+#include "base.cuh"
+
+DEVICE float exp2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float log2_approx(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float reciprocal_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float tanh_approx(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The lowest `count` bits. A count of 32 or more gives all of them.
+DEVICE u32 low_bits(u32 count) {
+  u32 bits;
+  asm("bmsk.clamp.b32 %0, 0, %1;" : "=r"(bits) : "r"(count));
+  return bits;
+}
+
+// Two numbers, rounded to a 16-bit type, in one register.
+template <Type TYPE> DEVICE u32 pack(float low, float high) {
+  static_assert(bytes_of(TYPE) == 2, "a register holds two numbers only of a 16-bit type");
+  u32 pair;
+  if constexpr (TYPE == Type::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Bytes 2 x half and 2 x half + 1 of four e4m3 numbers, as float16, which holds them exactly.
+DEVICE u32 widen_to_f16(u32 four, int half) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(four >> 16 * half)));
+  return pair;
+}
+
+template <Type TYPE> DEVICE u32 widen(u32 four, int half) {
+  const u32 pair = widen_to_f16(four, half);
+  if constexpr (TYPE == Type::f16) return pair;
+  float low, high;  // no instruction goes from e4m3 to bfloat16
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(low), "=f"(high) : "r"(pair));
+  return pack<Type::bf16>(low, high);
+}
+
+DEVICE float2 unpack_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)}; }
+
+// An element of an array whose type is known only at run time.
+DEVICE float load_as_float(const void* array, i64 index, Type type) {
+  if (type == Type::f32) return static_cast<const float*>(array)[index];
+  const u16 bits = static_cast<const u16*>(array)[index];
+  if (type == Type::bf16) return __uint_as_float(u32(bits) << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}

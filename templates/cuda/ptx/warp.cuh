@@ -1,0 +1,51 @@
+// Talk among the threads of a warp, and control of warps and grids.
+#pragma once
+#include "base.cuh"
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+DEVICE int lane() { return threadIdx.x % WARP; }
+
+template <class T> DEVICE T from_lane(T value, int source) { return __shfl_sync(ALL_LANES, value, source); }
+
+// Tells ptxas that all lanes agree on a value. It then keeps what follows from it, such as wgmma's descriptors, in
+// uniform registers.
+DEVICE int uniform(int value) { return from_lane(value, 0); }
+
+DEVICE bool any_lane(bool condition) { return __any_sync(ALL_LANES, condition); }
+DEVICE int warp_max(int value) { return __reduce_max_sync(ALL_LANES, value); }
+DEVICE int warp_sum(int value) { return __reduce_add_sync(ALL_LANES, value); }
+
+// Over the lanes whose numbers differ only in the bits from FIRST up to, but not including, END.
+template <int FIRST, int END> DEVICE float lanes_sum(float value) {
+  UNROLL for (int bit = FIRST; bit < END; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+  return value;
+}
+template <int FIRST, int END> DEVICE float lanes_max(float value) {
+  UNROLL for (int bit = FIRST; bit < END; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
+  return value;
+}
+
+// The sum over this lane and all below it.
+DEVICE int running_sum(int value) {
+  UNROLL for (int step = 1; step < WARP; step *= 2) {
+    const int below = __shfl_up_sync(ALL_LANES, value, step);
+    if (lane() >= step) value += below;
+  }
+  return value;
+}
+
+// True in one lane. Unlike `lane() == 0`, it leaves ptxas sure that the warp's control flow stays uniform.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+// All four warps of a warpgroup must call these together.
+template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// A kernel that is launched to overlap its predecessor may not touch global memory before this.
+DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_successor_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
