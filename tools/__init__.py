@@ -1,0 +1,1 @@
+"""Scripts for those who work on jitattn. They are not installed."""

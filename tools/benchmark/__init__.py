@@ -1,0 +1,1 @@
+"""Times jitattn beside its peers on one GPU. docs/performance.md gives the method."""
