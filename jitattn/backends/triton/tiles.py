@@ -40,7 +40,7 @@ _PREFILL: dict[Family, dict[int, Tile]] = {
 }
 _DECODE: dict[Family, dict[int, Tile]] = {
     "ampere": {256: Tile(16, 64, 4, 3), 512: Tile(16, 32, 4, 3), 1024: Tile(16, 32, 4, 2)},
-    "ada": {128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 2, 3), 512: Tile(16, 32, 4, 2), 1024: Tile(16, 16, 4, 2)},
+    "ada": {128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 4, 2), 1024: Tile(16, 16, 4, 2)},
     "hopper": {128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 4, 3), 1024: Tile(16, 32, 4, 3)},
     "blackwell": {128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 4, 3), 1024: Tile(16, 32, 4, 3)},
 }
