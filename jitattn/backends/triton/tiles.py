@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 # Each tile serves every width up to its key. A width is the padded sizes of a key and a value together.
 # Hopper's are the fastest of 4 to 15 candidates on the benchmark's cases, on an H100, or within 10% of it.
 # Its widest prefill tile spills a few registers, and is still 2.6 times as fast as any that does not.
-# The others are untimed: large tiles that fit their shared memory and do not spill.
+# The others are untimed: large tiles that fit their shared memory and do not spill with 16-bit keys.
 _PREFILL: dict[Family, dict[int, Tile]] = {
     "ampere": {256: Tile(128, 64, 8, 3), 384: Tile(128, 32, 8, 3), 512: Tile(128, 16, 8, 3), 1024: Tile(32, 32, 8, 2)},
     "ada": {128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3), 512: Tile(128, 16, 8, 2), 1024: Tile(16, 16, 4, 2)},
