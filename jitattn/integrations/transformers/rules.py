@@ -1,0 +1,53 @@
+"""Reads the limits of a kernel from one of transformers' mask functions.
+
+Only the function itself says whether a mask has a window, a chunk or an overlay. transformers builds it from a few
+closures, which are recognised here by name. Anything else is not guessed at.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import masking_utils
+
+
+class Rule(NamedTuple):
+    left: int = -1
+    right: int = -1
+    chunk: int = 0
+    sequence_ids: Tensor | None = None  # (batch, tokens): which of the packed sequences holds each token
+
+
+def rule_of(function: Callable[..., Any]) -> Rule | None:
+    """None if the function has a part that no kernel expresses."""
+    return _narrowed(Rule(), function)
+
+
+def _narrowed(rule: Rule | None, function: Any) -> Rule | None:
+    if rule is None or function is masking_utils.bidirectional_mask_function:
+        return rule
+    if function is masking_utils.causal_mask_function:
+        return rule._replace(right=0)
+    if getattr(function, "__module__", None) != masking_utils.__name__ or not function.__closure__:
+        return None
+    captured = function.__closure__[0].cell_contents
+    match function.__qualname__.partition(".")[0]:
+        case "and_masks":
+            for part in captured:
+                rule = _narrowed(rule, part)
+            return rule
+        case "sliding_window_overlay" if captured > 0:
+            return rule._replace(left=_tighter(rule.left, captured - 1))
+        case "sliding_window_bidirectional_overlay" if captured >= 0:
+            return rule._replace(left=_tighter(rule.left, captured), right=_tighter(rule.right, captured))
+        case "chunked_overlay" if not rule.chunk:
+            return rule._replace(chunk=captured)
+        case "packed_sequence_mask_function" if rule.sequence_ids is None:
+            return rule._replace(sequence_ids=captured)
+        case "remap_positions_for_packed_sequence":  # keeps the distances within each sequence
+            return _narrowed(rule, captured)
+    return None
+
+
+def _tighter(limit: int, other: int) -> int:
+    return other if limit < 0 else min(limit, other)

@@ -1,0 +1,312 @@
+"""`attn_implementation="jitattn"` against `eager`, in float32 on a CPU."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import jitattn
+from jitattn import log
+from jitattn.integrations.transformers import attention, masks
+from tests.integrations.models import DECODER, DECODERS, SIZES, TOKENS, WINDOW, batch, build, decoder, generated, under
+
+CLOSE = {"atol": 5e-5, "rtol": 1e-4}
+BATCHES = {
+    "unpadded": ("xxxxxxxxxxx", "xxxxxxxxxxx"),
+    "left": ("xxxxxxxxxxx", "...xxxxxxxx", "..........x"),
+    "right": ("xxxxxxxxxxx", "xxxxxxxx...", "x.........."),
+    "both": ("..xxxxxxxx.", "xxxxxxxx...", "....xxxxxxx"),
+    "short": ("xxx", ".xx"),  # the window fills up during generation
+}
+POSITIONS = torch.tensor([[*range(9), *range(1), *range(4)]])
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def falls_back(caplog, monkeypatch):
+    """Expects a warning with this reason or, given None, that kernels serve every layer."""
+
+    @contextlib.contextmanager
+    def expect(reason):
+        monkeypatch.setattr(log, "_said", set())
+        before = jitattn.stats()["fallbacks"]
+        yield
+        assert (jitattn.stats()["fallbacks"] > before) == bool(reason), caplog.text
+        assert (reason or "") in caplog.text
+
+    return expect
+
+
+def assert_like_eager(model, inputs, where=...):
+    got, want = (under(name, model)(**inputs)[0] for name in ("jitattn", "eager"))
+    assert got.isfinite().all()
+    assert_close(got[where], want[where], **CLOSE)
+
+
+def assert_generates_like_eager(model, inputs, **options):
+    got, want = (generated(under(name, model), inputs, **options) for name in ("jitattn", "eager"))
+    assert_close(got, want, **CLOSE)
+
+
+@pytest.mark.parametrize("padding", ["unpadded", "left", "right", "both"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_a_forward_pass(family, padding, falls_back):
+    inputs = batch(*BATCHES[padding])
+    with falls_back(None):
+        assert_like_eager(decoder(family), inputs, inputs["attention_mask"].bool())
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["unpadded", "left", "short"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_generation(family, padding, cache, falls_back):
+    with falls_back(None):
+        assert_generates_like_eager(decoder(family), batch(*BATCHES[padding]), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prefill_chunk_size": 4}, {"use_cache": False}], ids=str)
+def test_other_ways_to_generate(options, falls_back):
+    with falls_back(None):
+        assert_generates_like_eager(decoder("gemma2"), batch("xxxxxxxxxxx", ".....xxxxxx"), **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_static_cache_without_a_mask_is_cut_to_what_it_holds(family):
+    model, ids = decoder(family), batch(*BATCHES["unpadded"])["input_ids"]
+    cache = transformers.StaticCache(model.config, max_cache_len=20)
+    steps = [model(part, past_key_values=cache).logits for part in ids.split((4, 1, 5, 1), 1)]
+    assert_close(torch.cat(steps, 1), under("eager", model)(ids).logits, **CLOSE)
+
+
+@pytest.mark.parametrize("form", ["positions", "positions_and_cache", "offsets", "two_rows", "weights"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_packed_sequences_do_not_see_each_other(family, form, falls_back):
+    model, ids = decoder(family), batch("x" * 14)["input_ids"]
+    offsets = torch.tensor([0, 9, 10, 14])
+    stated = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 9, "max_length_k": torch.tensor(9)}
+    options = {
+        "positions": {"position_ids": POSITIONS, "use_cache": False},
+        "positions_and_cache": {"position_ids": POSITIONS},
+        "offsets": stated,  # rotary scores depend only on distances
+        "two_rows": {"position_ids": POSITIONS, "use_cache": False},
+        "weights": stated | {"output_attentions": True},
+    }[form]
+    with falls_back("output_attentions" if form == "weights" else None):
+        got = model(ids.expand(2, -1) if form == "two_rows" else ids, **options).logits
+    want = torch.cat([under("eager", model)(part).logits for part in ids.split((9, 1, 4), 1)], 1)
+    assert_close(got, want.expand_as(got), **CLOSE)
+
+
+@pytest.mark.parametrize("padding", ["unpadded", "left", "right", "both"])
+def test_an_encoder(padding, falls_back):
+    model = build("bert", transformers.AutoModel, **SIZES, initializer_range=0.15)
+    with falls_back(None):
+        assert_like_eager(model, batch(*BATCHES[padding]))
+
+
+@pytest.mark.parametrize("padding", ["unpadded", "left", "right", "both"])
+def test_an_encoder_with_a_two_way_window(padding, falls_back):
+    tokens = TOKENS | {"cls_token_id": 1, "sep_token_id": 2}
+    model = build("modernbert", transformers.AutoModel, **SIZES, **tokens, local_attention=4, initializer_range=0.5)
+    inputs = batch(*BATCHES[padding])
+    with falls_back("both sides" if padding == "both" else None):
+        assert_like_eager(model, inputs, inputs["attention_mask"].bool())
+
+
+def test_a_decoder_that_is_told_not_to_be_causal(falls_back):
+    with falls_back(None):
+        assert_like_eager(decoder("llama", is_causal=False), batch(*BATCHES["right"]))
+
+
+def test_a_vision_encoder_which_makes_no_mask(falls_back):
+    model = build("vit", transformers.AutoModel, **SIZES, image_size=8, patch_size=2, initializer_range=0.15)
+    with falls_back(None):
+        assert_like_eager(model, {"pixel_values": torch.randn(2, 3, 8, 8)})
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_cross_attention(cache, falls_back):
+    halves = {"layers": 2, "attention_heads": 4, "ffn_dim": 32}
+    sizes = {f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in halves.items()}
+    model = build("bart", transformers.AutoModelForSeq2SeqLM, vocab_size=97, d_model=64, init_std=0.15, **sizes)
+    with falls_back(None):
+        assert_generates_like_eager(model, batch(*BATCHES["right"]), cache_implementation=cache)
+
+
+def test_chunks_are_served_until_the_cache_drops_the_first(falls_back):
+    fields = {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layers": [1, 0]}
+    model, inputs = decoder("llama4_text", **fields), batch(*BATCHES["left"])
+    with falls_back(None):
+        assert_like_eager(model, inputs, inputs["attention_mask"].bool())
+    with falls_back("chunks"):
+        assert_generates_like_eager(model, inputs)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_padding_between_tokens_falls_back(family, cache, falls_back):
+    with falls_back("between tokens"):
+        assert_generates_like_eager(decoder(family), batch("xxxxxxxx", ".xx..xxx"), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_the_caller_s_own_mask_falls_back(dtype, falls_back):
+    model, ids = decoder("llama"), batch(*BATCHES["unpadded"])["input_ids"]
+    visible = (torch.rand(2, 1, 11, 11) < 0.5) | torch.eye(11, dtype=torch.bool)
+    additive = torch.zeros(()).where(visible, -torch.inf)
+    with falls_back("as a tensor"):
+        got = model(ids, attention_mask=visible if dtype == torch.bool else additive).logits
+    assert_close(got, under("eager", model)(ids, attention_mask=additive).logits, **CLOSE)
+
+
+def test_two_way_attention_among_image_tokens_falls_back(falls_back):
+    vision = SIZES | {"image_size": 8, "patch_size": 2}
+    text = DECODER | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+    fields = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4, "image_token_index": 2}
+    model, inputs = build("gemma3", transformers.AutoModelForImageTextToText, **fields), batch("x" * 11)
+    model.model.multi_modal_projector.mm_input_projection_weight.normal_()
+    inputs["input_ids"][:, 3:7] = 2
+    inputs |= {"token_type_ids": (inputs["input_ids"] == 2).long(), "pixel_values": torch.randn(1, 3, 8, 8)}
+    with falls_back("overlay"):
+        assert_like_eager(model, inputs)
+
+
+def test_a_position_bias_falls_back(falls_back):
+    model = build("t5", transformers.AutoModelForSeq2SeqLM, vocab_size=97, d_model=32, d_ff=32, num_layers=1)
+    config = copy.deepcopy(model.config)
+    eager = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").eval()
+    eager.load_state_dict(model.state_dict())
+    inputs = batch(*BATCHES["right"])
+    inputs["decoder_input_ids"] = inputs["input_ids"][:, :5]
+    with falls_back("position_bias"):
+        assert_close(model(**inputs).logits, eager(**inputs).logits, **CLOSE)
+
+
+def test_the_weights_are_returned_when_asked_for(falls_back):
+    model, inputs = decoder("gpt_oss"), batch(*BATCHES["unpadded"]) | {"output_attentions": True}
+    with falls_back("output_attentions"):
+        assert_close(model(**inputs).attentions, under("eager", model)(**inputs).attentions, **CLOSE)
+
+
+def test_dropout_is_not_dropped(falls_back):
+    model, inputs = decoder("llama", attention_dropout=0.5).train(), batch(*BATCHES["unpadded"])
+    with falls_back("dropout"):
+        assert not torch.allclose(model(**inputs).logits, model(**inputs).logits, **CLOSE)
+
+
+@pytest.mark.parametrize("weights", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+def test_without_a_mask_the_keywords_count(causal, weights):
+    q, k, v = torch.randn(2, 4, 3, 16), torch.randn(2, 4, 9, 16), torch.randn(2, 4, 9, 16)
+    distance = torch.arange(6, 9)[:, None] - torch.arange(9)
+    visible = (distance.abs() < 2) & ((distance >= 0) | (not causal))
+    keywords = {"is_causal": causal, "sliding_window": 2, "output_attentions": weights}
+    out, _ = attention.attend(torch.nn.Module(), q, k, v, None, **keywords)
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, visible), **CLOSE)
+
+
+@pytest.mark.parametrize(("family", "fields"), [("bloom", {"n_layer": 1}), ("xglm", {"num_layers": 1, "d_model": 32})])
+def test_a_model_that_applies_its_own_mask_raises(family, fields):
+    with pytest.raises((NotImplementedError, AttributeError), match="attn_implementation='sdpa' or 'eager'"):
+        build(family, vocab_size=97, **fields)(batch("xxxx")["input_ids"])
+
+
+def test_what_cannot_fall_back_raises():
+    model, inputs = decoder("llama"), batch(*BATCHES["left"])
+    offsets = torch.tensor([0, 33])
+    with pytest.raises(NotImplementedError, match=r"indices .* sparse attention"):
+        model(**inputs, indices=offsets)
+    with pytest.raises(ValueError, match="cu_seq_lens_q is given with padding"):
+        model(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    with pytest.raises(ValueError, match="both or neither"):
+        model(**inputs, cu_seq_lens_q=offsets)
+    x = torch.randn(1, 1, 5, 16)
+    with pytest.raises(ValueError, match="has 5 queries and 5 keys"):
+        attention.attend(model, x, x, x, masks.make_mask(batch_size=1, q_length=4, kv_length=4))
+
+
+@pytest.mark.parametrize("padding", ["left", "right"])
+def test_gradients(padding):
+    model, inputs = decoder("gpt_oss"), batch(*BATCHES[padding])
+
+    def gradients(name):
+        with torch.enable_grad():
+            loss = under(name, model)(**inputs).logits[inputs["attention_mask"].bool()].square().mean()
+            return torch.autograd.grad(loss, list(model.parameters()))
+
+    assert_close(gradients("jitattn"), gradients("eager"), **CLOSE)
+
+
+def test_autocast():
+    model, inputs = decoder("llama"), batch(*BATCHES["left"])
+    want = model(**inputs).logits[:, -1]
+    with torch.autocast("cpu", torch.bfloat16):
+        errors = [(under(name, model)(**inputs).logits[:, -1] - want).abs().mean() for name in ("jitattn", "eager")]
+    assert errors[0] < 2 * errors[1]
+
+
+def test_compiled_decoding_is_one_graph_for_all_steps():
+    model, inputs, graphs = decoder("llama", num_hidden_layers=1), batch(*BATCHES["left"]), []
+    config = transformers.CompileConfig(
+        fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None
+    )
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    got = generated(model, inputs, cache_implementation="static", compile_config=config)
+    assert len(graphs) == 1
+    assert "jitattn.attend" in graphs[0].code
+    assert_close(got, generated(under("eager", model), inputs), **CLOSE)
+
+
+def test_a_compiled_forward_pass_is_one_graph_and_drops_no_packing():
+    model, ids, offsets = decoder("llama"), batch("x" * 14)["input_ids"], torch.tensor([0, 9, 10, 14])
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    plain = compiled(ids, position_ids=torch.arange(14)[None]).logits
+    with pytest.raises(RuntimeError, match="Pass cu_seq_lens_q"):
+        compiled(ids, position_ids=POSITIONS)
+    packed = compiled(ids, position_ids=POSITIONS, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
+    assert_close(plain, under("eager", model)(ids).logits, **CLOSE)
+    assert_close(packed, model(ids, position_ids=POSITIONS, use_cache=False).logits, **CLOSE)
+
+
+def test_a_compiled_forward_pass_with_padding_and_a_window():
+    model, inputs = decoder("gemma2"), batch(*BATCHES["left"])
+    torch.compiler.reset()
+    got = torch.compile(model, backend="eager")(**inputs).logits
+    assert_close(got[:, -1], under("eager", model)(**inputs).logits[:, -1], **CLOSE)
+
+
+def test_padding_is_read_once_for_all_layers(monkeypatch):
+    reads, cut = [], masks._cut_padding
+    monkeypatch.setattr(masks, "_cut_padding", lambda *arguments: reads.append(cut(*arguments)))
+    generated(decoder("llama"), batch(*BATCHES["left"]), tokens=3, cache_implementation="static")
+    assert len(reads) == 3
+
+
+def test_a_pretrained_model_generates_the_same_tokens(falls_back):
+    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"):
+        with contextlib.suppress(OSError):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                name, attn_implementation="jitattn", dtype=torch.float32
+            )
+            break
+    else:
+        pytest.skip("needs the Hugging Face hub")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(["The capital of France is", "One, two, three, four, five,"], padding=True, return_tensors="pt")
+    assert not inputs["attention_mask"].all()
+    with falls_back(None):
+        tokens, logits = generated(model, inputs, tokens=4)
+    want_tokens, want_logits = generated(under("eager", model), inputs, tokens=4)
+    assert tokens.tolist() == want_tokens.tolist()
+    assert_close(logits, want_logits, atol=1e-3, rtol=1e-4)
