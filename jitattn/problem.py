@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from jitattn.variant import Variant
+from jitattn.variant import ITEM_BYTES, Variant
 
 T = TypeVar("T")
 
@@ -37,6 +37,19 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str  # torch's name for it, without the "torch."
+
+    def byte_strides(self) -> tuple[int, int, int]:
+        """Between the requests (or pages), tokens and heads of ([batch,] tokens, heads, dim): multiples of 16.
+
+        A stride that is never stepped over may be anything, so it becomes 0. So does a packed tensor's first.
+        """
+        shape, strides, dtype = self
+        item_bytes = 0 if 0 in shape else ITEM_BYTES[dtype]  # type: ignore[index]
+        return (
+            strides[0] * item_bytes if len(shape) == 4 and shape[0] > 1 else 0,
+            strides[-3] * item_bytes if shape[-3] > 1 else 0,
+            strides[-2] * item_bytes if shape[-2] > 1 else 0,
+        )
 
 
 @dataclass(frozen=True, slots=True)

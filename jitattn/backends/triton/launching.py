@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 Arguments: TypeAlias = Mapping[str, int | float]
 Loaded: TypeAlias = "kernel.Kernel | InterpretedKernel"
 
-_ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float32": 4}
-
 
 def target_of(device: Device) -> str:
     """The interpreter runs the oldest target's kernels, which use no special instruction."""
@@ -34,15 +32,7 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 def strided(name: str, layout: Layout | None) -> Arguments:
-    """The byte strides of ([batch,] token, head, channel). An axis of size 1 may have any stride, so it gets 0."""
-    batch = token = head = 0
-    if layout:
-        (*outer, tokens, heads, _), strides, size = layout.shape, layout.strides, _ITEM_BYTES[layout.dtype]
-        batch = strides[0] * size if outer and outer[0] > 1 else 0
-        token = strides[-3] * size if tokens > 1 else 0
-        head = strides[-2] * size if heads > 1 else 0
-        if 0 in layout.shape:
-            batch = token = head = 0
+    batch, token, head = layout.byte_strides() if layout else (0, 0, 0)
     return {f"{name}_batch_stride": batch, f"{name}_token_stride": token, f"{name}_head_stride": head}
 
 
