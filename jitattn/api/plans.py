@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, empty_strided  # the quickest of torch's allocators to call
+from torch import Tensor, empty_like, empty_strided  # the quickest of torch's allocators to call
 
 from jitattn import counts, settings
 from jitattn.api.call import Options, Tensors
@@ -104,12 +104,14 @@ def _report_fallback(problem: Problem, selection: Selection) -> None:
 def _attention(problem: Problem, runner: Runner, device: torch.device) -> Plan:
     out_layout, lse_layout = problem.layouts.out, problem.layouts.lse
     shape, strides, dtype = out_layout.shape, out_layout.strides, getattr(torch, out_layout.dtype)
+    like_q = out_layout == problem.layouts.q  # `empty_like` has no arguments to parse, which saves a microsecond
 
     def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         operands = list(tensors[:_OPERANDS])
         out, lse = operands[_OUT], operands[_LSE]
         if out is None:
-            out = operands[_OUT] = empty_strided(shape, strides, dtype=dtype, device=device)
+            out = empty_like(operands[_Q]) if like_q else empty_strided(shape, strides, dtype=dtype, device=device)
+            operands[_OUT] = out
         if lse is None and lse_layout is not None:
             lse = operands[_LSE] = empty_strided(
                 lse_layout.shape, lse_layout.strides, dtype=torch.float32, device=device
@@ -144,11 +146,11 @@ def _substituting(substitutes: dict[str, Substitute], then: Plan) -> Plan:
 
 
 def _appending(problem: AppendProblem, runner: AppendRunner, device: torch.device, then: Plan) -> Plan:
-    batch, rotated = (problem.batch,), problem.layouts.rotated_q
+    rotated = problem.layouts.rotated_q
 
     def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         changed = list(tensors)
-        new_seqlens = changed[_SEQUSED_K] = empty_strided(batch, (1,), dtype=torch.int32, device=device)
+        new_seqlens = changed[_SEQUSED_K] = empty_like(tensors[_SEQUSED_K])
         q = rotated_q = None
         if rotated is not None:
             q = tensors[_Q]
