@@ -121,6 +121,12 @@ def test_an_encoder_with_a_two_way_window(padding, falls_back):
         assert_like_eager(model, inputs, inputs["attention_mask"].bool())
 
 
+def test_a_mask_that_no_layer_uses_is_no_reason_to_fall_back(falls_back):
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    with falls_back(None):  # it also makes a mask for a window of 0
+        assert_like_eager(decoder("qwen2_moe", **experts), batch(*BATCHES["unpadded"]))
+
+
 def test_a_decoder_that_is_told_not_to_be_causal(falls_back):
     with falls_back(None):
         assert_like_eager(decoder("llama", is_causal=False), batch(*BATCHES["right"]))

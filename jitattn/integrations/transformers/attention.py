@@ -111,6 +111,8 @@ def _packing(mask: Mask | None, query: Tensor, keywords: dict[str, Any]) -> Pack
 
 
 def _refusal(mask: object, dropout: float, position_bias: Tensor | None, wants_weights: bool) -> str | None:
+    if isinstance(mask, Mask) and mask.refusal:
+        return mask.refusal
     if isinstance(mask, Tensor):
         return "the layer is given its mask as a tensor"
     if position_bias is not None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from jitattn.integrations.transformers import fallback
 from jitattn.integrations.transformers.packing import Packing, packing_at
 from jitattn.integrations.transformers.rules import rule_of
 
@@ -27,8 +26,9 @@ class Mask:
     """
 
     arguments: dict[str, Any]  # of the mask function
-    window: tuple[int, int]
-    chunk: int
+    window: tuple[int, int] = (-1, -1)
+    chunk: int = 0
+    refusal: str | None = None  # why no kernel expresses it. Only `dense` then says what it is.
     key_starts: Tensor | None = None  # each of these is (batch,), and None if it would cut nothing
     key_ends: Tensor | None = None
     query_ends: Tensor | None = None
@@ -67,7 +67,7 @@ class _Inexpressible(Exception):
     pass
 
 
-def make_mask(**arguments: Any) -> Mask | Tensor:
+def make_mask(**arguments: Any) -> Mask:
     """Takes the keywords of `masking_utils.sdpa_mask`."""
     if isinstance(made := arguments.get("attention_mask"), Mask):
         return made  # with a static cache, `generate` makes the mask and the model then asks for it again
@@ -79,8 +79,7 @@ def make_mask(**arguments: Any) -> Mask | Tensor:
     try:
         return _describe(arguments, **arguments)
     except _Inexpressible as reason:
-        fallback.report(str(reason))
-        return Mask(arguments, (-1, -1), 0).dense()
+        return Mask(arguments, refusal=str(reason))  # some models make masks that no layer uses
 
 
 _make_mask_outside_graph = torch.compiler.disable(  # type: ignore[no-untyped-call]
