@@ -81,9 +81,8 @@ class Kernel:
                 _holes(parameters, operands),
             )
         except LaunchError as error:
-            raise LaunchError(
-                f"{artifact.name} (built for {artifact.arch} by {artifact.compiler}) does not load on cuda:{device}: {error}"
-            ) from None
+            built = f"{artifact.name}, built for {artifact.arch} by {artifact.compiler},"
+            raise LaunchError(f"{built} does not load on cuda:{device}. {error}") from None
 
     def bind(
         self,
@@ -93,7 +92,7 @@ class Kernel:
         cluster: int = 1,
         overlap_predecessor: bool = False,
     ) -> Launch:
-        """Fix the grid and every parameter that is not a pointer. `cluster` groups blocks along x."""
+        """Fix the grid and every parameter that is not a pointer. `cluster` groups blocks along y."""
         for name in self._promised:
             if values[name] % 16:  # type: ignore[operator]
                 raise LaunchError(f"{self.name} was compiled for a multiple of 16 as {name}, but got {values[name]}.")

@@ -28,8 +28,12 @@ template <int ROWS, int ROW_BYTES> struct alignas(1024) Panels {
   // In units of 16 bytes: the start at bit 0, the way to the next panel at bit 16, and to the next 8 rows at bit 32.
   // Bit 62 selects the swizzle.
   DEVICE u64 descriptor(int offset) const {
-    const u32 low = shared_address(this) / 16 + offset / 16 + (PANEL_BYTES / 16 << 16);
-    return u64(8 * PANEL_ROW_BYTES / 16 | 1u << 30) << 32 | low;
+    const u32 start = shared_address(this) / 16 + (PANEL_BYTES / 16 << 16);
+    u64 whole;  // volatile, or a loop's descriptors are all made ahead of it and crowd out the uniform registers
+    asm volatile("{ .reg .u32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3}; }"
+                 : "=l"(whole)
+                 : "r"(start), "r"(offset / 16), "n"(8 * PANEL_ROW_BYTES / 16 | 1 << 30));
+    return whole;
   }
 
   char bytes_[BYTES];

@@ -1,6 +1,6 @@
 """Hand-written kernels for Hopper, compiled by NVRTC."""
 
-from jitattn.backends.cuda import decode, latent, prefill
+from jitattn.backends.cuda import decode, latent, prefill, shares
 from jitattn.backends.cuda.templates import ARCH
 from jitattn.backends.protocol import Runner
 from jitattn.compiler.recipe import Recipe
@@ -28,6 +28,8 @@ def recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
 
 
 def refusal(problem: Problem) -> str | None:
+    if problem.batch > shares.MOST_REQUESTS and (problem.variant.qv or problem.variant.page_size):
+        return f"over pages or with qv, it takes at most {shares.MOST_REQUESTS} requests"
     if problem.variant.qv and (problem.scale < 0 or problem.layouts.alibi_slopes):
         return "its kernel for qv takes neither alibi_slopes nor a negative softmax_scale"
     return variant_refusal(problem.variant, problem.device.arch)

@@ -8,6 +8,7 @@ from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.variant import Variant
 
 STEP_KEYS = 16
+MOST_IN_CLUSTER = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,19 +26,20 @@ def tiling_for(variant: Variant) -> Tiling:
     unit_rows = 16 if variant.head_dim + 2 * variant.head_dim_v <= 448 else 8
     if _step_bytes(variant) > 12288:
         return Tiling(4, 3, unit_rows)
-    return Tiling(8, 2 if _step_bytes(variant) > 4096 else 4, unit_rows)
+    return Tiling(8, 2 if _step_bytes(variant) > 4096 else 3, unit_rows)
 
 
 def recipe(variant: Variant) -> Recipe:
     variant, name = shares.generic(variant)
     tiling = tiling_for(variant)
     warp_bytes = max(tiling.stages * _step_bytes(variant), tiling.unit_rows * shares.partial_row_bytes(variant))
+    inbox_bytes = (tiling.unit_rows + MOST_IN_CLUSTER) * shares.partial_row_bytes(variant)
     return templates.recipe(
         "decode",
         name,
         variant,
-        asdict(tiling) | {"step_keys": STEP_KEYS},
+        asdict(tiling) | {"step_keys": STEP_KEYS, "most_in_cluster": MOST_IN_CLUSTER},
         (*shares.PARAMETERS, Parameter("teams", "i32"), Parameter("log2_teams", "i32")),
         threads=32 * tiling.warps,
-        shared_bytes=tiling.warps * round_up(warp_bytes, 1024) + 1024,
+        shared_bytes=tiling.warps * round_up(warp_bytes, 1024) + round_up(inbox_bytes, 1024),
     )

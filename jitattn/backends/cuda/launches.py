@@ -1,6 +1,6 @@
-"""From a problem to its launches."""
+"""Which kernels serve a problem, and on what grids. Only shapes and host scalars count, so graphs can replay."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,46 +15,31 @@ from jitattn.runtime import kernel
 from jitattn.variant import Variant
 
 _OPERANDS = (*Operands._fields, "partials")
+
+# Up to this many query rows a KV head, splitting the keys gains more than the prefill kernel's wide tiles do.
 _MOST_DECODE_ROWS = 64
-_MIXED_SHARE = 0.6
-_HALF_GAP = 1.5
+
+# Half of the multiprocessors can draw all the memory's bandwidth. In a mixed batch, the rest start on the prefills.
+_MIXED_SHARE = 0.5
+
+# A thread block reads this many keys in about the time that balancing a batch costs.
+_SHORT_PIECE = 1024
+
 _MOST_TEAMS = 4
-_ALIGN_SHARES = True
 
 
-@settings.remembered
-def _prefill_kernel(variant: Variant, left_padded: bool, device: int) -> tuple[kernel.Kernel, dict[str, int], bool]:
-    loader = prefill.loaders(variant)[-1 if left_padded else 0]
-    recipe = prefill.recipe(variant, loader)
-    sizes = {name: value for name, value in recipe.constants if isinstance(value, int)}
-    return kernel.load(recipe, device, _OPERANDS), sizes, loader == "gather"
+class _Prefill(NamedTuple):
+    kernel: kernel.Kernel
+    packed_heads: int
+    consumers: int
+    box_keys: int  # 0 if it gathers
 
 
-def _bind_prefill(problem: Problem, decode_tokens: int) -> kernel.Launch:
-    layouts, batch = problem.layouts, problem.batch
-    loaded, sizes, gathers = _prefill_kernel(problem.variant, layouts.cache_leftpad is not None, problem.device.index)
-    pack = sizes["packed_heads"]
-    group_tokens, head_sets = prefill.GROUP_ROWS // pack, problem.heads // pack
-
-    values = common_values(problem, decode_tokens)
-    values["head_sets"] = head_sets
-    values["q"] = clipping_map(layouts.q, pack, group_tokens)
-    values["out"] = clipping_map(layouts.out, pack, group_tokens)
-    if not gathers:
-        values["k"] = clipping_map(layouts.k, 1, sizes["box_keys"])
-        values["v"] = clipping_map(layouts.v, 1, sizes["box_keys"])
-
-    most_tiles = batch * head_sets * -(-max(problem.max_seqlen_q, 1) // (group_tokens * sizes["consumers"]))
-    thread_blocks = max(min(problem.device.multiprocessors - problem.sm_margin, most_tiles), 1)
-    return loaded.bind((thread_blocks, 1, 1), values, overlap_predecessor=True)
+def _multiprocessors(problem: Problem) -> int:
+    return max(problem.device.multiprocessors - problem.sm_margin, 1)
 
 
-@settings.remembered
-def _decode_kernel(variant: Variant, device: int) -> tuple[kernel.Kernel, decode.Tiling]:
-    return kernel.load(decode.recipe(variant), device, _OPERANDS), decode.tiling_for(variant)
-
-
-def _with_scratch(problem: Problem, scratch_bytes: int, *launches: kernel.Launch) -> Runner:
+def _runner(problem: Problem, scratch_bytes: int, *launches: kernel.Launch) -> Runner:
     device, size = torch.device("cuda", problem.device.index), (scratch_bytes,)
 
     def run(tensors: Operands[Tensor]) -> None:
@@ -65,33 +50,82 @@ def _with_scratch(problem: Problem, scratch_bytes: int, *launches: kernel.Launch
     return run
 
 
-def _share_count(problem: Problem, blocks: int, blocks_a_share: int) -> int:
-    count = max(blocks // blocks_a_share, 1)
-    # Requests of like lengths are then cut in few places, or in none.
-    spare = count % problem.batch
-    return count - spare if _ALIGN_SHARES and 16 * spare <= count else count
+@settings.remembered
+def _prefill_kernel(variant: Variant, left_padded: bool, device: int) -> _Prefill:
+    loader = prefill.loaders(variant)[-1 if left_padded else 0]
+    return _Prefill(
+        kernel.load(prefill.recipe(variant, loader), device, _OPERANDS),
+        prefill.packed_heads(variant),
+        prefill.tiling_for(variant).consumers,
+        0 if loader == "gather" else prefill.box_keys(variant),
+    )
 
 
-def _decode_runner(problem: Problem, tokens: int, share_of_device: float) -> Runner:
+def _prefill(problem: Problem, decode_tokens: int) -> Runner:
+    variant, layouts, heads = problem.variant, problem.layouts, problem.heads
+    loaded, pack, consumers, box_keys = _prefill_kernel(
+        variant, layouts.cache_leftpad is not None, problem.device.index
+    )
+    group_tokens, head_sets = prefill.GROUP_ROWS // pack, heads // pack
+    values = common_values(problem, decode_tokens)
+    values["head_sets"] = head_sets
+    values["q"] = clipping_map(
+        variant.dtype, heads, variant.head_dim, values["q_row_stride"], values["q_head_stride"], pack, group_tokens
+    )
+    values["out"] = clipping_map(
+        variant.out_dtype,
+        heads,
+        variant.head_dim_v,
+        values["out_row_stride"],
+        values["out_head_stride"],
+        pack,
+        group_tokens,
+    )
+    if box_keys:
+        for name, columns in (("k", variant.head_dim), ("v", variant.head_dim_v)):
+            strides = values[f"{name}_row_stride"], values[f"{name}_head_stride"]
+            values[name] = clipping_map(variant.kv_dtype, problem.kv_heads, columns, *strides, 1, box_keys)
+
+    most_tiles = problem.batch * head_sets * -(-problem.max_seqlen_q // (group_tokens * consumers))
+    launch = loaded.bind((min(_multiprocessors(problem), most_tiles), 1, 1), values, overlap_predecessor=True)
+    if 0 in layouts.k.shape:  # an empty tensor has no address to build a map on
+        return lambda tensors: launch(*tensors._replace(k=tensors.q, v=tensors.q))
+    return lambda tensors: launch(*tensors)
+
+
+@settings.remembered
+def _decode_kernel(variant: Variant, device: int) -> tuple[kernel.Kernel, decode.Tiling]:
+    return kernel.load(decode.recipe(variant), device, _OPERANDS), decode.tiling_for(variant)
+
+
+def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal, int]:
+    """Also gives the number of units that a thread block serves, each with a team of its warps."""
+    if problem.num_splits == 1:
+        return shares.UNSPLIT, 1
+    # Where there are multiprocessors to spare, a cluster for each request starts and merges fastest. It suits short
+    # requests, and a single one of any length that it spreads widely enough. Large clusters cannot fill the device.
+    whole = problem.batch * units
+    cluster = min(max(blocks * 7 // 8 // whole, min(blocks // whole, 2)), decode.MOST_IN_CLUSTER)
+    short = problem.max_seqlen_k <= cluster * _SHORT_PIECE
+    if cluster and (short or (problem.batch == 1 and 9 * cluster * units >= 4 * blocks)):
+        return shares.Deal(cluster, balances=False), 1
+    # In a large batch, teams make for fewer and longer pieces, and so for fewer pauses between them.
+    teams = 1
+    while teams < _MOST_TEAMS and units % (2 * teams) == 0 and 16 * whole >= 15 * 2 * teams * blocks:
+        teams *= 2
+    return shares.balanced(blocks, units // teams, problem.batch), teams
+
+
+def _decode(problem: Problem, tokens: int, blocks: int) -> Runner:
     loaded, tiling = _decode_kernel(problem.variant, problem.device.index)
-    units = problem.kv_heads * shares.units_a_head(problem, tokens, tiling.unit_rows)
-    blocks = max(int((problem.device.multiprocessors - problem.sm_margin) * share_of_device), 1)
-    teams, count = 1, 0
-    if problem.num_splits != 1:
-        while (
-            teams < _MOST_TEAMS
-            and units % (2 * teams) == 0
-            and problem.batch * units >= 2 * teams * (blocks - blocks % 8)
-        ):
-            teams *= 2
-        count = _share_count(problem, blocks, units // teams)
-
-    values = common_values(problem, tokens)
-    scratch_bytes = shares.add_values(values, problem, tokens, tiling.unit_rows, count)
+    units = shares.unit_count(problem, tokens, tiling.unit_rows)
+    deal, teams = _decode_deal(problem, units, blocks)
+    values, scratch_bytes = shares.values_for(problem, tokens, tiling.unit_rows, deal)
     team = tiling.warps // teams
-    values.update(least_quota=team, half_gap=int(_HALF_GAP * team), teams=teams, log2_teams=teams.bit_length() - 1)
-    launch = loaded.bind(shares.grid(problem, units // teams, count), values, overlap_predecessor=True)
-    return _with_scratch(problem, scratch_bytes, launch)
+    values.update(least_quota=team, half_gap=3 * team // 2, teams=teams, log2_teams=teams.bit_length() - 1)
+    cluster = 1 if deal.balances else deal.shares
+    launch = loaded.bind(deal.grid(units // teams, problem.batch), values, cluster=cluster, overlap_predecessor=True)
+    return _runner(problem, scratch_bytes, launch)
 
 
 @settings.remembered
@@ -99,51 +133,45 @@ def _latent_kernels(variant: Variant, device: int) -> list[kernel.Kernel]:
     return [kernel.load(recipe, device, _OPERANDS) for recipe in latent.recipes(variant)]
 
 
-def _latent_runner(problem: Problem, tokens: int) -> Runner:
+def _latent(problem: Problem) -> Runner:
     attend, merge = _latent_kernels(problem.variant, problem.device.index)
-    units = problem.kv_heads * shares.units_a_head(problem, tokens, latent.UNIT_ROWS)
-    blocks = problem.device.multiprocessors - problem.sm_margin
-    count = _share_count(problem, blocks, units) if problem.num_splits != 1 and 8 * units <= blocks else 0
-    count = count if count > 1 else 0
-
-    values = common_values(problem, tokens)
-    partial_bytes = shares.add_values(values, problem, tokens, latent.UNIT_ROWS, count)
+    tokens, blocks = problem.max_seqlen_q, _multiprocessors(problem)
+    units = shares.unit_count(problem, tokens, latent.UNIT_ROWS)
+    splits = problem.num_splits != 1 and 8 * units <= blocks  # longer queries fill the device by themselves
+    deal = shares.balanced(blocks, units, problem.batch) if splits else shares.UNSPLIT
+    values, partial_bytes = shares.values_for(problem, tokens, latent.UNIT_ROWS, deal)
     values.update(least_quota=2, half_gap=1)
-    launch = attend.bind(shares.grid(problem, units, count), values, overlap_predecessor=True)
-    if not count:
-        return _with_scratch(problem, 0, launch)
-    merging_blocks = max(min(tokens * problem.heads, 8 * blocks // problem.batch), 1)
-    merging = merge.bind((problem.batch, merging_blocks, 1), values, overlap_predecessor=True)
-    return _with_scratch(problem, partial_bytes + 8 * problem.batch, launch, merging)
+    attending = attend.bind(deal.grid(units, problem.batch), values, overlap_predecessor=True)
+    if not splits:
+        return _runner(problem, 0, attending)
+    blocks_a_request = max(min(tokens * problem.heads, 8 * blocks // problem.batch), 1)
+    merging = merge.bind((problem.batch, blocks_a_request, 1), values, overlap_predecessor=True)
+    return _runner(problem, partial_bytes + latent.REQUEST_BYTES * problem.batch, attending, merging)
 
 
-def _prefill_runner(problem: Problem, decode_tokens: int) -> Runner:
-    launch = _bind_prefill(problem, decode_tokens)
-    if 0 in problem.layouts.k.shape:
-        # An empty tensor has no address to build a map on. Nothing is read through this one.
-        return lambda tensors: launch(*tensors._replace(k=tensors.q, v=tensors.q))
-    return lambda tensors: launch(*tensors)
-
-
-def prepare(problem: Problem) -> Runner:
-    variant, layouts, longest = problem.variant, problem.layouts, max(problem.max_seqlen_q, 1)
-    if variant.qv:
-        return _latent_runner(problem, longest)
-    invariant = problem.num_splits == 1
-    few = max(decode.tiling_for(variant).unit_rows // variant.group_size, 1)
-    if invariant and not variant.page_size:
-        return _prefill_runner(problem, 0)
-    if longest <= few or (not invariant and longest * variant.group_size <= _MOST_DECODE_ROWS):
-        return _decode_runner(problem, longest, 1)
-    lengths_vary = layouts.seqused_q is not None or (
-        layouts.cu_seqlens_q is not None and (invariant or layouts.q.shape[0] != problem.batch * longest)
-    )
-    if not (variant.page_size and lengths_vary):
-        return _prefill_runner(problem, 0)
-    short, long = _decode_runner(problem, few, _MIXED_SHARE), _prefill_runner(problem, few)
+def _mixed(problem: Problem, decode_tokens: int) -> Runner:
+    short = _decode(problem, decode_tokens, max(int(_multiprocessors(problem) * _MIXED_SHARE), 1))
+    long = _prefill(problem, decode_tokens)
 
     def run(tensors: Operands[Tensor]) -> None:
         short(tensors)
         long(tensors)
 
     return run
+
+
+def prepare(problem: Problem) -> Runner:
+    """With num_splits=1, a request's kernel must depend on nothing but its variant and its own length."""
+    variant, layouts, longest = problem.variant, problem.layouts, problem.max_seqlen_q
+    if variant.qv:
+        return _latent(problem)
+    invariant = problem.num_splits == 1
+    if invariant and not variant.page_size:  # a plain prefill should not pay for a second launch
+        return _prefill(problem, 0)
+    few = max(decode.tiling_for(variant).unit_rows // variant.group_size, 1)
+    if longest <= few or (not invariant and longest * variant.group_size <= _MOST_DECODE_ROWS):
+        return _decode(problem, longest, _multiprocessors(problem))
+    packed_unevenly = layouts.cu_seqlens_q and (invariant or layouts.q.shape[0] != problem.batch * longest)
+    if variant.page_size and (packed_unevenly or layouts.seqused_q):
+        return _mixed(problem, few)
+    return _prefill(problem, 0)

@@ -3,8 +3,7 @@
 from typing import TypeAlias
 
 from jitattn.compiler.recipe import Parameter
-from jitattn.problem import Layout, Problem
-from jitattn.variant import ITEM_BYTES
+from jitattn.problem import Problem
 
 Values: TypeAlias = dict[str, object]
 
@@ -28,6 +27,7 @@ COMMON = (
     Parameter("alibi_slopes", "pointer", "const float"),
     Parameter("counters", "counters"),
     Parameter("by_page_size", "i64"),
+    Parameter("by_chunk", "i64"),
     *(Parameter(name, "i64") for names in (*_DATA.values(), _OTHER_STRIDES) for name in names),
     *(Parameter(name, "f32") for name in ("scale", "softcap", "inverse_softcap")),
 )
@@ -48,20 +48,6 @@ def divisor(by: int) -> int:
     return shift << 32 | -(-(1 << shift) // by) if by else 0
 
 
-def byte_strides(layout: Layout) -> tuple[int, int, int]:
-    """Between requests (or pages), rows and heads. A packed tensor looks the same to every request.
-
-    The stride of an axis of size 1 may be anything, so it becomes 0: a tensor map takes only multiples of 16.
-    """
-    shape, strides, dtype = layout
-    item_bytes = ITEM_BYTES[dtype]  # type: ignore[index]
-    return (
-        strides[0] * item_bytes if len(shape) == 4 and shape[0] > 1 else 0,
-        strides[-3] * item_bytes if shape[-3] > 1 else 0,
-        strides[-2] * item_bytes if shape[-2] > 1 else 0,
-    )
-
-
 def common_values(problem: Problem, decode_tokens: int) -> Values:
     """Requests with more than `decode_tokens` queries are the prefill kernel's."""
     layouts, page_size = problem.layouts, problem.variant.page_size
@@ -77,6 +63,7 @@ def common_values(problem: Problem, decode_tokens: int) -> Values:
         "window_left": problem.window_left if problem.window_left >= 0 else _NO_LIMIT,
         "window_right": problem.window_right if problem.window_right >= 0 else _NO_LIMIT,
         "chunk": problem.chunk,
+        "by_chunk": divisor(problem.chunk),
         "decode_tokens": decode_tokens,
         "sink_type": _TYPE_CODES[layouts.sinks.dtype] if layouts.sinks else 0,
         "page_table_stride": table.strides[0] if table else 0,
@@ -90,7 +77,7 @@ def common_values(problem: Problem, decode_tokens: int) -> Values:
     }
     for name, (batch, row, head) in _DATA.items():
         layout = getattr(layouts, name)
-        values[batch], values[row], values[head] = byte_strides(layout) if layout else (0, 0, 0)
+        values[batch], values[row], values[head] = layout.byte_strides() if layout else (0, 0, 0)
     if problem.variant.kv_dtype == "float8_e4m3fn":
         for name, (batch, head) in _DESCALES.items():
             layout = getattr(layouts, name)

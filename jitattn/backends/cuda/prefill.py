@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from jitattn.backends.cuda import templates
 from jitattn.backends.cuda.parameters import by_address
 from jitattn.backends.cuda.templates import SHARED_BYTES_LIMIT, TYPES, round_up, row_bytes
-from jitattn.compiler.recipe import Parameter, Recipe
+from jitattn.compiler.recipe import Constant, Parameter, Recipe
 from jitattn.variant import DType, Variant
 
 Loader: TypeAlias = Literal["contiguous", "page_boxes", "gather"]
@@ -26,10 +26,6 @@ class Tiling:
     early_weights: int
     supplier_registers: int = 40
 
-    @property
-    def consumer_registers(self) -> int:
-        return (512 - self.supplier_registers) // self.consumers // 8 * 8
-
 
 def _weight_dtype(variant: Variant) -> DType:
     """The type of the second product. fp8 values become float16, which takes a quarter of bfloat16's instructions."""
@@ -47,16 +43,16 @@ def _shared_bytes(variant: Variant, tiling: Tiling) -> int:
 
 # For outputs up to each width, which the registers limit: the tilings from best to worst.
 _TILINGS = {
-    128: (Tiling(2, 128, 64, 2, 2, 32), Tiling(2, 128, 64, 2, 1, 32)),
+    128: (Tiling(2, 128, 64, 2, 2, 16), Tiling(2, 128, 64, 2, 1, 16)),
     192: (Tiling(2, 96, 48, 2, 1, 16),),
     256: (Tiling(2, 64, 64, 2, 1, 0), Tiling(2, 48, 48, 2, 1, 0)),
 }
 
 
 def tiling_for(variant: Variant) -> Tiling:
-    if max(variant.head_dim, variant.head_dim_v) <= 64:
+    if max(variant.head_dim, variant.head_dim_v) <= 64 and variant.kv_dtype != "float8_e4m3fn":
         return Tiling(3, 128, 32 if variant.mask == "local" else 64, 3, 2, 0, supplier_registers=32)
-    if variant.softcap and max(variant.head_dim, variant.head_dim_v) <= 128 and variant.dtype == variant.kv_dtype:
+    if variant.softcap and max(variant.head_dim, variant.head_dim_v) <= 128 and variant.kv_dtype != "float8_e4m3fn":
         return Tiling(3, 80, 32, 2, 2, 0, supplier_registers=32)
     tilings = (tiling for width, some in _TILINGS.items() if variant.head_dim_v <= width for tiling in some)
     return next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
@@ -81,11 +77,15 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
 
 def recipe(variant: Variant, loader: Loader) -> Recipe:
     tiling, pack = tiling_for(variant), packed_heads(variant)
-    box = box_keys(variant) if loader == "page_boxes" else tiling.block_keys
-    constants = asdict(tiling) | {
-        "consumer_registers": tiling.consumer_registers,
+    box = box_keys(variant) if loader != "gather" else tiling.block_keys
+    suppliers = 2 if variant.kv_dtype == "float8_e4m3fn" else 1  # the second widens
+    columns = round_up(variant.head_dim_v, 16)
+    constants: dict[str, Constant] = asdict(tiling) | {
+        "consumer_registers": (512 - suppliers * tiling.supplier_registers) // tiling.consumers // 8 * 8,
         "weight": TYPES[_weight_dtype(variant)],
-        "output_columns": round_up(variant.head_dim_v, 16),
+        "output_columns": columns,
+        # One instruction must fit a thread's registers at launch, of which a fourth warpgroup leaves too few.
+        "first_columns": min(columns, 128) if suppliers == 2 else columns,
         "packed_heads": pack,
         "loader": f"Loader::{loader}",
         "box_keys": box,
@@ -103,6 +103,6 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
         variant,
         constants,
         parameters,
-        threads=128 * (1 + tiling.consumers),
+        threads=128 * (suppliers + tiling.consumers),
         shared_bytes=_shared_bytes(variant, tiling),
     )

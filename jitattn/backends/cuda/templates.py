@@ -32,7 +32,7 @@ def recipe(
     shared_bytes: int,
 ) -> Recipe:
     """The kernel `role` in `role.cu.jinja`. `constants` and `parameters` add to those that every kernel has."""
-    common = {
+    common: dict[str, Constant] = {
         "element": TYPES[variant.dtype],
         "cache": TYPES[variant.kv_dtype],
         "output": TYPES[variant.out_dtype],

@@ -16,10 +16,10 @@ inline void* driver_symbol(const char* name) {
 
 // cuda.h renames some calls by macro (cuMemAlloc is cuMemAlloc_v2), so a name is expanded before it is quoted.
 #define JITATTN_QUOTE(name) #name
-#define DRIVER_FUNCTION(name)                                                                                 \
-  ([] {                                                                                                       \
+#define DRIVER_FUNCTION(name)                                                                                      \
+  ([] {                                                                                                            \
     static const auto function = reinterpret_cast<decltype(&name)>(::jitattn::driver_symbol(JITATTN_QUOTE(name))); \
-    return function;                                                                                          \
+    return function;                                                                                               \
   }())
 #define DRIVER(name, ...) ::jitattn::check(DRIVER_FUNCTION(name)(__VA_ARGS__), #name)
 

@@ -39,7 +39,7 @@ static_assert(sizeof(MapDescription) <= sizeof(CUtensorMap));
 // Comes before the argument block.
 struct Geometry {
   uint32_t grid[3];
-  uint32_t cluster_x;
+  uint32_t cluster_y;
   uint32_t overlaps_predecessor;  // the kernel itself waits for the one before it (programmatic dependent launch)
 };
 
@@ -103,9 +103,9 @@ void encode_tensor_map(char* hole, char* address) {
   const auto type = map.item_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : map.item_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                           : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(hole), type, map.rank, address,
-         map.sizes, map.byte_strides, map.box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
-         swizzle_of(map.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(hole), type, map.rank, address, map.sizes,
+         map.byte_strides, map.box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(map.swizzle_bytes),
+         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 void fill_holes(const Kernel& kernel, char* block, ffi::PackedArgs tensors, CUstream stream) {
@@ -141,9 +141,9 @@ void launch(ffi::PackedArgs args) {
 
   CUlaunchAttribute attributes[2];
   unsigned count = 0;
-  if (geometry.cluster_x > 1) {
+  if (geometry.cluster_y > 1) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value.clusterDim = {geometry.cluster_x, 1, 1};
+    attributes[count++].value.clusterDim = {1, geometry.cluster_y, 1};
   }
   if (geometry.overlaps_predecessor) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;

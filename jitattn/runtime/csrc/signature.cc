@@ -10,8 +10,7 @@ namespace {
 
 namespace ffi = tvm::ffi;
 
-template <class T>
-void append(std::string& key, const T* values, size_t count = 1) {
+template <class T> void append(std::string& key, const T* values, size_t count = 1) {
   key.append(reinterpret_cast<const char*>(values), count * sizeof(T));
 }
 

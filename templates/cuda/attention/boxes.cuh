@@ -1,9 +1,9 @@
 // Copies between a request's rows in global memory and panels in shared memory, by the copy engine.
 //
 // The engine clips at a tensor's end, but we must clip at a request's: a store would overwrite the next request, and a
-// load would bring values that may be NaN, which no weight of 0 cancels. So our tensor maps have the axes (column, head,
-// row, fine, coarse). The row axis is far longer than any request, and the last two axes add any offset to the address,
-// modulo 2^64. We pick the offset that makes the row axis end where the request does.
+// load would bring values that may be NaN, which no weight of 0 cancels. So our tensor maps have the axes (column,
+// head, row, fine, coarse). The row axis is far longer than any request, and the last two axes add any offset to the
+// address, modulo 2^64. We pick the offset that makes the row axis end where the request does.
 // jitattn/backends/cuda/maps.py makes these maps.
 #pragma once
 #include "panels.cuh"
@@ -21,7 +21,9 @@ struct MappedTensor {
 class Box {
  public:
   DEVICE Box(const MappedTensor& tensor, int batch, int head, Range rows)
-      : map_(tensor.map), head_(head), row_(AXIS_SIZE - (rows.end - rows.begin)),
+      : map_(tensor.map),
+        head_(head),
+        row_(AXIS_SIZE - (rows.end - rows.begin)),
         offset_(batch * tensor.batch_stride + (rows.end - AXIS_SIZE) * tensor.row_stride) {}
 
   template <Type TYPE, int COLUMNS, class Buffer> DEVICE void load(Buffer& to, int first_row, Barrier& landed) const {

@@ -1,7 +1,8 @@
 // Three ways for a warp to bring a block of keys or values into shared memory.
 //
-// Each finds its rows when it is made, and copies them in `into`, so a page table's latency passes while the warp waits
-// for a free stage. Rows past the end arrive as zeros, and their page-table entries are never read.
+// Each works in three steps, so that only the last has to wait for a free stage: `look_up` asks for the page numbers,
+// the constructor turns them into addresses, and `into` copies. Rows past the end arrive as zeros, and their page-table
+// entries are never read.
 #pragma once
 #include "attention/boxes.cuh"
 #include "attention/pages.cuh"
@@ -21,7 +22,10 @@ template <int COLUMNS> using CachedBlock = Panels<BLOCK_KEYS, COLUMNS * bytes_of
 
 template <int COLUMNS> class BlockLoader<Loader::contiguous, COLUMNS> {
  public:
-  DEVICE BlockLoader(const Params&, const MappedTensor& cache, const BlockSource& from)
+  struct Pages {};
+  DEVICE static Pages look_up(const Params&, const BlockSource&) { return {}; }
+
+  DEVICE BlockLoader(const Params&, const MappedTensor& cache, const BlockSource& from, Pages)
       : box_(cache, from.cache_row, from.kv_head, from.slots) {}
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
@@ -37,7 +41,13 @@ template <int COLUMNS> class BlockLoader<Loader::contiguous, COLUMNS> {
 // A lane to each box of BOX_KEYS rows, which lies within one page.
 template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
  public:
-  DEVICE BlockLoader(const Params& p, const MappedTensor& cache, const BlockSource& from) : box_(find(p, cache, from)) {}
+  using Pages = int;
+  DEVICE static Pages look_up(const Params& p, const BlockSource& from) {
+    return page_of(p, from.cache_row, first_slot(from), rows_left(from));
+  }
+
+  DEVICE BlockLoader(const Params& p, const MappedTensor& cache, const BlockSource& from, Pages page)
+      : box_(cache, page, from.kv_head, rows_in_page(p, from)) {}
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
     if (lane() == 0) full.arrive_and_expect(to.BYTES);
@@ -48,10 +58,13 @@ template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
  private:
   static constexpr int BOXES = BLOCK_KEYS / BOX_KEYS;
 
-  DEVICE static Box find(const Params& p, const MappedTensor& cache, const BlockSource& from) {
-    const int slot = from.slots.begin + lane() * BOX_KEYS, count = lane() < BOXES ? max(from.slots.end - slot, 0) : 0;
-    const int page = count ? page_of(p, from.cache_row, slot) : 0, row = row_in_page(p, slot);
-    return Box(cache, page, from.kv_head, {row, row + count});
+  DEVICE static int first_slot(const BlockSource& from) { return from.slots.begin + lane() * BOX_KEYS; }
+  DEVICE static int rows_left(const BlockSource& from) {
+    return lane() < BOXES ? max(from.slots.end - first_slot(from), 0) : 0;
+  }
+  DEVICE static Range rows_in_page(const Params& p, const BlockSource& from) {
+    const int row = row_in_page(p, first_slot(from));
+    return {row, row + rows_left(from)};
   }
 
   const Box box_;
@@ -60,12 +73,25 @@ template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
 // Any page size. Each lane finds one row in 32.
 template <int COLUMNS> class BlockLoader<Loader::gather, COLUMNS> {
  public:
-  DEVICE BlockLoader(const Params& p, const Pool& pool, const BlockSource& from)
+  static constexpr int EACH = ceil_div(BLOCK_KEYS, WARP);
+
+  struct Pages {
+    int numbers[EACH];
+  };
+
+  DEVICE static Pages look_up(const Params& p, const BlockSource& from) {
+    Pages pages;
+    UNROLL for (int i = 0; i < EACH; i++) {
+      const int slot = from.slots.begin + i * WARP + lane();
+      pages.numbers[i] = page_of(p, from.cache_row, slot, slot < from.slots.end);
+    }
+    return pages;
+  }
+
+  DEVICE BlockLoader(const Params& p, const Pool& pool, const BlockSource& from, const Pages& pages)
       : count_(from.slots.end - from.slots.begin) {
-    UNROLL for (int i = 0; i < ceil_div(BLOCK_KEYS, WARP); i++) {
-      const int row = i * WARP + lane(), slot = from.slots.begin + row;
-      const int page = row < min(count_, BLOCK_KEYS) ? page_of(p, from.cache_row, slot) : 0;
-      found_[i] = pool.row(page, row_in_page(p, slot), from.kv_head);
+    UNROLL for (int i = 0; i < EACH; i++) {
+      found_[i] = pool.row(pages.numbers[i], row_in_page(p, from.slots.begin + i * WARP + lane()), from.kv_head);
     }
   }
 
@@ -76,5 +102,5 @@ template <int COLUMNS> class BlockLoader<Loader::gather, COLUMNS> {
 
  private:
   const int count_;
-  const char* found_[ceil_div(BLOCK_KEYS, WARP)];
+  const char* found_[EACH];
 };

@@ -16,6 +16,7 @@ struct ScoreUnits {
 
   // Before the mask, or -inf would become -cap.
   DEVICE float capped(float product) const { return SOFTCAP ? tanh_approx(product * to_cap) : product; }
+  DEVICE float logit(float product) const { return capped(product) * to_log2; }
 };
 
 // What each key of distance takes off a base-2 logit.
@@ -29,8 +30,9 @@ DEVICE float descale(const float* scales, i64 batch_stride, i64 head_stride, int
 }
 template <class P> DEVICE float product_descale(const P& p, int request, int kv_head) {
   if constexpr (CACHE != Type::e4m3) return 1;
-  else return descale(p.q_descale, p.q_descale_batch_stride, p.q_descale_head_stride, request, kv_head) *
-              descale(p.k_descale, p.k_descale_batch_stride, p.k_descale_head_stride, request, kv_head);
+  else
+    return descale(p.q_descale, p.q_descale_batch_stride, p.q_descale_head_stride, request, kv_head) *
+           descale(p.k_descale, p.k_descale_batch_stride, p.k_descale_head_stride, request, kv_head);
 }
 template <class P> DEVICE float value_descale(const P& p, int request, int kv_head) {
   if constexpr (CACHE != Type::e4m3) return 1;

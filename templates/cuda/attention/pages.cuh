@@ -4,12 +4,19 @@
 #include "ptx/copy.cuh"
 #include "ptx/warp.cuh"
 
-// Without a page table, a row of the cache is one page that is as long as any.
-DEVICE int page_of(const Params& p, int cache_row, int slot) {
-  if (!p.page_table) return cache_row;
-  return p.page_table[cache_row * p.page_table_stride + Divisor{u64(p.by_page_size)}.quotient(slot)];
+// Without a page table, a row of the cache is one page that is as long as any. The entry of a slot that is not `used`
+// is not read. A predicate, not a branch, so that several look-ups are in flight together.
+DEVICE int page_of(const Params& p, int cache_row, int slot, bool used) {
+  const int* const entry = p.page_table + cache_row * p.page_table_stride + Divisor{u64(p.by_page_size)}.quotient(slot);
+  int page = p.page_table ? 0 : cache_row;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.s32 %0, [%1]; }"
+               : "+r"(page)
+               : "l"(entry), "r"(u32(used && p.page_table)));
+  return page;
 }
-DEVICE int row_in_page(const Params& p, int slot) { return slot - Divisor{u64(p.by_page_size)}.quotient(slot) * p.page_size; }
+DEVICE int row_in_page(const Params& p, int slot) {
+  return slot - Divisor{u64(p.by_page_size)}.quotient(slot) * p.page_size;
+}
 
 // Keys or values. The strides are in bytes.
 struct Pool {
@@ -24,13 +31,16 @@ struct Pool {
 DEVICE Pool keys_in(const Params& p, const char* k) { return {k, p.k_batch_stride, p.k_row_stride, p.k_head_stride}; }
 DEVICE Pool values_in(const Params& p, const char* v) { return {v, p.v_batch_stride, p.v_row_stride, p.v_head_stride}; }
 
-// A warp fills ROWS rows from `first_row` on, eight lanes to each 128 bytes. It copies `count` of them and clears the rest.
-// The address of row r is `addresses[r / 32]` in the lane `first_lane + r % 32`.
+// A warp fills ROWS rows from `first_row` on, eight lanes to each 128 bytes. It copies `count` of them and clears the
+// rest. The address of row r is `addresses[r / 32]` in the lane `first_lane + r % 32`.
 template <int ROWS, bool READ_ONCE, int ALL_ROWS, int ROW_BYTES>
-DEVICE void gather_rows(Panels<ALL_ROWS, ROW_BYTES>& to, int first_row, const char* const* addresses, int first_lane, int count) {
+DEVICE void gather_rows(Panels<ALL_ROWS, ROW_BYTES>& to, int first_row, const char* const* addresses, int first_lane,
+                        int count) {
   const int my_row = lane() / 8, my_chunk = lane() % 8;
-  // The XOR comes last. Given a cache hint and a uniform addend, ptxas 13.0 emits a copy that uses registers it never sets.
-  const u32 even = to.panel(0) + (first_row + my_row) * PANEL_ROW_BYTES ^ (my_chunk ^ my_row) * 16, odd = even ^ 4 * PANEL_ROW_BYTES + 64;
+  // The XOR comes last. Given a cache hint and a uniform addend, ptxas 13.0 emits a copy that uses
+  // registers it never sets.
+  const u32 even = to.panel(0) + (first_row + my_row) * PANEL_ROW_BYTES ^ (my_chunk ^ my_row) * 16,
+            odd = even ^ 4 * PANEL_ROW_BYTES + 64;
   UNROLL for (int row = 0; row < ROWS; row += 4) {
     const u64 address = from_lane(u64(addresses[row / WARP]), first_lane + row % WARP + my_row);
     UNROLL for (int panel = 0; panel < to.COUNT; panel++) {

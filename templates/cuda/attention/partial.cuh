@@ -31,17 +31,19 @@ struct PartialSlice {
     sum = fmaf(shrink, part.sum, sum);
   }
 
-  // Merges `row(0)` to `row(count - 1)` in that order, so that the bits never depend on timing.
-  // AT_ONCE of them are loaded in one round trip.
-  template <int AT_ONCE, class Row> DEVICE static PartialSlice merged(int count, int slice, Row row) {
-    PartialSlice total;
+  // Merges `count` rows, `stride` bytes apart, into `total`. The order is fixed, so the bits never depend on timing.
+  // AT_ONCE rows are loaded in one round trip.
+  template <int AT_ONCE>
+  DEVICE static PartialSlice merged(const PartialRow* rows, u32 stride, int count, int slice, PartialSlice total = {}) {
     ROLLED for (int first = 0; first < count; first += AT_ONCE) {
       PartialSlice parts[AT_ONCE], next;
       next.base = total.base;
       UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        if (first + i < count) parts[i] = of(row(first + i), slice);
+        const char* const row = reinterpret_cast<const char*>(rows) + min(first + i, count - 1) * stride;
+        parts[i] = of(*reinterpret_cast<const PartialRow*>(row), slice);
+        if (first + i >= count) parts[i].base = minus_infinity();  // a branch around `add` would delay the load
+        next.base = fmaxf(next.base, parts[i].base);
       }
-      UNROLL for (const PartialSlice& part : parts) next.base = fmaxf(next.base, part.base);
       next.add(total);
       UNROLL for (const PartialSlice& part : parts) next.add(part);
       total = next;
@@ -50,10 +52,18 @@ struct PartialSlice {
   }
 };
 
-// A share has at most two pieces that are not whole requests: one that began in an earlier share, and one that begins here.
+// A share has at most two pieces that are not whole requests: one that began in an earlier share, and
+// one that begins here.
 DEVICE PartialRow& partial_row(const Params& p, Range shares, int share, int unit, int row) {
   const int place = 2 * share + (share == shares.begin);
   return static_cast<PartialRow*>(p.partials)[(place * p.units + unit) * p.scratch_rows + row];
+}
+
+template <int AT_ONCE> DEVICE PartialSlice merged_pieces(const Params& p, Range shares, int unit, int row, int slice) {
+  const PartialSlice first = PartialSlice::of(partial_row(p, shares, shares.begin, unit, row), slice);
+  const u32 stride = 2 * p.units * p.scratch_rows * sizeof(PartialRow);
+  const PartialRow* const rest = &partial_row(p, shares, shares.begin + 1, unit, row);
+  return PartialSlice::merged<AT_ONCE>(rest, stride, shares.end - shares.begin - 1, slice, first);
 }
 
 DEVICE char* output_row(const Params& p, const QueryRow& row) {

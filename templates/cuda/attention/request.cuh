@@ -8,7 +8,8 @@ struct Request {
 
   // A request past the end of the batch is empty.
   DEVICE static Request read(const Params& p, int index) {
-    if (index >= p.batch) return {};
+    const bool exists = index < p.batch;
+    index = min(index, p.batch - 1);
     Request r{0, p.q_rows, 0, p.k_rows};
     if (p.cu_seqlens_q) {
       r.q_start = p.cu_seqlens_q[index];
@@ -24,7 +25,7 @@ struct Request {
       r.k_start += p.cache_leftpad[index];
       r.k_length -= p.cache_leftpad[index];
     }
-    r.q_length = max(r.q_length, 0);
+    r.q_length = exists ? max(r.q_length, 0) : 0;
     r.k_length = max(r.k_length, 0);
     return r;
   }
@@ -37,12 +38,10 @@ struct Request {
     const int at = position(token);
     if constexpr (MASK == Mask::full) return {0, k_length};
     if constexpr (MASK == Mask::causal) return {0, at + 1};
-    Range keys{max(at - p.window_left, 0), min(at + p.window_right + 1, k_length)};
-    if (p.chunk) {
-      const int chunk_start = at < 0 ? -p.chunk : at - u32(at) % p.chunk;
-      keys = {max(keys.begin, chunk_start), min(keys.end, chunk_start + p.chunk)};
-    }
-    return keys;
+    // With no chunk, the quotient is 0. No key shares a chunk with a negative position.
+    const int chunk_start = Divisor{u64(p.by_chunk)}.quotient(max(at, 0)) * p.chunk;
+    const int chunk_end = !p.chunk ? k_length : at < 0 ? 0 : min(chunk_start + p.chunk, k_length);
+    return {max(at - p.window_left, chunk_start), min(at + p.window_right + 1, chunk_end)};
   }
 
   DEVICE Range keys_seen_by_any(const Params& p, Range tokens) const {

@@ -1,7 +1,11 @@
-// Deals the keys of all requests evenly among thread blocks, whatever their lengths.
+// Deals the keys of all requests among thread blocks. The grid's second axis counts shares.
 //
-// Picture every request's steps (STEP_KEYS keys each) in one line, with a gap around each request for what starting and
-// ending it costs. The line is cut into equal shares. A request that a cut goes through is worked on in pieces.
+// With `p.balances`, picture every request's steps (STEP_KEYS keys each) in one line, with a gap around each request
+// for what starting and ending it costs. The line is cut into equal shares, whatever the lengths. A request that a cut
+// goes through is worked on in pieces.
+//
+// Otherwise the grid's third axis counts requests, and each has a line of its own. That spares the survey of the batch,
+// and makes a request's arithmetic independent of its neighbours.
 #pragma once
 #include "attention/request.cuh"
 #include "ptx/warp.cuh"
@@ -14,22 +18,15 @@ struct Piece {
   Range shares;  // all those that hold a piece of this request
 };
 
-DEVICE int this_share() { return blockIdx.y + blockIdx.z * gridDim.y; }
-
 // All threads of a thread block use this together, and come to the same pieces.
 class Share {
  public:
   // `scratch` has a word for each warp.
-  DEVICE Share(const Params& p, int* scratch) : p_(p) {
-    if (!p.splits) {  // a share is then a whole request, whose arithmetic owes nothing to its neighbours
-      index_ = this_share();
-      end_index_ = min(index_ + 1, p.batch);
-      return;
-    }
-    const int length = line_length(scratch);
-    quota_ = max(Divisor{u64(p.by_shares)}.quotient(length + gridDim.y - 1), p.least_quota);
-    end_index_ = p.batch;
-    begin_ = this_share() * quota_;
+  DEVICE Share(const Params& p, int* scratch)
+      : p_(p), index_(blockIdx.z), end_index_(p.balances ? p.batch : index_ + 1) {
+    if (!p.balances) return;
+    quota_ = max(equal_part(line_length(scratch)), p.least_quota);
+    begin_ = blockIdx.y * quota_;
     seek();
   }
 
@@ -37,36 +34,39 @@ class Share {
     while (index_ < end_index_ && start_ < begin_ + quota_) {
       piece.request_index = index_++;
       piece.request = Request::read(p_, piece.request_index);
+      const int steps = uniform(steps_of(piece.request)), first = start_ + p_.half_gap;
+      start_ += span_of(steps);
+      if (steps == 0 || (p_.balances && (first + steps <= begin_ || first >= begin_ + quota_))) continue;
+
+      const int quota = p_.balances ? quota_ : equal_part(steps),
+                from = p_.balances ? begin_ - first : blockIdx.y * quota;
       const Range keys = keys_of(piece.request);
-      const int steps = steps_of(piece.request), first = start_ + p_.half_gap;
-      start_ += span_of(piece.request);
-      const Range mine{max(begin_ - first, 0), min(begin_ + quota_ - first, steps)};
-      if (mine.begin >= mine.end) continue;
-      piece.keys = {keys.begin + mine.begin * STEP_KEYS, min(keys.begin + mine.end * STEP_KEYS, keys.end)};
-      piece.shares = {int(u32(first) / quota_), int(u32(first + steps - 1) / quota_ + 1)};
+      piece.keys = {uniform(keys.begin + max(from, 0) * STEP_KEYS),
+                    uniform(min(keys.begin + min(from + quota, steps) * STEP_KEYS, keys.end))};
+      piece.shares = {0, int(gridDim.y)};
+      if (p_.balances) piece.shares = {int(u32(first) / quota), int(u32(first + steps - 1) / quota + 1)};
       return true;
     }
     return false;
   }
 
  private:
+  DEVICE int equal_part(int steps) const { return Divisor{u64(p_.by_shares)}.quotient(steps + gridDim.y - 1); }
   DEVICE Range keys_of(const Request& request) const { return request.keys_seen_by_any(p_, {0, request.q_length}); }
 
   // Longer queries are the prefill kernel's. A request with no keys keeps a step, to have its zeros written.
   DEVICE int steps_of(const Request& request) const {
-    if (request.q_length == 0 || request.q_length > p_.decode_tokens) return 0;
     const Range keys = keys_of(request);
-    return max(ceil_div(keys.end - keys.begin, STEP_KEYS), 1);
+    const int steps = max(ceil_div(keys.end - keys.begin, STEP_KEYS), 1);
+    return request.q_length > 0 && request.q_length <= p_.decode_tokens ? steps : 0;
   }
 
-  DEVICE int span_of(const Request& request) const {
-    const int steps = steps_of(request);
-    return steps ? steps + 2 * p_.half_gap : 0;
-  }
+  DEVICE int span_of(int steps) const { return steps ? steps + 2 * p_.half_gap : 0; }
+  DEVICE int span_at(int index) const { return span_of(steps_of(Request::read(p_, index))); }
 
   DEVICE int line_length(int* scratch) const {
     int length = 0;
-    for (int index = threadIdx.x; index < p_.batch; index += blockDim.x) length += span_of(Request::read(p_, index));
+    ROLLED for (int first = 0; first < p_.batch; first += blockDim.x) length += span_at(first + threadIdx.x);
     length = warp_sum(length);
     if (lane() == 0) scratch[threadIdx.x / WARP] = length;
     __syncthreads();
@@ -76,7 +76,7 @@ class Share {
   // Passes over the requests that end before this share begins, 32 at a time.
   DEVICE void seek() {
     for (int passed = WARP; passed == WARP && index_ < end_index_; index_ += passed) {
-      const int span = span_of(Request::read(p_, index_ + lane()));
+      const int span = span_at(index_ + lane());
       const bool before = start_ + running_sum(span) <= begin_;
       passed = __popc(__ballot_sync(ALL_LANES, before));
       start_ += warp_sum(before ? span : 0);
@@ -84,7 +84,7 @@ class Share {
   }
 
   const Params& p_;
-  int begin_ = 0, quota_ = 1 << 30;  // this share's place in the line
-  int index_ = 0, start_ = 0;        // the next request, and its place
-  int end_index_;
+  int index_, start_ = 0;  // the next request, and its place in the line
+  const int end_index_;
+  int begin_ = 0, quota_ = 1;  // this share's place in the line
 };

@@ -2,7 +2,8 @@
 //
 // A weight is 2^(logit - base), and any base gives the same output as long as no weight leaves the range of its type.
 // So only a row's first block pays for a maximum. Later blocks bet that its base will still do, which spares them the
-// maximum and the rescaling of the output. The scores survive the bet, so losing it costs a second pass, and no accuracy.
+// maximum and the rescaling of the output.
+// The scores survive the bet, so losing it costs a second pass, and no accuracy.
 #pragma once
 #include "attention/logits.cuh"
 #include "ptx/wgmma.cuh"
@@ -19,8 +20,8 @@ template <Type WEIGHT> class RunningSoftmax {
     weigh<KEYS, 0>(weights, scores, nullptr, sum_);
   }
 
-  // `wait_for_output` must end the product that reads `weights` and writes `output`. The first EARLY weights of a thread
-  // are worked out while it runs, at a register each.
+  // `wait_for_output` must end the product that reads `weights` and writes `output`. The first EARLY weights of a
+  // thread are worked out while it runs, at a register each.
   template <int KEYS, int EARLY, int OUTPUTS, class Wait>
   DEVICE void advance(u32* weights, const float* scores, float (&output)[OUTPUTS], Wait wait_for_output) {
     float early[EARLY + 1], added[2];
@@ -44,7 +45,8 @@ template <Type WEIGHT> class RunningSoftmax {
   // power of two and rounds exactly. float16 has no range to spare below 1, so all its room lies above.
   static constexpr float HEADROOM = WEIGHT == Type::bf16 ? 64 : 0;
 
-  // A bound on one thread's weights in one block. With bfloat16, it keeps what a later rescaling flushes to zero negligible.
+  // A bound on one thread's weights in one block.
+  // With bfloat16, it keeps what a later rescaling flushes to zero negligible.
   static constexpr float LARGEST_SUM = WEIGHT == Type::bf16 ? 0x1p30f : 65504;
 
   DEVICE float weight(const float* scores, int i) const {
@@ -53,7 +55,8 @@ template <Type WEIGHT> class RunningSoftmax {
 
   template <int KEYS, int EARLY> DEVICE void weigh(u32* weights, const float* scores, const float* early, float* sums) {
     UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
-      const float even = i < EARLY ? early[i] : weight(scores, i), odd = i < EARLY ? early[i + 1] : weight(scores, i + 1);
+      const float even = i < EARLY ? early[i] : weight(scores, i),
+                  odd = i < EARLY ? early[i + 1] : weight(scores, i + 1);
       weights[i / 2] = pack<WEIGHT>(even, odd);
       sums[half_of(i)] = (i < 4 ? even : sums[half_of(i)] + even) + odd;
     }

@@ -20,6 +20,8 @@ struct QueryOctet {
 
   // `row` is the address of row lane / 4.
   DEVICE void load(const char* row) {
+    // ptxas moves the loads down to their first use, behind the keys' copies. This at least starts them early.
+    prefetch_into_l1(row + lane() % 4 * HEAD_DIM * bytes_of(ELEMENT) / 4);
     UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
       UNROLL for (int half = 0; half < 2; half++) {
         const int column = 16 * step + (WIDENS ? lane() % 4 * 4 + 2 * half : 8 * half + lane() % 4 * 2);
@@ -57,8 +59,11 @@ DEVICE void multiply_keys(float (&scores)[OCTETS][4], const Keys& keys, const Qu
   UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
     if (step % STEPS_A_LOAD == 0) load_matrices(m, keys.chunk(lane() % 16, step / STEPS_A_LOAD * 2 + lane() / 16));
     const u32 upper = m[step % 2 * 2], lower = m[step % 2 * 2 + 1];
-    const u32 widened[4] = {widen_to_f16(upper, 0), widen_to_f16(lower, 0), widen_to_f16(upper, 1), widen_to_f16(lower, 1)};
-    UNROLL for (int n = 0; n < OCTETS; n++) mma<OPERAND>(chains[n][step % 2], WIDENS ? widened : m, queries[n].steps[step]);
+    const u32 widened[4] = {widen_to_f16(upper, 0), widen_to_f16(lower, 0), widen_to_f16(upper, 1),
+                            widen_to_f16(lower, 1)};
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      mma<OPERAND>(chains[n][step % 2], WIDENS ? widened : m, queries[n].steps[step]);
+    }
   }
   UNROLL for (int n = 0; n < OCTETS; n++) {
     UNROLL for (int i = 0; i < 4; i++) scores[n][i] = chains[n][0][i] + chains[n][1][i];
@@ -66,16 +71,21 @@ DEVICE void multiply_keys(float (&scores)[OCTETS][4], const Keys& keys, const Qu
 }
 
 // The column of the output that `output[n][step][i]` holds.
-DEVICE int output_column(int step, int i) { return 16 * step + (WIDENS ? lane() / 4 * 2 + i / 2 : lane() / 4 + i / 2 * 8); }
+DEVICE int output_column(int step, int i) {
+  return 16 * step + (WIDENS ? lane() / 4 * 2 + i / 2 : lane() / 4 + i / 2 * 8);
+}
 
-template <int OCTETS, class Values>
-DEVICE void multiply_values(float (&output)[OCTETS][OUTPUT_STEPS][4], const Values& values, const u32 (&weights)[OCTETS][2]) {
+template <int OCTETS, class Values> DEVICE void multiply_values(float (&output)[OCTETS][OUTPUT_STEPS][4],
+                                                                const Values& values, const u32 (&weights)[OCTETS][2]) {
   u32 m[4];
   UNROLL for (int step = 0; step < OUTPUT_STEPS; step++) {
-    if (step % STEPS_A_LOAD == 0) load_matrices_transposed(m, values.chunk(lane() % 16, step / STEPS_A_LOAD * 2 + lane() / 16));
+    if (step % STEPS_A_LOAD == 0) {
+      load_matrices_transposed(m, values.chunk(lane() % 16, step / STEPS_A_LOAD * 2 + lane() / 16));
+    }
     // In fp8, a register holds two columns of two keys. Bring each column's two keys together.
     const u32 early = __byte_perm(m[step % 2 * 2], 0, 0x3120), late = __byte_perm(m[step % 2 * 2 + 1], 0, 0x3120);
-    const u32 widened[4] = {widen_to_f16(early, 0), widen_to_f16(early, 1), widen_to_f16(late, 0), widen_to_f16(late, 1)};
+    const u32 widened[4] = {widen_to_f16(early, 0), widen_to_f16(early, 1), widen_to_f16(late, 0),
+                            widen_to_f16(late, 1)};
     const u32 plain[4] = {m[0], m[2], m[1], m[3]};
     UNROLL for (int n = 0; n < OCTETS; n++) mma<OPERAND>(output[n][step], WIDENS ? widened : plain, weights[n]);
   }

@@ -25,6 +25,7 @@ union WarpMemory {
 
 struct Shared {
   WarpMemory warps[WARPS];
+  PartialRow inbox[UNIT_ROWS + MOST_IN_CLUSTER - 1];
   int line_lengths[WARPS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the recipe asks for too little shared memory");

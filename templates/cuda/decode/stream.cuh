@@ -10,9 +10,13 @@ class KeyStream {
  public:
   // This warp takes the steps that start at `first_key`, `first_key + stride` and so on.
   DEVICE KeyStream(const Params& p, WarpMemory& memory, const Piece& piece, int kv_head, int first_key, int stride)
-      : p_(p), memory_(memory), pool_(lane() < STEP_KEYS ? keys_in(p, p.k) : values_in(p, p.v)),
-        cache_row_(cache_row(p, piece.request_index)), slot_(piece.request.k_start + first_key),
-        end_slot_(piece.request.k_start + piece.keys.end), stride_(stride) {
+      : p_(p),
+        memory_(memory),
+        pool_(lane() < STEP_KEYS ? keys_in(p, p.k) : values_in(p, p.v)),
+        cache_row_(cache_row(p, piece.request_index)),
+        slot_(uniform(piece.request.k_start) + first_key),
+        end_slot_(uniform(piece.request.k_start) + piece.keys.end),
+        stride_(stride) {
     pool_.base = pool_.row(0, 0, kv_head);
     int pages[STAGES];
     UNROLL for (int i = 0; i < STAGES; i++) pages[i] = look_up(slot_ + i * stride);
@@ -44,7 +48,7 @@ class KeyStream {
  private:
   DEVICE int look_up(int first_slot) const {
     const int slot = first_slot + lane() % STEP_KEYS;
-    return slot < end_slot_ ? page_of(p_, cache_row_, slot) : 0;
+    return page_of(p_, cache_row_, slot, slot < end_slot_);
   }
 
   // Always two groups of copies, empty ones too, since the waits count groups.

@@ -17,8 +17,13 @@ template <int OCTETS> class WarpAttention {
       u32 weights[OCTETS][2];
       multiply_keys(scores, stream.wait_for_keys(), queries_);
       UNROLL for (int n = 0; n < OCTETS; n++) {
+        UNROLL for (int i = 0; i < 4; i++) scores[n][i] = rows_[n][i % 2].units.logit(scores[n][i]);
+      }
+      if (p_.alibi_slopes) subtract_distances(scores, key);
+      UNROLL for (int n = 0; n < OCTETS; n++) {
         UNROLL for (int j = 0; j < 2; j++) weigh(scores[n], n, j, key);
-        UNROLL for (int i = 0; i < 2; i++) weights[n][i] = transposed(pack<OPERAND>(scores[n][2 * i], scores[n][2 * i + 1]));
+        UNROLL for (int i = 0; i < 2; i++) weights[n][i] =
+            transposed(pack<OPERAND>(scores[n][2 * i], scores[n][2 * i + 1]));
       }
       multiply_values(output_, stream.wait_for_values(), weights);
       stream.advance();
@@ -48,26 +53,36 @@ template <int OCTETS> class WarpAttention {
     UNROLL for (int n = 0; n < OCTETS; n++) {
       queries_[n].convert();
       UNROLL for (int j = 0; j < 2; j++) {
-        const float shrunk_by = ELEMENT == Type::bf16 && WIDENS ? from_lane(queries_[n].shrunk_by, row_index(0, j) * 4) : 1;
+        const float shrunk_by =
+            ELEMENT == Type::bf16 && WIDENS ? from_lane(queries_[n].shrunk_by, row_index(0, j) * 4) : 1;
         rows_[n][j].units = ScoreUnits::of(p_, scale * shrunk_by);
         rows_[n][j].visible = piece_.request.visible_keys(p_, unit_.row(row_index(n, j)).token);
       }
     }
   }
 
-  // Turns one row's two scores, j and j + 2, into weights.
+  DEVICE static int key_of(int i, int first_key) { return first_key + lane() / 4 + i / 2 * 8; }
+
+  DEVICE void subtract_distances(float (&scores)[OCTETS][4], int first_key) const {
+    __syncwarp();  // keeps this a branch, which other calls jump over
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      UNROLL for (int i = 0; i < 4; i++) {
+        const QueryRow row = unit_.row(row_index(n, i % 2));
+        scores[n][i] -=
+            alibi_slope(p_, row.request, row.head) * abs(piece_.request.position(row.token) - key_of(i, first_key));
+      }
+    }
+  }
+
+  // Turns one row's two logits, j and j + 2, into weights.
   DEVICE void weigh(float (&scores)[4], int n, int j, int first_key) {
     Row& row = rows_[n][j];
     UNROLL for (int i = j; i < 4; i += 2) {
-      const int key = first_key + lane() / 4 + i / 2 * 8;
-      float logit = row.units.capped(scores[i]) * row.units.to_log2;
-      if (p_.alibi_slopes) {
-        const QueryRow query = unit_.row(row_index(n, j));
-        logit -= alibi_slope(p_, query.request, query.head) * abs(piece_.request.position(query.token) - key);
-      }
-      scores[i] = row.visible.begin <= key && key < row.visible.end ? logit : minus_infinity();
+      const int key = key_of(i, first_key);
+      scores[i] = row.visible.begin <= key && key < row.visible.end ? scores[i] : minus_infinity();
     }
-    const float top = fmaxf(row.top, lanes_max<4, WARP>(fmaxf(scores[j], scores[j + 2]))), shrink = exp2_approx(row.top - top);
+    const float top = fmaxf(row.top, lanes_max<4, WARP>(fmaxf(scores[j], scores[j + 2]))),
+                shrink = exp2_approx(row.top - top);
     UNROLL for (int i = j; i < 4; i += 2) {
       scores[i] = exp2_approx(scores[i] - top);
       UNROLL for (auto& step : output_[n]) step[i] *= shrink;
@@ -84,7 +99,9 @@ template <int OCTETS> class WarpAttention {
         if (lane() < 4) result.base_and_sum = {rows_[n][j].top, sum};
         UNROLL for (int step = 0; step < OUTPUT_STEPS; step++) {
           UNROLL for (int i = j; i < 4; i += 2) {
-            if (16 * step + i / 2 * 8 < HEAD_DIM_V) reinterpret_cast<float*>(result.output)[output_column(step, i)] = output_[n][step][i];
+            if (16 * step + i / 2 * 8 < HEAD_DIM_V) {
+              reinterpret_cast<float*>(result.output)[output_column(step, i)] = output_[n][step][i];
+            }
           }
         }
       }

@@ -33,9 +33,11 @@ template <int SIDE> struct OutputHalf {
       if (fragment_row(half) >= unit.rows) continue;
       const int column = SIDE * HALF_COLUMNS + first_column();
       if (piece.shares.end - piece.shares.begin > 1) {
-        PartialRow& partial = partial_row(p, piece.shares, this_share(), blockIdx.x, fragment_row(half));
+        PartialRow& partial = partial_row(p, piece.shares, blockIdx.y, blockIdx.x, fragment_row(half));
         float2* const to = reinterpret_cast<float2*>(partial.output) + column / 2;
-        UNROLL for (int i = 2 * half; i < HALF_COLUMNS / 2; i += 4) to[fragment_column(i) / 2] = {output[i], output[i + 1]};
+        UNROLL for (int i = 2 * half; i < HALF_COLUMNS / 2; i += 4) {
+          to[fragment_column(i) / 2] = {output[i], output[i + 1]};
+        }
         if (speaks_for_row) partial.base_and_sum = {base[half], sum[half]};
         continue;
       }
@@ -81,7 +83,8 @@ DEVICE void take_over(Shared& shared, u32 item, bool first, OutputHalf<1>& mine)
   shared.handover_pipe.wait_until_full(item);
   UNROLL for (int i = 0; i < STEP_KEYS / 16; i++) {
     const uint4 four = shared.handover.weights[i][thread];
-    mine.weights[4 * i] = four.x, mine.weights[4 * i + 1] = four.y, mine.weights[4 * i + 2] = four.z, mine.weights[4 * i + 3] = four.w;
+    mine.weights[4 * i] = four.x, mine.weights[4 * i + 1] = four.y, mine.weights[4 * i + 2] = four.z,
+                     mine.weights[4 * i + 3] = four.w;
   }
   const float4 rows = shared.handover.bases_and_sums[thread];
   shared.handover_pipe.free(item).arrive();
@@ -98,7 +101,8 @@ DEVICE void score_and_accumulate(const Params& p, Shared& shared, Share& share) 
   for_each_piece(p, share, [&](const Piece& piece, const Unit& unit, int steps) {
     const Range plain = piece.request.keys_seen_by_all(p, unit.tokens());
     Range visible[2];
-    UNROLL for (int half = 0; half < 2; half++) visible[half] = piece.request.visible_keys(p, unit.row(fragment_row(half)).token);
+    UNROLL for (int half = 0; half < 2; half++) visible[half] =
+        piece.request.visible_keys(p, unit.row(fragment_row(half)).token);
     RunningSoftmax<ELEMENT> softmax(units.to_log2);
     OutputHalf<0> mine;
     shared.query_pipe.wait_until_full(turn);
@@ -135,7 +139,7 @@ DEVICE void accumulate(const Params& p, Shared& shared, Share& share) {
     }
     mine.store(p, piece, unit);
     // Tells the merge kernel where the request's pieces are.
-    if (p.splits && blockIdx.x == 0 && this_share() == piece.shares.begin && threadIdx.x % WARPGROUP == 0) {
+    if (p.balances && blockIdx.x == 0 && blockIdx.y == piece.shares.begin && threadIdx.x % WARPGROUP == 0) {
       shares_of_requests(p)[piece.request_index] = piece.shares;
     }
   });

@@ -1,4 +1,5 @@
-// Multi-head latent attention (MLA) with `qv`: the values are also most of the key. docs/kernels.md explains the design.
+// Multi-head latent attention (MLA) with `qv`: the values are also most of the key.
+// docs/kernels.md explains the design.
 //
 // The grid is (units, shares). Requests that are cut into pieces are finished by latent/merge.cuh.
 #pragma once
@@ -17,10 +18,10 @@ extern "C" __global__ __launch_bounds__(3 * WARPGROUP, 1) void latent(const __gr
   Share share(p, shared.line_lengths);
 
   if (warpgroup == 0) {
-    give_up_registers<56>();
+    give_up_registers<72>();
     supply(p, shared, share);
   } else {
-    claim_registers<224>();
+    claim_registers<216>();
     if (warpgroup == 1) score_and_accumulate(p, shared, share);
     else accumulate(p, shared, share);
   }

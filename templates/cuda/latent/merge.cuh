@@ -16,7 +16,6 @@ extern "C" __global__ __launch_bounds__(HEAD_DIM_V / 4) void merge(const __grid_
     const int index = flat / p.scratch_rows, row = flat % p.scratch_rows;
     const Unit unit(p, request, request_index, index);
     if (row >= unit.rows) continue;
-    const auto of_piece = [&](int i) -> const PartialRow& { return partial_row(p, shares, shares.begin + i, index, row); };
-    store_result(p, unit.row(row), slice, PartialSlice::merged<4>(shares.end - shares.begin, slice, of_piece));
+    store_result(p, unit.row(row), slice, merged_pieces<4>(p, shares, index, row, slice));
   }
 }

@@ -38,12 +38,14 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the recipe asks for too little shared memory");
 
-// Calls `run(piece, unit, steps)` for each piece in which this thread block's unit has rows. There is at least one step.
+// Calls `run(piece, unit, steps)` for each piece in which this thread block's unit has rows.
+// There is at least one step.
 template <class Run> DEVICE void for_each_piece(const Params& p, Share& share, Run run) {
-  for (Piece piece; uniform(share.next(piece));) {
+  for (Piece piece; share.next(piece);) {
     const Unit unit(p, piece.request, piece.request_index, blockIdx.x);
     if (uniform(unit.rows) <= 0) continue;
     piece.keys.end = min(piece.keys.end, piece.request.keys_seen_by_any(p, unit.tokens()).end);
     run(piece, unit, uniform(max(ceil_div(piece.keys.end - piece.keys.begin, STEP_KEYS), 1)));
+    __syncwarp();
   }
 }

@@ -26,9 +26,14 @@ DEVICE void supply(const Params& p, Shared& shared, Share& share) {
     gather_block<false>(shared.queries, query, unit.rows, shared.query_pipe.full(turn++));
 
     const int row_of_cache = cache_row(p, piece.request_index), end = piece.request.k_start + piece.keys.end;
-    ROLLED for (int first = piece.request.k_start + piece.keys.begin; steps > 0; steps--, first += STEP_KEYS, item++) {
-      const int slot = first + my_row, page = slot < end ? page_of(p, row_of_cache, slot) : 0;
-      const char* const key = (rotary ? keys_in(p, p.k) : values_in(p, p.v)).row(page, row_in_page(p, slot), unit.kv_head);
+    const auto look_up = [&](int first) { return page_of(p, row_of_cache, first + my_row, first + my_row < end); };
+    int first = piece.request.k_start + piece.keys.begin;
+    ROLLED for (int page = look_up(first); steps > 0; steps--, first += STEP_KEYS, item++) {
+      const Pool pool = rotary ? keys_in(p, p.k) : values_in(p, p.v);
+      const char* const key = pool.row(page, row_in_page(p, first + my_row), unit.kv_head);
+      page = look_up(first + STEP_KEYS);  // before the copies, since a warp's loads return in order
+      // There is no room for a third stage, so L2 stands in for it.
+      if (PREFETCH && first + my_row < end) prefetch_into_l2(key, 2 * (rotary ? HEAD_DIM : HEAD_DIM_V));
       shared.key_pipe.wait_for_room(item);
       gather_block<READ_KEYS_ONCE>(shared.keys[item % STAGES], key, end - first, shared.key_pipe.full(item));
     }

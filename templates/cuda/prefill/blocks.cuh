@@ -14,13 +14,18 @@ DEVICE void stream_blocks(const Params& p, TileQueue& tiles, const Source& sourc
     const Tile& tile = tiles.peek(turn);
     const int blocks = tile.blocks, start = tile.request.k_start;
     BlockSource from{tile.cache_row, tile.kv_head, {start + tile.keys.begin, start + tile.keys.end}};
-    ROLLED for (int left = blocks; left > 0; left--, item++, from.slots.begin += BLOCK_KEYS) {
+    auto pages = Kind::Load::look_up(p, from);
+    ROLLED for (int left = blocks; left > 0; left--, item++) {
       __syncwarp();
       if (ASKS_FOR_TILES && left == min(blocks, BLOCKS_OF_NOTICE) && lane() == 0) tiles.ask_for_next();
-      Kind::deliver(typename Kind::Load(p, source, from), buffers, pipe, item);
+      const typename Kind::Load load(p, source, from, pages);
+      // A warp's loads return in order, so a look-up behind this block's copies would wait for them all.
+      from.slots.begin += BLOCK_KEYS;
+      pages = Kind::Load::look_up(p, from);
+      Kind::deliver(load, buffers, pipe, item);
     }
   }
-  Kind::finish(buffers, pipe, item);
+  if constexpr (LOADER == Loader::gather) wait_for_all_copies();
 }
 
 DEVICE void stream_keys(const Params& p, Shared& shared) {
@@ -29,4 +34,13 @@ DEVICE void stream_keys(const Params& p, Shared& shared) {
 
 DEVICE void stream_values(const Params& p, Shared& shared) {
   stream_blocks<Values, false>(p, shared.tiles, values_in(p, p.v), shared.values, shared.value_pipe);
+}
+
+DEVICE void widen_blocks(Shared& shared) {
+  for (u32 turn = 0, item = 0; shared.tiles.take(turn).blocks; turn++) {
+    ROLLED for (int left = shared.tiles.peek(turn).blocks; left > 0; left--, item++) {
+      Keys::widen(shared.keys, shared.key_pipe, item);
+      Values::widen(shared.values, shared.value_pipe, item);
+    }
+  }
 }

@@ -20,9 +20,16 @@ class TileAttention {
  public:
   // `item` counts the blocks that have gone through the pipelines before this tile.
   DEVICE TileAttention(const Params& p, Shared& shared, const Tile& tile, QueryBuffer& queries, int consumer, u32 item)
-      : p_(p), shared_(shared), tile_(tile), queries_(queries), turn_{consumer}, item_(item), key_(uniform(tile.keys.begin)),
+      : p_(p),
+        shared_(shared),
+        tile_(tile),
+        queries_(queries),
+        turn_{consumer},
+        item_(item),
+        key_(uniform(tile.keys.begin)),
         scale_(p.scale * product_descale(p, tile.request_index, tile.kv_head)),
-        units_(ScoreUnits::of(p, SOFTCAP ? scale_ : positive(scale_))), softmax_(units_.to_log2) {}
+        units_(ScoreUnits::of(p, SOFTCAP ? scale_ : positive(scale_))),
+        softmax_(units_.to_log2) {}
 
   // Leaves the output where the queries were, and returns the count of blocks for the next tile.
   DEVICE u32 run() {
@@ -123,9 +130,15 @@ class TileAttention {
     pin<KEYS / 4>(weights_);
     wgmma_begin();
     UNROLL for (int step = 0; step < KEYS / 16; step++) {
-      wgmma_registers<OUTPUT_COLUMNS>(output_, weights_ + 4 * step, values.across_rows(step));
+      add_product<FIRST_COLUMNS, OUTPUT_COLUMNS - FIRST_COLUMNS>(weights_ + 4 * step, values, step);
     }
     wgmma_commit();
+  }
+
+  template <int FIRST, int REST, class Block>
+  DEVICE void add_product(const u32* weights, const Block& values, int step) {
+    wgmma_registers<FIRST>(output_, weights, values.across_rows(step));
+    if constexpr (REST > 0) wgmma_registers<REST>(output_ + FIRST / 2, weights, values.across_rows(step, FIRST / 64));
   }
 
   // wgmma reads the weights until here.
@@ -185,7 +198,9 @@ class TileAttention {
   DEVICE int head(int half) const { return tile_.head + fragment_row(half) % PACKED_HEADS; }
 
   // One thread speaks for the warpgroup, whose product has ended for all its warps once it has for one.
-  DEVICE static void release(Pipeline<STAGES>& pipe, u32 item) { pipe.free(item).arrive_if(threadIdx.x % WARPGROUP == 0); }
+  DEVICE static void release(Pipeline<STAGES>& pipe, u32 item) {
+    pipe.free(item).arrive_if(threadIdx.x % WARPGROUP == 0);
+  }
 
   DEVICE void next_block() {
     item_++;
@@ -198,10 +213,10 @@ class TileAttention {
   QueryBuffer& queries_;
   const TensorCoreTurn turn_;
 
-  u32 item_;               // the current block's number in the pipelines
-  int key_;                // and its first key
-  Range visible_[2];       // to this thread's two rows
-  Range plain_keys_;       // these need neither mask nor bias in any row
+  u32 item_;          // the current block's number in the pipelines
+  int key_;           // and its first key
+  Range visible_[2];  // to this thread's two rows
+  Range plain_keys_;  // these need neither mask nor bias in any row
 
   const float scale_;
   const ScoreUnits units_;

@@ -1,14 +1,18 @@
 // Attention for many queries a request, on Hopper's tensor cores. docs/kernels.md explains the design.
 //
-// One thread block stays on each multiprocessor. Its first warpgroup has a warp for each kind of supply: tiles, queries,
-// keys and values. The others, the consumers, do the arithmetic with the registers that the first gives up.
+// One thread block stays on each multiprocessor. Its first warpgroup has a warp for each kind of supply: tiles,
+// queries, keys and values. The others, the consumers, do the arithmetic with the registers that the first gives up.
+// Over an fp8 cache, one more warpgroup stands between them and widens the blocks.
 #pragma once
 #include "prefill/blocks.cuh"
 #include "prefill/consumer.cuh"
 #include "prefill/queries.cuh"
 #include "prefill/scheduler.cuh"
 
-extern "C" __global__ __launch_bounds__((1 + CONSUMERS) * WARPGROUP, 1) void prefill(const __grid_constant__ Params p) {
+constexpr int WIDENERS = CACHE == Type::e4m3;
+
+extern "C" __global__ __launch_bounds__((1 + WIDENERS + CONSUMERS) * WARPGROUP,
+                                        1) void prefill(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / WARP);
@@ -33,8 +37,11 @@ extern "C" __global__ __launch_bounds__((1 + CONSUMERS) * WARPGROUP, 1) void pre
     else if (warp == 2) stream_values(p, shared);
     else if (elected()) move_queries_and_outputs(p, shared);
     if (warp == 0) wait_for_predecessor();
+  } else if (WIDENERS && warp < 8) {
+    give_up_registers<SUPPLIER_REGISTERS>();
+    widen_blocks(shared);
   } else {
     claim_registers<CONSUMER_REGISTERS>();
-    consume_tiles(p, shared, warp / 4 - 1);
+    consume_tiles(p, shared, warp / 4 - 1 - WIDENERS);
   }
 }

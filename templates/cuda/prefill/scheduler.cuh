@@ -13,7 +13,8 @@ class RequestTiles {
   DEVICE RequestTiles(const Params& p, const Request& request) {
     count = request.q_length > p.decode_tokens ? ceil_div(request.q_length, TILE_TOKENS) : 0;
     first_token_ = round_up(request.q_length, GROUP_TOKENS) - count * TILE_TOKENS;
-    const int left = min(p.window_left, request.k_length), right = min(p.window_right, request.k_length + request.q_length);
+    const int left = min(p.window_left, request.k_length),
+              right = min(p.window_right, request.k_length + request.q_length);
     most_ = min(min(left + right, p.chunk ? p.chunk : request.k_length) + TILE_TOKENS, request.k_length);
     reach_ = request.k_length - request.q_length + first_token_ + TILE_TOKENS + right;
   }
@@ -97,8 +98,8 @@ class TileOrder {
   }
 
   const Params& p_;
-  Range heads_, costs_ = {0, INT_LARGEST};  // of this pass
-  int dearest_left_ = 0;                    // the highest cost seen that is left for later passes
+  Range heads_, costs_ = {0, INT_LARGEST};   // of this pass
+  int dearest_left_ = 0;                     // the highest cost seen that is left for later passes
   int first_request_ = 0, first_index_ = 0;  // how far the search has come: this request's first tile has this index
 };
 

@@ -26,7 +26,7 @@ struct alignas(16) Tile {
 };
 
 // The scheduler's announcements. Nothing frees a slot: the scheduler is never more than one tile ahead of the key
-// loader, that STAGES + 1 ahead of the consumers, and those QUERY_STAGES ahead of the last reader.
+// loader, that STAGES + 2 ahead of the consumers, and those QUERY_STAGES ahead of the last reader.
 class TileQueue {
  public:
   DEVICE void init() {
@@ -49,7 +49,7 @@ class TileQueue {
 
  private:
   static constexpr int SLOTS = 16;
-  static_assert(3 + STAGES + QUERY_STAGES <= SLOTS, "a tile would be overwritten while it is in use");
+  static_assert(4 + STAGES + QUERY_STAGES <= SLOTS, "a tile would be overwritten while it is in use");
 
   Tile tiles_[SLOTS];
   Barrier posted_[SLOTS], wanted_;

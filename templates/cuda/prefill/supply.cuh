@@ -1,4 +1,4 @@
-// How blocks of keys or values get from the cache into the stages that the consumers multiply.
+// The buffers through which blocks of keys or values get from the cache to the consumers.
 #pragma once
 #include "attention/loaders.cuh"
 #include "pipeline.cuh"
@@ -6,7 +6,7 @@
 
 constexpr int LOADING_THREADS = LOADER == Loader::gather ? WARP : 1;
 
-// The cache's type is the product's, so blocks land in their stage.
+// The cache's type is the product's, so blocks land in the stage that is multiplied.
 template <Type TYPE, int COLUMNS, bool WIDENS = TYPE != CACHE> struct Supply {
   using Load = BlockLoader<LOADER, COLUMNS>;
 
@@ -23,62 +23,60 @@ template <Type TYPE, int COLUMNS, bool WIDENS = TYPE != CACHE> struct Supply {
     load.into(buffers.stages[pipe.stage(item)], pipe.full(item));
   }
 
-  DEVICE static void finish(Buffers&, Pipe&, u32) {
-    if constexpr (LOADER == Loader::gather) wait_for_all_copies();
-  }
+  DEVICE static void widen(Buffers&, Pipe&, u32) {}
 };
 
-// fp8 blocks land aside, and each is widened into its stage while the next is on its way.
+// fp8 blocks land aside, and a warpgroup of its own widens them into their stages.
 template <Type TYPE, int COLUMNS> struct Supply<TYPE, COLUMNS, true> {
   using Load = BlockLoader<LOADER, COLUMNS>;
 
   struct Buffers {
     Panels<BLOCK_KEYS, 2 * COLUMNS> stages[STAGES];
-    CachedBlock<COLUMNS> narrow[2];
+    CachedBlock<COLUMNS> landings[2];
   };
 
   struct Pipe : Pipeline<STAGES> {
-    Barrier landed[2];
+    Pipeline<2> landing;
 
     DEVICE void init() {
-      Pipeline::init(WARP, CONSUMERS);
-      UNROLL for (Barrier& barrier : landed) barrier.init(LOADING_THREADS);
+      Pipeline::init(WARPGROUP / WARP, CONSUMERS);
+      landing.init(LOADING_THREADS, WARPGROUP / WARP);
     }
   };
 
   DEVICE static void deliver(const Load& load, Buffers& buffers, Pipe& pipe, u32 item) {
-    load.into(buffers.narrow[item % 2], pipe.landed[item % 2]);
-    finish(buffers, pipe, item);
+    pipe.landing.wait_for_room(item);
+    load.into(buffers.landings[item % 2], pipe.landing.full(item));
   }
 
-  // Widens the last of `items` blocks.
-  DEVICE static void finish(Buffers& buffers, Pipe& pipe, u32 items) {
-    if (items == 0) return;
-    const u32 item = items - 1;
-    pipe.landed[item % 2].wait(item / 2 % 2);
+  DEVICE static void widen(Buffers& buffers, Pipe& pipe, u32 item) {
+    const int row = threadIdx.x % 16;
+    pipe.landing.wait_until_full(item);
     pipe.wait_for_room(item);
-    __syncwarp();
-    ROLLED for (int chunk = lane() / 16; chunk < round_up(COLUMNS / 16, 2); chunk += 2) {
-      const auto& stage = buffers.stages[pipe.stage(item)];
-      widen_column(stage.chunk(lane() % 16, 2 * chunk), buffers.narrow[item % 2].chunk(lane() % 16, chunk));
+    ROLLED for (int chunk = threadIdx.x % WARPGROUP / 16; chunk < COLUMNS / 16; chunk += WARPGROUP / 16) {
+      widen_column(buffers.stages[pipe.stage(item)].chunk(row, 2 * chunk),
+                   buffers.landings[item % 2].chunk(row, chunk));
     }
     fence_for_async_readers();
-    pipe.full(item).arrive();
+    __syncwarp();
+    pipe.landing.free(item).arrive_if(lane() == 0);
+    pipe.full(item).arrive_if(lane() == 0);
   }
 
  private:
   // One chunk of every 16th row becomes two.
   DEVICE static void widen_column(u32 to, u32 from) {
-    constexpr int STEP = 16 * PANEL_ROW_BYTES, STEPS = BLOCK_KEYS / 16, AHEAD = smaller(STEPS, LOADS_AHEAD);
+    constexpr int STEP = 16 * PANEL_ROW_BYTES, STEPS = BLOCK_KEYS / 16, AHEAD = smaller(STEPS, 4);
     uint4 chunks[STEPS];
     UNROLL for (int i = 0; i < AHEAD; i++) chunks[i] = load_chunk(from + i * STEP);
     UNROLL for (int i = 0; i < STEPS; i++) {
-      const uint4 x = chunks[i];
-      store_chunk(to + i * STEP, {widen<TYPE>(x.x, 0), widen<TYPE>(x.x, 1), widen<TYPE>(x.y, 0), widen<TYPE>(x.y, 1)});
-      store_chunk((to ^ 16) + i * STEP, {widen<TYPE>(x.z, 0), widen<TYPE>(x.z, 1), widen<TYPE>(x.w, 0), widen<TYPE>(x.w, 1)});
+      store_chunk(to + i * STEP, widened(chunks[i].x, chunks[i].y));
+      store_chunk((to ^ 16) + i * STEP, widened(chunks[i].z, chunks[i].w));
       if (i + AHEAD < STEPS) chunks[i + AHEAD] = load_chunk(from + (i + AHEAD) * STEP);
     }
   }
 
-  static constexpr int LOADS_AHEAD = SUPPLIER_REGISTERS >= 56 ? 4 : 2;
+  DEVICE static uint4 widened(u32 low, u32 high) {
+    return {widen_to<TYPE>(low, 0), widen_to<TYPE>(low, 1), widen_to<TYPE>(high, 0), widen_to<TYPE>(high, 1)};
+  }
 };

@@ -34,10 +34,11 @@ class Barrier {
         if (clock64() - start > STALL_CYCLES) asm volatile("trap;");
       }
     } else {
-      asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
-                       address()),
-                   "r"(parity)
-                   : "memory");
+      asm volatile(
+          "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
+              address()),
+          "r"(parity)
+          : "memory");
     }
   }
 

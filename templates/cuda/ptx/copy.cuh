@@ -10,6 +10,10 @@ struct Coordinates {
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 DEVICE void prefetch(const char*) {}  // an operand that has no map
 
+DEVICE void prefetch_into_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 // What lies outside the map arrives as zeros, and counts towards the barrier's bytes all the same.
 DEVICE void load_box(u32 to, const TensorMap& map, const Coordinates& from, Barrier& landed) {
   asm volatile(
@@ -41,11 +45,16 @@ template <bool ONCE> DEVICE void copy_16_bytes(u32 to, const void* from, bool wa
   if constexpr (ONCE) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }"
-                 ::"r"(to), "l"(from), "r"(u32(wanted)), "l"(policy) : "memory");
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }" ::
+            "r"(to),
+        "l"(from), "r"(u32(wanted)), "l"(policy)
+        : "memory");
   } else {
-    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
-                 ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(to),
+        "l"(from), "r"(u32(wanted))
+        : "memory");
   }
 }
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -54,9 +63,14 @@ template <int STILL_RUNNING> DEVICE void wait_for_copy_groups() {
 }
 DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+DEVICE void prefetch_into_l1(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from) : "memory"); }
+
 DEVICE uint4 load_chunk(u32 from) {
   uint4 x;
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(from) : "memory");
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(from)
+               : "memory");
   return x;
 }
 
@@ -73,12 +87,16 @@ DEVICE void store_matrices(u32 row_address, u32 m0, u32 m1, u32 m2, u32 m3) {
 
 DEVICE void load_matrices(u32 (&m)[4], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row_address) : "memory");
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row_address)
+               : "memory");
 }
 
 DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row_address) : "memory");
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row_address)
+               : "memory");
 }
 
 // Counts this thread in, and says whether it is the last of `expected`. The count then wraps to 0 for the next launch.

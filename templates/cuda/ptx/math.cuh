@@ -45,11 +45,13 @@ DEVICE u32 widen_to_f16(u32 four, int half) {
   return pair;
 }
 
-template <Type TYPE> DEVICE u32 widen(u32 four, int half) {
+template <Type TYPE> DEVICE u32 widen_to(u32 four, int half) {
   const u32 pair = widen_to_f16(four, half);
   if constexpr (TYPE == Type::f16) return pair;
   float low, high;  // no instruction goes from e4m3 to bfloat16
-  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(low), "=f"(high) : "r"(pair));
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
   return pack<Type::bf16>(low, high);
 }
 
