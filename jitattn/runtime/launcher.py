@@ -1,12 +1,27 @@
 """The functions of the C++ library in csrc/."""
 
+import importlib
+import os
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
-import tvm_ffi
+import torch
 
 from jitattn import runtime
 from jitattn.errors import LaunchError
+
+
+def _import_tvm_ffi() -> ModuleType:
+    """Its import asks torch whether there is a GPU. Unless torch asks NVML, no forked child can use CUDA after that."""
+    ask_nvml = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    if ask_nvml in os.environ or torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return importlib.import_module("tvm_ffi")
+    os.environ[ask_nvml] = "1"
+    try:
+        return importlib.import_module("tvm_ffi")
+    finally:
+        del os.environ[ask_nvml]
 
 
 def _library_path() -> Path:
@@ -20,6 +35,7 @@ def _library_path() -> Path:
     )
 
 
+tvm_ffi = _import_tvm_ffi()
 tvm_ffi.register_error("JitAttnLaunchError", LaunchError)
 _library = tvm_ffi.load_module(str(_library_path()))
 
