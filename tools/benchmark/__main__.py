@@ -1,6 +1,7 @@
 """Time jitattn beside its peers on one GPU, and measure what it costs to start and to call."""
 
 import argparse
+import dataclasses
 import json
 import re
 import statistics
@@ -20,6 +21,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
     parser.add_argument("--cases", default="", help="a regular expression; `costs` is a case too")
     parser.add_argument("--who", default="jitattn,fa3,cudnn", help=f"any of {', '.join(CONTENDERS)}")
+    parser.add_argument("--float16", action="store_true", help="in place of bfloat16")
+    parser.add_argument("--q-gain", type=float, default=1.0, help="scale the queries, for peaked logits")
     parser.add_argument("--json", type=Path, help="write all the results here")
     parser.add_argument("--wheel", type=Path, help="a built wheel, to report its size with the costs")
     parser.add_argument("--build-only", action="store_true", help="fill the contenders' caches, time nothing")
@@ -39,6 +42,9 @@ def main() -> int:
             args.json.write_text(json.dumps(results, indent=1))
 
     for case in (case for case in CASES if re.search(args.cases, case.name)):
+        if args.float16 or args.q_gain != 1:  # under another name, since the recorded times do not apply
+            dtype = torch.float16 if args.float16 else torch.bfloat16
+            case = dataclasses.replace(case, name=f"{case.name}*", dtype=dtype, q_gain=args.q_gain)
         keep(case.name, row := measure(case, contenders, not args.build_only))
         print(describe(case, row), flush=True)
         speeds.append(speed(case, row))
