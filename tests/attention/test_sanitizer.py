@@ -6,7 +6,7 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 pytest -m 
 import pytest
 
 from tests.support.backends import COMPILED, for_cases
-from tests.support.case import Case, decodes
+from tests.support.case import FP8, Case, decodes
 from tests.support.check import check
 
 RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
@@ -22,6 +22,9 @@ RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
         Case(((67, 201),) * 2, "dense", head_dim=256, kv_heads=1),
         Case(RAGGED, "kvcache", page_size=16, appended=(7, 1), rotary_dim=64, leftpad=(3, 0), batch_idx=True),
         Case(decodes(1500, 0, 17), "kvcache", page_size=16, options=(("num_splits", 3),)),
+        Case(decodes(1500, 0, 17), "kvcache", page_size=16, capacity=20_000),
+        Case(RAGGED, "kvcache", page_size=16, dtype=FP8, descales="per_head"),
+        Case(decodes(300, 0, 17), "kvcache", page_size=16, qv=True, head_dim=64, head_dim_v=512, kv_heads=1, group=16),
     ],
     COMPILED,
 )

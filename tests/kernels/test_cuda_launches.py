@@ -1,0 +1,120 @@
+"""What the CUDA backend decides on the host, for a GPU that need not be here."""
+
+import dataclasses
+import random
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+
+from jitattn import settings
+from jitattn.backends import cuda
+from jitattn.backends.cuda import launches
+from jitattn.backends.cuda.parameters import divisor
+from jitattn.backends.cuda.templates import ARCH
+from jitattn.compiler.recipe import Artifact
+from jitattn.layer import FP8, Entry
+from jitattn.runtime import kernel
+from tests.kernels.test_triton_launches import BASE, H100, contiguous, paged_problem, random_problems
+from tests.warming.test_completeness import kinds_of
+from tests.warming.test_model_config import EXPECTED
+
+COUNTER_WORDS = 512
+
+
+class Bound(NamedTuple):
+    recipe: object
+    grid: tuple
+    values: dict
+    cluster: int
+
+
+@pytest.fixture
+def launches_of(monkeypatch):
+    """Real kernels with no binary, over a launcher that does nothing: their arguments must still pack."""
+    bound = []
+
+    def load(recipe, device, operands):
+        artifact = Artifact(recipe.name, "", "cuda", ARCH, "", 12, recipe.entry, 0, 0, recipe.parameters, b"")
+        real = kernel.Kernel(artifact, device, operands)
+
+        def bind(grid, values, cluster=1, **options):
+            bound.append(Bound(recipe, grid, dict(values), cluster))
+            return real.bind(grid, values, cluster=cluster, **options)
+
+        return mock.Mock(bind=bind)
+
+    def launches_of(problem):
+        bound.clear()
+        launches.prepare(problem)
+        return list(bound)
+
+    monkeypatch.setattr(kernel, "launcher", mock.Mock())
+    monkeypatch.setattr(kernel, "load", load)
+    settings.configure()
+    return launches_of
+
+
+def latent(problem):
+    variant = dataclasses.replace(BASE, head_dim=64, head_dim_v=512, group_size=128, qv=True)
+    rows = problem.layouts.q.shape[0]
+    wide = contiguous(rows, 128, 512)
+    layouts = problem.layouts._replace(
+        q=contiguous(rows, 128, 64), qv=wide, out=wide, k=contiguous(9, 16, 1, 64), v=contiguous(9, 16, 1, 512)
+    )
+    return dataclasses.replace(problem, variant=variant, layouts=layouts, heads=128, kv_heads=1)
+
+
+def test_a_divisor_is_exact_for_every_dividend_below_2_to_the_31():
+    rng = random.Random(0)
+    for by in [*range(1, 300), 2**30 - 1, *(rng.randrange(1, 2**30) for _ in range(300))]:
+        code, last = divisor(by), (2**31 - 1) // by * by
+        for dividend in (0, by - 1, by, last - 1, last, 2**31 - 1, rng.randrange(2**31)):
+            assert dividend * (code & 0xFFFFFFFF) >> (code >> 32) == dividend // by
+    assert divisor(0) == 0
+
+
+@pytest.mark.parametrize(
+    ("batch", "total_q", "longest", "num_splits", "kernels"),
+    [
+        (64, 64, 1, 0, ["decode"]),
+        (64, 64, 1, 1, ["decode"]),
+        (8, 128, 16, 0, ["decode"]),
+        (8, 128, 16, 1, ["decode", "prefill"]),
+        (8, 4096, 512, 0, ["prefill"]),
+        (65, 2112, 2048, 0, ["decode", "prefill"]),
+    ],
+)
+def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longest, num_splits, kernels):
+    bound = launches_of(paged_problem(batch, total_q, longest, 4096, num_splits=num_splits))
+    assert [each.recipe.entry for each in bound] == kernels
+    if len(bound) == 2:  # or a request would be served twice, or never
+        assert [each.values["decode_tokens"] for each in bound] == [4, 4]
+
+
+def test_every_launch_is_listed_and_within_the_limits(launches_of):
+    for problem in (each for drawn in random_problems() for each in (drawn, latent(drawn))):
+        for recipe, grid, values, cluster in launches_of(problem):
+            assert recipe in cuda.recipes(problem.variant, ARCH)
+            assert min(grid) >= 1 and max(grid[1:]) <= 65535 and cluster in (1, grid[1]) and cluster <= 8
+            if recipe.entry == "decode" and values["partial_bytes"]:
+                assert 1 + grid[0] * grid[1] <= COUNTER_WORDS
+                assert values["partial_bytes"] <= 512 * (128 + 4) * H100.multiprocessors
+            if recipe.entry == "latent":
+                assert values["partial_bytes"] <= 264_192 * H100.multiprocessors
+
+
+def test_with_one_split_no_request_is_cut(launches_of):
+    for drawn in random_problems():
+        for problem in (drawn, latent(drawn)):
+            for recipe, grid, values, _ in launches_of(dataclasses.replace(problem, num_splits=1)):
+                if recipe.entry != "prefill":
+                    assert (values["balances"], grid[1], values.get("teams", 1)) == (False, 1, 1)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_it_serves_every_layer_of_the_sample_models(name):
+    for layer in kinds_of(name):
+        kv_dtype = "bfloat16" if layer.qv or layer.head_dim % 16 else FP8
+        for variant in Entry(layer, (ARCH,), "bfloat16", kv_dtype, (1, 16)).variants():
+            assert cuda.variant_refusal(variant, ARCH) is None

@@ -1,0 +1,60 @@
+"""Shapes that are chosen to reach each way in which the CUDA kernels divide their work."""
+
+import random
+
+from tests.support.backends import CUDA, for_cases
+from tests.support.case import FP8, LONG, PAGED, Case, decodes
+from tests.support.check import check
+
+SKEWED = [int(random.Random(seed).lognormvariate(5, 1.5)) % 6000 for seed in range(300)]
+FOLLOWS_LENGTHS = {"capacity": 16_384, **PAGED}  # too long for a cluster a request
+LATENT = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, **PAGED}
+
+
+@for_cases(
+    [
+        *(Case(decodes(*[900, 3, 0, 400, 77, 129, 16, 1][:batch]), kv_heads=8, **PAGED) for batch in (1, 2, 4, 8)),
+        *(Case(decodes(*SKEWED[:batch]), kv_heads=8, **PAGED) for batch in (33, 70, 300)),
+        Case(decodes(900, 400, queries=4), kv_heads=11, **PAGED),
+        Case(decodes(*SKEWED[:70], queries=3), kv_heads=4, group=7, **PAGED),
+        Case(decodes(9000, 2, 700), kv_heads=1, group=71, **FOLLOWS_LENGTHS),
+        Case(decodes(9000, 2, 700, queries=2), window=(333, 0), sinks="float32", **FOLLOWS_LENGTHS),
+        Case(decodes(9000, 2, 700), alibi="per_request", options=(("sm_margin", 1000),), **FOLLOWS_LENGTHS),
+        Case((*decodes(*SKEWED[:70]), (700, 2000), (5, 5)), kv_heads=8, **PAGED),
+    ],
+    (CUDA,),
+)
+def test_dealing_keys(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    [
+        Case(LONG, head_dim=size, head_dim_v=size_v, **dtypes, **PAGED)
+        for size, size_v, dtypes in [
+            (88, 88, {}),
+            (192, 192, {}),
+            (64, 256, {}),
+            (80, 80, {"dtype": FP8}),
+            (192, 128, {"dtype": FP8}),
+            (64, 64, {"kv_dtype": FP8, "dtype": "float16"}),
+            (256, 256, {"kv_dtype": FP8}),
+        ]
+    ],
+    (CUDA,),
+)
+def test_each_tiling_in_a_mixed_batch(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    [
+        Case(decodes(*SKEWED[:70]), group=128, **LATENT),
+        Case(decodes(9000, 0, 70, queries=2), group=40, sinks="bfloat16", window=(2000, 0), **LATENT),
+        Case(decodes(5000, 700), group=16, profile="rising", peak=200.0, **LATENT),
+        Case(((150, 400), (1, 300)), group=16, **LATENT),
+    ],
+    (CUDA,),
+)
+def test_latent_attention(backend, case):
+    check(case, backend.device)
