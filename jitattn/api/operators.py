@@ -5,49 +5,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitattn.api import written_views
 from jitattn.api.call import Options, Tensors
 from jitattn.api.describe import lse_shape
 from jitattn.api.dispatch import dispatch, needs_gradients
 
-_TENSORS = len(Tensors._fields)
+_TENSORS, _OPTIONS = len(Tensors._fields), len(Options._fields)
 _OPTION_TYPES = {"softmax_scale": "float?", "softcap": "float?"} | dict.fromkeys(
     ("causal", "wants_lse", "only_qv", "rotary_interleaved"), "bool"
 )
+
+# A compiler may copy whatever an operator writes, so only a call that appends declares that it writes the cache.
+_WRITTEN = ("lse", "out", "k", "v")
+_OPERATORS = {"attend": _WRITTEN[:2], "append_and_attend": _WRITTEN}
 
 # Operators last only as long as their library.
 _library: Any = torch.library.Library("jitattn", "DEF")  # type: ignore[no-untyped-call]
 
 
-def _run(*arguments: Any) -> None:
-    dispatch(arguments[:_TENSORS], arguments[_TENSORS:])
-
-
-def _define(name: str, written: tuple[str, ...]) -> None:
+def _define(name: str, written: tuple[str, ...], *more: str) -> None:
     tensors = [f"Tensor({field}!)? {field}" if field in written else f"Tensor? {field}" for field in Tensors._fields]
     options = [f"{_OPTION_TYPES.get(field, 'SymInt?')} {field}" for field in Options._fields]
-    _library.define(f"{name}({', '.join(tensors + options)}) -> ()")
-    _library.impl(name, _run, "CompositeExplicitAutograd")
-    _library.impl(name, lambda *_: None, "Meta")
+    _library.define(f"{name}({', '.join([*tensors, *options, *more])}) -> ()")
 
 
-# A compiler may copy whatever an operator writes, so only a call that appends declares that it writes the cache.
-_define("attend", written=("out", "lse"))
-_define("append_and_attend", written=("k", "v", "out", "lse"))
+def _run(*arguments: Any) -> None:
+    tensors, cuts = Tensors(*arguments[:_TENSORS]), zip(_WRITTEN, arguments[_TENSORS + _OPTIONS :], strict=False)
+    views: dict[str, Any] = {field: written_views.recut(getattr(tensors, field), cut) for field, cut in cuts if cut}
+    dispatch(tensors._replace(**views) if views else tensors, arguments[_TENSORS : _TENSORS + _OPTIONS])
 
 
-def _with_known_offset(tensor: Tensor) -> Tensor:
-    """When an operator writes a view whose offset is an expression of dynamic sizes, Inductor (as of torch 2.13) passes
-    it the view at offset 0: `cache[:, 1]` becomes `cache[:, 0]`. So the graph is specialised to the offset's value.
-    """
-    offset = tensor.storage_offset()
-    if isinstance(offset, int) or offset.node.expr.is_Atom:
-        return tensor
-    return tensor.as_strided(tensor.shape, tensor.stride(), int(offset))
+def _lower(*arguments: Any) -> None:
+    """As an operator that is decomposed, it sees the bases and symbols that Dynamo hides from traced code."""
+    tensors = Tensors(*arguments[:_TENSORS])
+    name = "attend" if tensors.k_new is None else "append_and_attend"
+    bases: dict[str, Any] = {}
+    cuts: dict[str, list[int]] = {}
+    for field in _OPERATORS[name]:
+        cuts[field] = []
+        if (tensor := getattr(tensors, field)) is not None:
+            bases[field], cuts[field] = written_views.uncut(tensor)
+    getattr(torch.ops.jitattn, name).default(*tensors._replace(**bases), *arguments[_TENSORS:-1], *cuts.values())
 
 
-# As an operator that is decomposed, it sees the symbols that Dynamo hides from traced code.
-_library.define("with_known_offset(Tensor(a) tensor) -> Tensor(a)")
-_library.impl("with_known_offset", _with_known_offset, "CompositeImplicitAutograd")
+for _name, _written in _OPERATORS.items():
+    _define(_name, _written, *(f"SymInt[] {field}_cut" for field in _written))
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    _library.impl(_name, lambda *_: None, "Meta")
+_define("call", _WRITTEN, "SymInt digest")
+_library.impl("call", _lower, "CompositeImplicitAutograd")
+_library.define("guard_shared_inputs(Tensor?[] written) -> Tensor")
+_library.impl("guard_shared_inputs", written_views.guard_shared_inputs, "CompositeImplicitAutograd")
 
 
 def trace(given: tuple[Any, ...], scalars: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
@@ -63,11 +71,7 @@ def trace(given: tuple[Any, ...], scalars: tuple[Any, ...]) -> tuple[Tensor, Ten
         out = q.new_empty(shape, dtype=torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype)
     if options.wants_lse:
         lse = q.new_empty(lse_shape(shape), dtype=torch.float32)
-    operators = torch.ops.jitattn
-    known = operators.with_known_offset.default
-    tensors = tensors._replace(out=known(out), lse=lse)
-    if tensors.k_new is None:
-        operators.attend.default(*tensors, *options)
-    else:
-        operators.append_and_attend.default(*tensors._replace(k=known(tensors.k), v=known(tensors.v)), *options)
+    operators, written = torch.ops.jitattn, [out] if tensors.k_new is None else [out, tensors.k, tensors.v]
+    digest = operators.guard_shared_inputs.default(written).shape[-1]
+    operators.call.default(*tensors._replace(out=out, lse=lse), *options, digest)
     return out, lse

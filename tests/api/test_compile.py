@@ -81,7 +81,8 @@ def test_the_operators_declare_what_they_write(appends):
     q, k, v, lengths = kvcache().keywords.values()
     tensors = Tensors(q, k, v, torch.zeros_like(q), torch.zeros(2, 4, 3), seqused_k=lengths, k_new=new, v_new=new)
     operator = torch.ops.jitattn.append_and_attend if appends else torch.ops.jitattn.attend
-    results = torch.library.opcheck(operator.default, (*tensors, *Options(KVCACHE, wants_lse=True)))
+    cuts = [[]] * (4 if appends else 2)
+    results = torch.library.opcheck(operator.default, (*tensors, *Options(KVCACHE, wants_lse=True), *cuts))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -103,3 +104,31 @@ def test_inductor_writes_views_at_their_own_offsets():
         fast(*inputs)
         step(*eager)
         torch.testing.assert_close(inputs, eager, rtol=0, atol=0)
+
+
+def append(q, k_cache, v_cache, new, lengths):
+    return jitattn.flash_attn_with_kvcache(q, k_cache, v_cache, new, -new, cache_seqlens=lengths)
+
+
+def cut_and_append(q, cache, new, lengths):
+    return append(q, cache[:, 0], cache[:, 1], new, lengths)
+
+
+@pytest.mark.parametrize(
+    ("backend", "step", "caches"),
+    [
+        ("inductor", append, lambda layer: layer.view(2, 3, 20, 2, 64).unbind(0)),
+        ("inductor", append, lambda layer: layer.unbind(1)),
+        ("aot_eager", cut_and_append, lambda layer: [layer]),
+    ],
+    ids=["halves", "interleaved", "cut inside"],
+)
+@torch.inference_mode()
+def test_the_caches_of_all_layers_may_share_one_buffer(backend, step, caches):
+    fast = torch.compile(step, fullgraph=True, dynamic=True, backend=backend)
+    q, new, lengths, buffer = randn(3, 5, 4, 64), randn(3, 5, 2, 64), ints(4, 0, 9), randn(2, 3, 2, 20, 2, 64)
+    eager = buffer.clone()
+    for layer in range(2):
+        out = fast(q, *caches(buffer[layer]), new, lengths)
+        assert torch.equal(out, step(q, *caches(eager[layer]), new, lengths))
+        assert torch.equal(buffer, eager)
