@@ -182,12 +182,17 @@ def _broadcasts(checker: Checker, sizes: Sizes) -> dict[str, Substitute]:
     return dropped
 
 
+def _repeats(layout: Layout) -> bool:
+    shape, strides, _ = layout
+    return 0 in strides and 0 not in shape and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
+
+
 def _lay_out_results(checker: Checker, tensors: Tensors, variant: Variant) -> bool:
     """Adds the layouts of `out` and `lse`. Returns whether the caller's `out` must go through a copy."""
     layouts, shape, staged = checker.layouts, checker.out_shape, False
     if tensors.out is not None and 0 not in shape:
         strides = layouts["out"].strides
-        if (strides[-1] != 1 and shape[-1] != 1) or any(n > 1 and not s for n, s in zip(shape, strides, strict=True)):
+        if (strides[-1] != 1 and shape[-1] != 1) or _repeats(layouts["out"]):
             raise ValueError(f"out has strides {strides}, but needs a last stride of 1 and none of 0. Use torch.empty.")
         staged = _layout_fault(tensors.out, layouts["out"], variant) is not None
     if tensors.out is None or staged:
@@ -205,6 +210,12 @@ def lse_shape(out_shape: tuple[int, ...]) -> tuple[int, ...]:
 def _append(checker: Checker, variant: Variant, device: Device, sizes: Sizes) -> AppendProblem:
     """Also gives attention the layouts of the append's results."""
     layouts, options = checker.layouts, checker.options
+    for field in ("k", "v"):
+        if _repeats(layouts[field]):
+            raise ValueError(
+                f"{checker.name(field)} has strides {layouts[field].strides}, so its slots share memory and cannot be "
+                "appended to. Use a cache that is not expanded."
+            )
     rotates = "rotary_cos" in layouts
     described = AppendOperands(
         k=layouts["k_new"],

@@ -45,6 +45,13 @@ def _check_keywords(keywords: dict[str, Any]) -> int | None:
     return keywords.get("_backend")
 
 
+def _either(name: str, given: Tensor | None, alias: str, keywords: dict[str, Any]) -> Tensor | None:
+    other: Tensor | None = keywords.pop(alias, None)
+    if given is not None and other is not None:
+        raise TypeError(f"Got both {name} and {alias}, which is vLLM's name for it. Pass one.")
+    return given if other is None else other
+
+
 def _sides(window_size: Sequence[int] | None) -> Sequence[int]:
     if window_size is None:
         return -1, -1
@@ -135,7 +142,11 @@ def flash_attn_varlen_func(
 
     Returns `out`, or `(out, lse, None, None)` with `return_softmax_lse`, where lse is (heads, tokens).
     """
-    backend = _check_keywords(keywords) if keywords else None
+    backend = None
+    if keywords:
+        page_table = _either("page_table", page_table, "block_table", keywords)
+        qv, sinks = _either("qv", qv, "q_v", keywords), _either("sinks", sinks, "s_aux", keywords)
+        backend = _check_keywords(keywords)
     left, right = _sides(window_size)
     # fmt: off
     tensors = (

@@ -17,7 +17,7 @@ _OPTION_TYPES = {"softmax_scale": "float?", "softcap": "float?"} | dict.fromkeys
 
 # A compiler may copy whatever an operator writes, so only a call that appends declares that it writes the cache.
 _WRITTEN = ("lse", "out", "k", "v")
-_OPERATORS = {"attend": _WRITTEN[:2], "append_and_attend": _WRITTEN}
+_OPERATORS = {"run": _WRITTEN[:2], "append_and_run": _WRITTEN}
 
 # Operators last only as long as their library.
 _library: Any = torch.library.Library("jitattn", "DEF")  # type: ignore[no-untyped-call]
@@ -38,7 +38,7 @@ def _run(*arguments: Any) -> None:
 def _lower(*arguments: Any) -> None:
     """As an operator that is decomposed, it sees the bases and symbols that Dynamo hides from traced code."""
     tensors = Tensors(*arguments[:_TENSORS])
-    name = "attend" if tensors.k_new is None else "append_and_attend"
+    name = "run" if tensors.k_new is None else "append_and_run"
     bases: dict[str, Any] = {}
     cuts: dict[str, list[int]] = {}
     for field in _OPERATORS[name]:
@@ -52,8 +52,8 @@ for _name, _written in _OPERATORS.items():
     _define(_name, _written, *(f"SymInt[] {field}_cut" for field in _written))
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     _library.impl(_name, lambda *_: None, "Meta")
-_define("call", _WRITTEN, "SymInt digest")
-_library.impl("call", _lower, "CompositeImplicitAutograd")
+_define("attend", _WRITTEN, "SymInt digest")
+_library.impl("attend", _lower, "CompositeImplicitAutograd")
 _library.define("guard_shared_inputs(Tensor?[] written) -> Tensor")
 _library.impl("guard_shared_inputs", written_views.guard_shared_inputs, "CompositeImplicitAutograd")
 
@@ -73,5 +73,5 @@ def trace(given: tuple[Any, ...], scalars: tuple[Any, ...]) -> tuple[Tensor, Ten
         lse = q.new_empty(lse_shape(shape), dtype=torch.float32)
     operators, written = torch.ops.jitattn, [out] if tensors.k_new is None else [out, tensors.k, tensors.v]
     digest = operators.guard_shared_inputs.default(written).shape[-1]
-    operators.call.default(*tensors._replace(out=out, lse=lse), *options, digest)
+    operators.attend.default(*tensors._replace(out=out, lse=lse), *options, digest)
     return out, lse

@@ -1,6 +1,5 @@
 """Checks of a call's scalar arguments."""
 
-import math
 import numbers
 from typing import Any
 
@@ -11,13 +10,16 @@ from jitattn.api.call import Options, argument_name
 # Kernels add these limits to positions in 32 bits. No sequence is this long, so a larger value means the same.
 LARGEST_LIMIT = 2**30 - 1
 
+# Scales and caps are multiplied and inverted in float32, where larger ones would give NaN.
+_LARGEST_FACTOR = 1e30
+
 
 def checked(given: Options) -> Options:
     """The same options as plain Python numbers within their ranges."""
     entry, scale, max_q, max_k = given.entry, given.softmax_scale, given.max_seqlen_q, given.max_seqlen_k
     softcap = 0.0 if given.softcap is None else _finite("softcap", given.softcap)
-    if softcap < 0:
-        raise ValueError(f"softcap is {softcap}, but must be positive, or 0 for no cap.")
+    if softcap and softcap < 1 / _LARGEST_FACTOR:
+        raise ValueError(f"softcap is {softcap}, but must be at least {1 / _LARGEST_FACTOR:g}, or 0 for no cap.")
     return Options(
         entry,
         None if scale is None else _finite(argument_name("softmax_scale", entry), scale),
@@ -55,9 +57,9 @@ def _integer(name: str, value: Any) -> int:
 def _finite(name: str, value: object) -> float:
     if type(value) is not float and (not isinstance(value, numbers.Real) or isinstance(value, bool)):
         raise _wrong_type(name, value, "a float")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} is {value}, but must be finite.")
-    return float(value)
+    if not abs(number := float(value)) <= _LARGEST_FACTOR:
+        raise ValueError(f"{name} is {value}, but must be finite, and at most {_LARGEST_FACTOR:g} in size.")
+    return number
 
 
 def _flag(name: str, value: object) -> bool:

@@ -18,7 +18,13 @@ from jitattn.problem import Device
 from jitattn.variant import ITEM_BYTES, DType, Variant
 
 # What servers call the dtypes, beside torch's own names.
-_DTYPE_ALIASES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "bf16": "bfloat16", "fp16": "float16"}
+_DTYPE_ALIASES = {
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+}
 
 
 class AttentionBackend:

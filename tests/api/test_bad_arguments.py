@@ -33,6 +33,7 @@ TYPE_ERRORS = [
     (dense, {"window_size": (1.5, 0)}, r"window_size\[0\] is 1.5"),
     (dense, {"casual": True}, "'casual'"),
     (varlen, {"cu_seqlens_q": ints(0, 3, 8).long()}, "cu_seqlens_q has dtype torch.int64"),
+    (varlen, {"sinks": randn(4), "s_aux": randn(4)}, "both sinks and s_aux"),
     (varlen, {"cu_seqlens_k": [0, 5, 12]}, "cu_seqlens_k has type list"),
     (varlen, {"max_seqlen_q": torch.tensor(5)}, "max_seqlen_q is a tensor"),
     (kvcache, {"cache_seqlens": ints(5, 9).long()}, "cache_seqlens has dtype"),
@@ -45,6 +46,10 @@ TYPE_ERRORS = [
 ]
 
 VALUE_ERRORS = [
+    (dense, {"softmax_scale": 1e40}, r"softmax_scale is 1e\+40"),
+    (dense, {"softcap": 1e40}, r"softcap is 1e\+40"),
+    (dense, {"softcap": 1e-50}, "softcap is 1e-50"),
+    (appending, {"v_cache": randn(1, 16, 2, 64).expand(2, -1, -1, -1)}, "v_cache has strides .* share memory"),
     (dense, {"q": randn(10, 4, 64)}, r"q has shape \(10, 4, 64\).*cu_seqlens_q"),
     (dense, {"q": randn(2, 5, 3, 64)}, "q has 3 heads.*transpose"),
     (dense, {"q": randn(2, 5, 0, 64)}, "q has shape"),
@@ -162,3 +167,10 @@ def test_lengths_out_of_range_raise_on_a_cpu_and_change_nothing(call, changes, m
 )
 def test_other_spellings_mean_the_same(changes, plain):
     assert torch.equal(kvcache(**changes)(), kvcache(**plain)())
+
+
+def test_the_varlen_function_takes_vllm_s_names():
+    call = {"k": randn(4, 4, 2, 64), "v": -randn(4, 4, 2, 64)}
+    ours = {"page_table": ints((3, 1), (0, 2)), "qv": -randn(8, 4, 64), "sinks": randn(4)}
+    theirs = dict(zip(("block_table", "q_v", "s_aux"), ours.values(), strict=True))
+    assert torch.equal(varlen(**call, **theirs)(), varlen(**call, **ours)())

@@ -80,7 +80,7 @@ def test_the_operators_declare_what_they_write(appends):
     new = randn(2, 3, 2, 64) if appends else None
     q, k, v, lengths = kvcache().keywords.values()
     tensors = Tensors(q, k, v, torch.zeros_like(q), torch.zeros(2, 4, 3), seqused_k=lengths, k_new=new, v_new=new)
-    operator = torch.ops.jitattn.append_and_attend if appends else torch.ops.jitattn.attend
+    operator = torch.ops.jitattn.append_and_run if appends else torch.ops.jitattn.run
     cuts = [[]] * (4 if appends else 2)
     results = torch.library.opcheck(operator.default, (*tensors, *Options(KVCACHE, wants_lse=True), *cuts))
     assert set(results.values()) == {"SUCCESS"}
