@@ -1,15 +1,7 @@
 """Hands a source to the compiler of its language."""
 
-from dataclasses import dataclass
-
-from jitattn.compiler.recipe import Artifact, Recipe
+from jitattn.compiler.recipe import Build, Recipe
 from jitattn.compiler.source import Source, render
-
-
-@dataclass(frozen=True, slots=True)
-class Build:
-    artifact: Artifact
-    log: str  # with ptxas's account of registers and spills
 
 
 def compile_rendered(source: Source) -> Build:

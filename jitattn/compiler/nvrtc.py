@@ -8,8 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from jitattn.compiler.build import Build
-from jitattn.compiler.recipe import Artifact
+from jitattn.compiler.recipe import Artifact, Build
 from jitattn.compiler.source import Source
 from jitattn.errors import CompileError
 

@@ -68,3 +68,9 @@ class Artifact:
     shared_bytes: int
     parameters: tuple[Parameter, ...]
     binary: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    artifact: Artifact
+    log: str  # with ptxas's account of registers and spills

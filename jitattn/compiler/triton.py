@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from jitattn.compiler.build import Build
-from jitattn.compiler.recipe import Artifact, Recipe
+from jitattn.compiler.recipe import Artifact, Build, Recipe
 from jitattn.errors import CompileError
 
 # The most shared memory that one block may have. Triton builds kernels that exceed it without a word.
