@@ -27,22 +27,21 @@ MIXED = [((1, 1),) * 4, ((300, 300), (1, 3000), (2, 70), (0, 0)), ((1, 17), (1, 
 DECODES = [decodes(1, 1, 1, 1), decodes(3000, 17, 1500, 1), decodes(300, 129, 1, 1)]
 
 
-def in_vllm_s_cache(k, v, layout):
+def vllm_s_cache(k, v, layout):
     """Copies of the pages, side by side in the second of three layers. The other layers hold NaN."""
     blocks, slots, heads, dim = k.shape
     sizes = {"L": 3, "B": blocks, "H": heads, "N": slots, "C": 2 * dim}
     memory = torch.full([sizes[axis] for axis in layout], torch.nan, device=k.device).to(k.dtype)
     cache = memory.permute([layout.index(axis) for axis in "LBHNC"])[1]
-    views = cache.transpose(1, 2).split(dim, dim=-1)
-    for view, pages in zip(views, (k, v), strict=True):
-        bits(view).copy_(bits(pages))
-    return views
+    bits(cache).copy_(torch.cat((bits(k), bits(v)), -1).transpose(1, 2))
+    return cache
 
 
 def as_vllm(call, layout=LAYOUTS[0]):
     arguments = {RENAMED.get(name, name): value for name, value in call.arguments.items() if name != "attention_chunk"}
     if call.case.page_size and not call.case.qv:
-        arguments["k"], arguments["v"] = in_vllm_s_cache(arguments["k"], arguments["v"], layout)
+        cache = vllm_s_cache(arguments["k"], arguments["v"], layout)
+        arguments["k"], arguments["v"] = cache.transpose(1, 2).split(call.case.head_dim, dim=-1)
     neutral = dict.fromkeys(("scheduler_metadata", "dynamic_causal", "mask_mod", "aux_tensors"))
     return arguments | neutral | {"window_size": list(call.case.window), "fa_version": 3}
 

@@ -1,0 +1,65 @@
+"""The entry points. A server runs them in each of its processes whichever backend it uses, so they only register
+names, import no kernel, and never raise.
+"""
+# mypy: disable-error-code="import-not-found"
+
+import os
+from importlib.metadata import version
+from typing import Any
+
+from jitattn.errors import InputError, JitAttnError
+from jitattn.log import warn_once
+
+# The backends build on classes that the servers change between releases, and a change can cost a mask in silence.
+RELEASES = {"vllm": "0.35", "sglang": "1.0"}
+
+_REPLACE_FA3 = "JITATTN_SGLANG_REPLACE_FA3"
+
+
+def check_release(server: str) -> None:
+    if not (installed := version(server)).startswith(f"{RELEASES[server]}."):
+        raise JitAttnError(
+            f"jitattn's backend supports {server} {RELEASES[server]}.x, but {installed} is installed. "
+            "Install that release, or choose another attention backend."
+        )
+
+
+def _report(server: str, error: Exception) -> None:
+    warn_once(f"jitattn is not registered with {server} ({error!r}). It supports {server} {RELEASES[server]}.x.")
+
+
+def register_with_vllm() -> None:
+    try:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+        if "JITATTN" not in AttentionBackendEnum.__members__:
+            register_backend("JITATTN", "jitattn.integrations.vllm.backend.JitAttnBackend")
+    except Exception as error:
+        _report("vllm", error)
+
+
+def register_with_sglang() -> None:
+    try:
+        from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
+        from sglang.srt.server_args import add_attention_backend_choices
+
+        if "jitattn" not in ATTENTION_BACKENDS:
+            register_attention_backend("jitattn")(_sglang_backend)
+            add_attention_backend_choices(["jitattn"])
+        if os.environ.get(_REPLACE_FA3, "") not in ("", "0"):
+            register_attention_backend("fa3")(_sglang_backend_as_fa3)
+    except Exception as error:
+        _report("sglang", error)
+
+
+def _sglang_backend(runner: Any) -> Any:
+    check_release("sglang")
+    from jitattn.integrations.sglang import JitAttnBackend
+
+    return JitAttnBackend(runner)
+
+
+def _sglang_backend_as_fa3(runner: Any) -> Any:
+    if (value := os.environ[_REPLACE_FA3]) != "1":
+        raise InputError(f"{_REPLACE_FA3} is {value!r}, but must be 1 or 0.")
+    return _sglang_backend(runner)

@@ -1,0 +1,60 @@
+"""`--attention-backend jitattn`: SGLang's FlashAttention backend, with its two functions replaced by jitattn's."""
+# mypy: disable-error-code="import-not-found, misc"
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.configs.model_config import AttentionArch
+from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+
+from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
+from jitattn.errors import JitAttnError
+from jitattn.integrations.preload import DTYPES, entry_for, preload
+from jitattn.layer import Layer
+
+# Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
+_IMAGE_MASKS = ("prepare_attn_masks", "_build_cross_attention_custom_mask")
+
+
+class JitAttnBackend(FlashAttentionBackend):
+    def __init__(self, runner: Any) -> None:
+        layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
+        if reasons := dict.fromkeys(_refusals(runner, layers)):
+            raise JitAttnError(f"jitattn does not serve {', or '.join(reasons)}. Choose another attention backend.")
+        super().__init__(runner)
+        # A tree of draft tokens is verified with a second call, which takes each slot for a page.
+        page_sizes = (runner.page_size, 1) if self.topk > 1 else (runner.page_size,)
+        entries = (entry_for(_layer(each), runner.dtype, runner.kv_cache_dtype, page_sizes) for each in layers)
+        preload(entries, torch.device(runner.device))
+
+    def _init_flash_attention_functions(self, device_capability: object) -> None:
+        self._fa_kernels = {3: (flash_attn_varlen_func, flash_attn_with_kvcache)}
+        self._get_scheduler_metadata = self._get_fa_runtime_policy = None
+
+
+def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
+    """What the parent class leaves to FlashAttention-4, or would run with the wrong mask."""
+    config = runner.model_config
+    if config.attention_arch == AttentionArch.MLA:
+        yield "SGLang's MLA path"
+        return
+    if config.is_multimodal and any(hasattr(each, name) for each in runner.model.modules() for name in _IMAGE_MASKS):
+        yield "this model's own mask over image tokens"
+    if runner.dtype not in DTYPES:
+        yield f"a model in {runner.dtype}"
+    elif runner.kv_cache_dtype not in (runner.dtype, torch.float8_e4m3fn) or runner.kv_cache_dtype_str == "mxfp8":
+        yield f"--kv-cache-dtype {runner.kv_cache_dtype_str} with a model in {runner.dtype}"
+    if max(config.head_dim, *(max(layer.head_dim, layer.v_head_dim) for layer in layers), 0) > 256:
+        yield "heads larger than 256"
+    if any(layer.window_anchor_at_start or layer.out_dtype is not None for layer in layers):
+        yield "anchored windows or an output dtype of their own"
+
+
+def _layer(layer: Any) -> Layer:
+    causal = layer.attn_type == AttentionType.DECODER and not layer.is_cross_attention
+    left = layer.sliding_window_size  # already without the query's own token
+    window = (-1, -1) if left < 0 else (left, 0 if causal else left)
+    sizes = layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, layer.v_head_dim
+    return Layer(*sizes, causal, window, softcap=layer.logit_cap or 0.0)

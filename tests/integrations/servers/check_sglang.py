@@ -1,0 +1,146 @@
+"""SGLang's own plugin loader and flag, and its own kit of attention tests, on a CPU.
+
+`sgl_kernel` loads only with a GPU, so it is replaced. SGLang's Triton kernels run in the interpreter.
+"""
+# ruff: noqa: E402
+
+import argparse
+import sys
+import types
+import unittest
+from dataclasses import replace
+
+import pytest
+import torch
+
+
+def merge_state_v2(a, a_lse, b, b_lse):
+    lse = a_lse.logaddexp(b_lse)
+    return (a * (a_lse - lse).exp()[..., None] + b * (b_lse - lse).exp()[..., None]).to(a.dtype), lse
+
+
+sys.modules["sgl_kernel"] = types.ModuleType("sgl_kernel")
+sys.modules["sgl_kernel"].merge_state_v2 = merge_state_v2
+
+from sglang.srt.configs.model_config import AttentionArch
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import ServerArgs
+from sglang.test.kits.attention_unittest.attention_methods import dense_attention as kit
+from sglang.test.kits.attention_unittest.runner_modes.speculative_target_verify_runner import run_dense_spec_verify_case
+
+from jitattn.errors import InputError, JitAttnError
+from jitattn.integrations import plugins
+from jitattn.integrations import sglang as backend
+
+load_plugins()
+CASES = (
+    *kit.make_dense_cases("jitattn"),
+    *kit.make_swa_no_prefix_input_config_cases("jitattn"),
+    *kit.make_swa_prefix_input_config_cases("jitattn"),
+)
+DECODE = kit.DenseAttentionCase("decode", "jitattn", ForwardMode.DECODE, 4, 2, 16, (14, 15, 16))
+VERIFY = replace(DECODE, forward_mode=ForwardMode.TARGET_VERIFY, prefix_lens=(4, 7), extend_lens=(3, 3))
+
+
+class NoSkipping(unittest.TestCase):
+    def skipTest(self, reason):
+        pytest.fail(reason)
+
+
+@pytest.fixture(autouse=True)
+def a_model_in_the_runner(monkeypatch):
+    """The kit makes its layer after the backend, where a server has loaded its model before."""
+    make_runner = kit.MockModelRunner.__init__
+
+    def with_model(runner, *, case, head_dim, **options):
+        make_runner(runner, case=case, head_dim=head_dim, **options)
+        runner.model_config.is_local_attention_model = False  # the kit takes a window for chunks
+        window = case.sliding_window_size or -1
+        runner.model.attn = kit.RadixAttention(case.num_heads, head_dim, 1.0, case.num_kv_heads, 0, 0, -1, window)
+
+    monkeypatch.setattr(kit.MockModelRunner, "__init__", with_model)
+    monkeypatch.setattr(kit, "_SWA_DECODE_EXTEND_WINDOW", {"jitattn"})
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def runner():
+    return kit.build_dense_attention_fixture(NoSkipping(), DECODE, device="cpu").runner
+
+
+def test_the_flag_is_accepted():
+    plugins.register_with_sglang()  # a second time
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    assert parser.parse_args(["--model-path", "x", "--attention-backend", "jitattn"]).attention_backend == "jitattn"
+
+
+def test_fa3_is_replaced_only_on_request(runner, monkeypatch):
+    assert ATTENTION_BACKENDS["fa3"].__module__.startswith("sglang.")
+    monkeypatch.setitem(ATTENTION_BACKENDS, "fa3", ATTENTION_BACKENDS["fa3"])  # restores it afterwards
+    monkeypatch.setenv("JITATTN_SGLANG_REPLACE_FA3", "1")
+    plugins.register_with_sglang()
+    assert isinstance(ATTENTION_BACKENDS["fa3"](runner), backend.JitAttnBackend)
+    monkeypatch.setenv("JITATTN_SGLANG_REPLACE_FA3", "maybe")
+    with pytest.raises(InputError, match="'maybe', but must be 1 or 0"):
+        ATTENTION_BACKENDS["fa3"](runner)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_extend_and_decode(case, preloading):
+    preloading(backend)
+    kit.run_dense_attention_case(NoSkipping(), case, device="cpu")
+
+
+@pytest.mark.parametrize("changes", [{}, {"page_size": 1}, {"sliding_window_size": 4}], ids=str)
+def test_decode_from_the_buffers_of_a_graph(changes, preloading):
+    preloading(backend)
+    made = kit.build_dense_attention_fixture(NoSkipping(), replace(DECODE, **changes), device="cpu")
+    made.backend.init_cuda_graph_state(max_bs=8, max_num_tokens=8)
+    with kit.forward_context(kit.ForwardContext(attn_backend=made.backend)):
+        for in_capture in (True, False):
+            made.backend.init_forward_metadata_out_graph(made.forward_batch, in_capture=in_capture)
+        made.backend.init_forward_metadata_in_graph(made.forward_batch)
+        got = made.actual_module(made.input_hidden, made.forward_batch)
+    torch.testing.assert_close(got, kit.expected_dense_fixture_output(made), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("topk", [1, 2])
+def test_verifying_draft_tokens(topk, preloading, monkeypatch):
+    preloading(backend)
+    context = type(kit.get_context())
+    override, chosen = context.override_server_args, {"speculative_eagle_topk": topk}  # which the kit leaves at 0
+    monkeypatch.setattr(context, "override_server_args", lambda self, **usual: override(self, **usual | chosen))
+    make_batch, algorithm = kit.ForwardBatch.__init__, {"spec_algorithm": kit.SpeculativeAlgorithm.EAGLE}
+    monkeypatch.setattr(kit.ForwardBatch, "__init__", lambda self, **usual: make_batch(self, **usual | algorithm))
+    run_dense_spec_verify_case(NoSkipping(), VERIFY, topk=topk, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("owner", "changes", "refusal"),
+    [
+        ("model_config", {"attention_arch": AttentionArch.MLA}, "MLA"),
+        ("model_config", {"head_dim": 512}, "larger than 256"),
+        ("runner", {"kv_cache_dtype": torch.float8_e5m2, "kv_cache_dtype_str": "fp8_e5m2"}, "fp8_e5m2"),
+        ("runner", {"kv_cache_dtype": torch.float8_e4m3fn, "kv_cache_dtype_str": "mxfp8"}, "mxfp8"),
+        ("runner", {"dtype": torch.float32}, "float32"),
+        ("layer", {"window_anchor_at_start": True}, "anchored"),
+    ],
+)
+def test_what_is_refused_at_start_up(owner, changes, refusal, runner):
+    vars({"runner": runner, "model_config": runner.model_config, "layer": runner.model.attn}[owner]).update(changes)
+    with pytest.raises(JitAttnError, match=refusal):
+        ATTENTION_BACKENDS["jitattn"](runner)
+
+
+def test_gemma_3_is_served_only_without_images(runner):
+    from sglang.srt.models.gemma3_mm import Gemma3ForConditionalGeneration
+
+    runner.model.gemma = Gemma3ForConditionalGeneration.__new__(Gemma3ForConditionalGeneration)
+    torch.nn.Module.__init__(runner.model.gemma)
+    ATTENTION_BACKENDS["jitattn"](runner)
+    runner.model_config.is_multimodal = True
+    with pytest.raises(JitAttnError, match="image tokens"):
+        ATTENTION_BACKENDS["jitattn"](runner)

@@ -1,0 +1,185 @@
+"""vLLM's own plugin loader, flag, checks and attention layers, on a CPU.
+
+Its CUDA platform needs a GPU, so the layers are handed the backend, and the compiled cache write is replaced.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from vllm import _custom_ops
+from vllm.config import AttentionConfig, CacheConfig, DeviceConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.plugins import load_general_plugins
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
+from vllm.v1.worker.utils import AttentionGroup
+
+import jitattn
+from jitattn.errors import NotBuiltError
+from jitattn.integrations import plugins, preload
+from jitattn.integrations.vllm import backend
+from jitattn.problem import Device
+from tests.integrations.test_server_calls import LAYOUTS, vllm_s_cache
+from tests.support.call import prepare
+from tests.support.case import FP8, SHORT, Case
+from tests.support.check import verify_rows
+from tests.support.memory import bits, put
+
+load_general_plugins()
+CHOSEN = AttentionBackendEnum["JITATTN"].get_class()
+PAGED = Case(((19, 19), (1, 70), (7, 40), (0, 0)), page_size=16, packed_k=False, total_q=32, scale=0.1)
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    def write(key, value, key_cache, value_cache, slots, kind, k_scale, v_scale):
+        used, size = slots >= 0, key_cache.shape[1]
+        for new, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
+            if kind == "fp8":
+                new, cache = new.float() / scale, cache.view(torch.float8_e4m3fn)
+            put(cache, (slots[used] // size, slots[used] % size), new[: len(slots)][used])
+
+    monkeypatch.setattr(_custom_ops, "reshape_and_cache_flash", write)
+    monkeypatch.setattr(type(current_platform), "device_type", "cpu")
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    model = ModelConfig(str(tmp_path), dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True)
+    return VllmConfig(model_config=model, device_config=DeviceConfig("cpu"))
+
+
+def layer_for(case, config, name="layers.0", kind=Attention, **extras):
+    cache = CacheConfig(block_size=16, cache_dtype="fp8" if case.fp8 else "auto")
+    extras |= {"num_kv_heads": case.kv_heads, "logits_soft_cap": case.softcap or None, "prefix": name}
+    extras["per_layer_sliding_window"] = case.window[0] + 1 or None
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        return kind(case.heads, case.head_dim, case.scale, cache_config=cache, attn_backend=CHOSEN, **extras)
+
+
+def builder_for(layer, config):
+    sizes = {"num_kv_heads": layer.num_kv_heads, "head_size": layer.head_size, "dtype": layer.kv_cache_torch_dtype}
+    group = AttentionGroup(layer.get_attn_backend(), [layer.layer_name], AttentionSpec(block_size=16, **sizes), 0)
+    group.create_metadata_builders(config, torch.device("cpu"))
+    return group.get_metadata_builder()
+
+
+def run(layer, config, call, k, v, slots):
+    given, offsets = call.arguments, call.arguments["cu_seqlens_q"]
+    common = CommonAttentionMetadata(
+        query_start_loc=offsets,
+        query_start_loc_cpu=offsets,
+        seq_lens=given.get("seqused_k", offsets.diff()),
+        num_reqs=len(call.requests),
+        num_actual_tokens=int(offsets[-1]),
+        max_query_len=given["max_seqlen_q"],
+        max_seq_len=given["max_seqlen_k"],
+        block_table_tensor=given.get("page_table"),
+        slot_mapping=slots,
+    )
+    metadata = {layer.layer_name: builder_for(layer, config).build(0, common)}
+    with torch.inference_mode(), set_forward_context(metadata, config, slot_mapping={layer.layer_name: slots}):
+        out = layer(given["q"].flatten(1), k.flatten(1), v.flatten(1))
+    verify_rows(call, *call.rows_of(out.view_as(given["q"])))
+
+
+def test_the_flag_chooses_the_backend():
+    plugins.register_with_vllm()  # a second time
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(current_platform), "device_type", "cpu")
+        arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--attention-backend", "JITATTN"])
+    assert AttentionConfig(backend=arguments.attention_backend).backend.get_class() is backend.JitAttnBackend
+
+
+def test_the_layouts_that_the_other_tests_use_are_vllm_s():
+    orders = {layout.name: "".join("LBHNC"[axis] for axis in layout.stride_order) for layout in KVCacheLayout}
+    assert orders == {name: name for name in LAYOUTS}
+
+
+@pytest.mark.parametrize(
+    ("asked", "refusal"),
+    [
+        ({}, None),
+        ({"has_sink": True, "has_sliding_window": True, "kv_cache_dtype": "fp8", "use_batch_invariant": True}, None),
+        ({"attn_type": "encoder_only"}, None),
+        ({"use_mla": True}, "MLA"),
+        ({"use_mm_prefix": True}, "multimodal"),
+        ({"use_sparse": True}, "sparse"),
+        ({"use_rswa": True}, "R-SWA"),
+        ({"use_dcp": True}, "DCP"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "float16"}, "float16 cache"),
+        ({"dtype": torch.float32}, "dtype"),
+    ],
+    ids=str,
+)
+def test_what_is_refused_at_start_up(asked, refusal):
+    usual = {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": 16}
+    asked = AttentionSelectorConfig(**usual | asked)._asdict()
+    reasons = CHOSEN.validate_configuration(device_capability=DeviceCapability(9, 0), **asked)
+    assert [refusal in reason for reason in reasons] == [True] * bool(refusal)
+
+
+@pytest.mark.parametrize("layout", ["LBNHC", "BHLNC"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"window": (9, 0), "softcap": 2.0},
+        {"sinks": "bfloat16"},
+        {"alibi": "per_head"},
+        {"kv_dtype": FP8, "descales": "scalar"},
+    ],
+    ids=str,
+)
+def test_a_decoder_s_layer_writes_its_cache_and_attends(changes, layout, config, preloading):
+    preloading(backend)
+    case = replace(PAGED, **changes)
+    call = prepare(case, "cpu")
+    given = call.arguments
+    extras = {"sinks": given["sinks"]} if case.sinks else {}
+    extras |= {"alibi_slopes": given["alibi_slopes"].tolist()} if case.alibi else {}
+    layer = layer_for(case, config, **extras)
+    if case.fp8:
+        layer._k_scale, layer._v_scale = given["k_descale"], given["v_descale"]
+
+    # The step's own tokens are taken out of the cache, for the layer to write.
+    places = [(row, key) for row, (new, keys) in enumerate(case.lengths) for key in range(keys - new, keys)]
+    slots = torch.tensor([given["page_table"][row, key // 16] * 16 + key % 16 for row, key in places]).long()
+    fresh = []
+    for name in "kv":
+        pages, scale = given[name].flatten(0, 1), given.get(f"{name}_descale", 1)
+        fresh.append((bits(pages)[slots].view(pages.dtype).float() * scale).bfloat16())
+        bits(pages)[slots] = -1  # NaN
+    layer.kv_cache = vllm_s_cache(given["k"], given["v"], layout).view(layer.kv_cache_torch_dtype)
+    run(layer, config, call, *fresh, slots)
+
+
+@pytest.mark.parametrize("window", [(-1, -1), (3, 3)])
+def test_an_encoder_s_layer(window, config, preloading):
+    preloading(backend)
+    case = Case(tuple((n, n) for n, _ in SHORT), causal=False, window=window, scale=0.1)
+    call, layer = prepare(case, "cpu"), layer_for(case, config, kind=EncoderOnlyAttention)
+    run(layer, config, call, call.arguments["k"], call.arguments["v"], torch.zeros(1).long())
+
+
+def test_the_run_that_measures_memory_gives_zeros(config):
+    layer, q, k = layer_for(PAGED, config), torch.ones(3, 8 * 128), torch.ones(3, 2 * 128)
+    with set_forward_context(None, config):
+        assert not layer(q, k, k).any()
+
+
+def test_the_first_group_of_layers_lists_what_the_others_lack_too(config, monkeypatch, tmp_path):
+    first = layer_for(PAGED, config)
+    layer_for(replace(PAGED, head_dim=64, window=(9, 0)), config, "layers.1")
+    monkeypatch.setattr(preload, "device_of", lambda _: Device("cuda", 0, "sm_90a", 132))
+    jitattn.configure(cache_dir=tmp_path / "empty", compile="forbid")
+    with pytest.raises(NotBuiltError, match=r"lacks .*d128.*d64|lacks .*d64.*d128"):
+        builder_for(first, config)

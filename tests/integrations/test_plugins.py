@@ -1,0 +1,84 @@
+"""The plugins. The checks against a real server run only if TEST_VLLM_PYTHON or TEST_SGLANG_PYTHON names the Python
+of an environment that has that server, jitattn and pytest.
+"""
+
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+
+import jitattn
+from jitattn import log
+from jitattn.errors import JitAttnError, NotBuiltError
+from jitattn.integrations import plugins, preload
+from jitattn.layer import Layer
+from jitattn.problem import Device
+
+ROOT = Path(__file__).parents[2]
+ENTRIES = [
+    preload.entry_for(Layer(8, 2, 64, 64), torch.bfloat16, torch.bfloat16, [16]),
+    preload.entry_for(Layer(8, 2, 64, 64, window=(127, 0)), torch.bfloat16, torch.bfloat16, [16]),
+]
+
+
+@pytest.mark.parametrize("server", plugins.RELEASES)
+def test_with_the_real_server(server, tmp_path):
+    if not (python := os.environ.get(variable := f"TEST_{server.upper()}_PYTHON")):
+        pytest.skip(f"needs {variable}")
+    # The entry points of this checkout, which an editable install may predate.
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    (info := tmp_path / "jitattn-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: jitattn\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("".join(f"[{g}]\njitattn = {groups[g]['jitattn']}\n" for g in groups))
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [python, "-m", "pytest", "-q", f"tests/integrations/servers/check_{server}.py"]
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+
+
+@pytest.mark.parametrize("server", plugins.RELEASES)
+def test_a_plugin_that_cannot_register_leaves_the_server_running(server, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, server, None)
+    monkeypatch.setattr(log, "_said", set())
+    getattr(plugins, f"register_with_{server}")()
+    assert f"It supports {server} {plugins.RELEASES[server]}.x" in caplog.text
+
+
+def test_a_plugin_loads_no_kernel_code():
+    script = "import sys, jitattn.integrations.plugins; assert not {'torch', 'tvm_ffi'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("installed", ["0.34.1", "0.36.0", "0.350.0"])
+def test_another_release_is_refused(installed, monkeypatch):
+    monkeypatch.setattr(plugins, "version", lambda _: installed)
+    with pytest.raises(JitAttnError, match=f"supports vllm 0.35.x, but {installed} is installed"):
+        plugins.check_release("vllm")
+
+
+def test_all_missing_kernels_are_listed_with_a_file_that_builds_them(monkeypatch, tmp_path):
+    monkeypatch.setattr(preload, "device_of", lambda _: Device("cuda", 0, "sm_90a", 132))
+    jitattn.configure(cache_dir=tmp_path / "empty", compile="forbid")
+    with pytest.raises(NotBuiltError) as raised:
+        preload.preload(ENTRIES, torch.device("cuda", 0))
+    listed = str(raised.value).partition("kernels: ")[2].partition(".\n")[0].split(", ")
+    (tmp_path / "warmup.toml").write_text(str(raised.value).partition("covers them all:")[2])
+    built = jitattn.warmup(tmp_path / "warmup.toml", dry_run=True)["kernels"]
+    assert len(listed) > 1
+    assert sorted(listed) == sorted(kernel["name"] for kernel in built)
+
+
+@pytest.mark.gpu
+def test_after_preloading_a_call_obtains_nothing(tmp_path):
+    jitattn.configure(cache_dir=tmp_path)
+    preload.preload(ENTRIES[:1], torch.device("cuda"))
+    before = jitattn.stats()
+    q, pages = (torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((1, 99, 8, 64), (9, 16, 2, 64)))
+    table = torch.arange(9, dtype=torch.int32, device="cuda")[None]
+    for queries in (q, q[:, :1]):
+        out = jitattn.flash_attn_with_kvcache(queries, pages, pages, page_table=table, causal=True)
+        torch.testing.assert_close(out, queries)
+    assert jitattn.stats() == before
