@@ -16,8 +16,6 @@ _UNSERVED = {
     "block_indices": "sparse attention",
     "sinks": "a sink for each token",
     "head_mask": "masked heads",
-    "read_index": "continuous batching",
-    "block_table": "continuous batching",
 }
 
 
