@@ -29,7 +29,7 @@ def create(
 
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
     command.check_choice(config or (), lockfile, chosen)
-    command.check_output(output, [lockfile] if lockfile else config or ())
+    command.check_output(output, is_lockfile=False)
     if lockfile:
         found = locking.obtain(lock := read(lockfile), jobs)
     else:

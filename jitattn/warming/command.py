@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jitattn import compiler, devices, settings, store
+from jitattn import compiler, devices, documents, settings, store
 from jitattn.compiler.recipe import Recipe
 from jitattn.errors import InputError, StoreError
 from jitattn.layer import Entry
+from jitattn.log import warn_once
 from jitattn.problem import AppendOperands, Operands
 from jitattn.store import Found, Store
 from jitattn.store.cache import Cache
@@ -29,12 +30,21 @@ def check_choice(configs: Sequence[str], lockfile: object, options: Mapping[str,
         raise InputError(f"--{given[0].replace('_', '-')} goes with --config: a lockfile already says what to build.")
 
 
-def check_output(output: Path, inputs: Sequence[StrPath]) -> None:
-    """Before any compile, so that a slip costs neither minutes nor a file."""
-    if output.is_dir() or not output.absolute().parent.is_dir():
+def _document_in(path: Path) -> documents.Table:
+    try:
+        text = documents.read_text(path)
+        return documents.parse(text, documents.syntax_of(path, text), str(path))
+    except InputError:
+        return {}
+
+
+def check_output(output: Path, *, is_lockfile: bool) -> None:
+    """Before any compile, so that a slip costs neither minutes nor a file: an input, say, or uv.lock."""
+    if str(output) == "-" or (output.exists() and not output.is_file()) or not output.absolute().parent.is_dir():
         raise InputError(f"The output is {output}, but must be a file in a folder that exists.")
-    if any(output.resolve() in (Path(each).resolve(), Path(each, "config.json").resolve()) for each in inputs):
-        raise InputError(f"The output, {output}, is also an input, which would be lost. Name another file.")
+    if (document := _document_in(output)) and not (is_lockfile and "jitattn" in document):
+        kind = "jitattn lockfile" if is_lockfile else "bundle"
+        raise InputError(f"The output, {output}, is not a {kind}, and would be lost. Name another file, or remove it.")
 
 
 def pin(cache: Cache, kernel: KernelFile) -> Path:
@@ -47,8 +57,14 @@ def pin(cache: Cache, kernel: KernelFile) -> Path:
 
 
 def _pinned(cache: Cache, found: Found) -> Found:
-    already = found.path and found.path.suffix == ".pinned" and found.path.is_relative_to(cache.path)
-    return found if already else replace(found, path=pin(cache, found.kernel))
+    """A server with no writable disk warms up too, from its bundle or its read-only cache."""
+    if found.path and found.path.suffix == ".pinned" and found.path.is_relative_to(cache.path):
+        return found
+    try:
+        return replace(found, path=pin(cache, found.kernel))
+    except StoreError as error:
+        warn_once(f"Nothing is pinned. {error}")
+        return found
 
 
 def _kernel(recipe: Recipe, found: Found | None) -> dict[str, Any]:
@@ -115,7 +131,7 @@ def _load(recipes: Sequence[Recipe]) -> None:
 
 
 def warmup(
-    config: StrPath | Sequence[StrPath] = (),
+    config: StrPath | Sequence[StrPath] | None = None,
     *,
     lockfile: StrPath | None = None,
     arch: str | Sequence[str] | None = None,
@@ -131,7 +147,10 @@ def warmup(
     `config` is a warm-up file, a model's config.json, its folder or its hub name, or a list of these. The other
     arguments are the options of `jitattn warmup`, and the result is what that command prints with `--json`.
     """
-    configs = [os.fspath(each) for each in ([config] if isinstance(config, str | os.PathLike) else config)]
+    given: Sequence[Any] = config if isinstance(config, list | tuple) else [] if config is None else [config]
+    if not all(isinstance(each, str | os.PathLike) for each in given):
+        raise TypeError(f"config is {documents.brief(config)}, but must be a path, a hub name or a list of these.")
+    configs = [os.fspath(each) for each in given]
     options = {"arch": arch, "dtype": dtype, "kv_dtype": kv_dtype, "page_size": page_size, "tp": tp}
     path = None if lockfile is None else Path(lockfile)
     _, recipes, report = run(configs, path, options, jobs=jobs, dry_run=dry_run, progress=False)

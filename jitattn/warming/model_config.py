@@ -33,6 +33,7 @@ PLAIN_FAMILIES = {
 # A key like this shapes attention in a way that only the model's code knows.
 _NOT_PLAIN = re.compile(
     r"_config$|lora_rank|softcap|alibi|sink|chunk|window_|_window_size|local|multi_query|kv_heads|head_kv|kv_channels"
+    r"|_configs$|per_layer|attn_layer|attn_type|attention_window|query_group"
     r"|_head_dim|cross_att|encoder|bidirectional|layer_types|block_type|pattern|mamba|linear_att|is_causal"
 )
 _HARMLESS = ("quantization_config", "compression_config", "max_window_layers", "num_local_experts")
@@ -123,6 +124,10 @@ def ask_transformers(configs: list[Table]) -> list[Table]:
 
 def _layers(config: Table, origin: str) -> list[Table]:
     family, unplain = str(config.get("model_type")), _unplain_keys(config)
+    if config.get("auto_map"):
+        warn_once(
+            f"{origin} names code of its own, which is not run. JITATTN_COMPILE=warn shows whether it needs more."
+        )
     needed = {"hidden_size", "num_attention_heads", *PLAIN_FAMILIES.get(family, ())}
     if family in PLAIN_FAMILIES and needed <= config.keys() and not unplain:
         return [_plain_layer(config, origin)]

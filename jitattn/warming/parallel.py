@@ -75,8 +75,8 @@ def find_all(
     store: Store, recipes: Sequence[Recipe], jobs: int | None = None, *, progress: bool = False
 ) -> list[Found]:
     """The first failure, or Ctrl-C, starts no further compile. What has finished is in the cache."""
-    if jobs is not None and jobs < 1:
-        raise InputError(f"jobs is {jobs}, but must be at least 1.")
+    if jobs is not None and not (isinstance(jobs, int) and jobs >= 1):
+        raise InputError(f"jobs is {jobs!r}, but must be an int of at least 1.")
     with _progress(len(recipes), progress) as report, ThreadPoolExecutor(jobs or default_jobs()) as pool:
         try:
             futures = [pool.submit(store.find, recipe) for recipe in recipes]

@@ -57,7 +57,10 @@ def recipes(entries: Iterable[Entry]) -> list[Recipe]:
         try:
             found.update(selector.recipes_for(variant, arch))
         except JitAttnError as error:
-            raise JitAttnError(f"The layer ({layer}) cannot be warmed up for {arch}. {error}") from None
+            raise JitAttnError(
+                f"The layer ({layer}) cannot be warmed up for {arch}. {error} Its calls run on the torch backend: "
+                "to warm up the other layers, list them in a warm-up file."
+            ) from None
         if len(found) > MAX_KERNELS:
             raise InputError(f"The layers need more than the limit of {MAX_KERNELS} kernels. Split them up.")
     return sorted(found, key=identity_of)

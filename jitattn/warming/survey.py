@@ -5,8 +5,10 @@ model's. It is then run on a few tokens with an attention function that notes wh
 """
 
 import contextlib
+import functools
 import inspect
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +28,10 @@ Table = dict[str, Any]
 _seen: dict[nn.Module, list[Table]] = {}
 
 
+class UnknownLayerError(Exception):
+    """A layer can be neither run nor read."""
+
+
 def _mask(*, local_size: int | None = None, batch_size: int, kv_length: int, **more: Any) -> Tensor:
     """Some families give a window only to the mask, so the mask carries it to the layer."""
     mask = torch.zeros(batch_size, 1, 1, kv_length, device="meta")
@@ -33,14 +39,18 @@ def _mask(*, local_size: int | None = None, batch_size: int, kv_length: int, **m
     return mask
 
 
-def _limits(module: Any, causal: bool, window: int | None, local_size: int | None) -> Table:
+def _limits(config: Any, causal: bool, window: int | None, local_size: int | None) -> Table:
     if window:
         return {"window": [window - 1, 0 if causal else window - 1]}
-    if local_size and local_size == getattr(module.config, "attention_chunk_size", None):
+    if local_size and local_size == getattr(config, "attention_chunk_size", None):
         return {"chunk": local_size}
     if local_size:
         return {"window": [local_size - 1, 0] if causal else [local_size, local_size]}
     return {}
+
+
+def _has_sinks(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "sinks", None), Tensor)
 
 
 def _attention(
@@ -54,25 +64,45 @@ def _attention(
         "head_dim_v": v.shape[-1],
         "causal": causal,
         "softcap": more.get("softcap") or 0.0,
-        "sinks": more.get("s_aux") is not None or isinstance(getattr(module, "sinks", None), Tensor),
-        **_limits(module, causal, more.get("sliding_window"), getattr(attention_mask, "local_size", None)),
+        "sinks": more.get("s_aux") is not None or _has_sinks(module),
+        **_limits(
+            getattr(module, "config", None),
+            causal,
+            more.get("sliding_window"),
+            getattr(attention_mask, "local_size", None),
+        ),
     }
     _seen.setdefault(module, []).append(layer)
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[-1]), None
 
 
-def _first(module: nn.Module, *names: str) -> Any:
-    holders = (module, getattr(module, "config", None))
+def _first(holders: tuple[Any, ...], *names: str) -> Any:
     return next((value for holder in holders for name in names if (value := getattr(holder, name, None))), None)
+
+
+def _stated_limits(module: nn.Module, config: Any, causal: bool) -> Table:
+    """Where the layer has no window of its own, its model may put the config's into the mask."""
+    if reach := getattr(module, "one_sided_attn_window_size", None):
+        return {"window": [reach, reach]}
+    if hasattr(module, "sliding_window") or "Cross" in type(module).__name__:
+        return _limits(config, causal, _first((module,), "sliding_window"), None)
+    kinds, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    kind = str(kinds[index] if kinds and index is not None else getattr(module, "attention_type", "sliding"))
+    # In a tower, a `window_size` cuts the image into separate sequences, and is no mask.
+    windows = ("sliding_window", "window_size") if causal else ("sliding_window",)
+    names = ("attention_chunk_size",) if "chunk" in kind else windows if re.search("sliding|local", kind) else ()
+    size = _first((config,), *names)
+    return _limits(config, causal, None, size if isinstance(size, int) else None)
 
 
 def _from_attributes(module: nn.Module, config: Any) -> Table | None:
     """For a layer that the tokens did not reach, as in a vision tower, or that computes attention by itself."""
-    heads = _first(module, "num_heads", "num_attention_heads", "n_heads", "n_head")
-    width = _first(module, "embed_dim", "dim", "hidden_size", "d_model")
+    stated = functools.partial(_first, (module, getattr(module, "config", None)))
+    heads = stated("num_heads", "num_attention_heads", "n_heads", "n_head")
+    width = stated("embed_dim", "dim", "hidden_size", "d_model")
     if not isinstance(heads, int):
         return None
-    head_dim = _first(module, "head_dim", "attention_head_size", "head_size", "key_value_proj_dim")
+    head_dim = stated("qk_head_dim", "head_dim", "attention_head_size", "head_size", "key_value_proj_dim")
     if not isinstance(head_dim := head_dim or (isinstance(width, int) and width // heads), int) or not head_dim:
         return None
     groups = getattr(module, "num_key_value_groups", None)
@@ -81,11 +111,13 @@ def _from_attributes(module: nn.Module, config: Any) -> Table | None:
     causal = bool(getattr(module, "is_causal", getattr(module, "is_decoder", decoder and not _dispatches(module))))
     return {
         "heads": heads,
-        "kv_heads": heads // groups if groups else _first(module, "num_kv_heads", "num_key_value_heads") or heads,
+        "kv_heads": heads // groups if groups else stated("num_kv_heads", "num_key_value_heads") or heads,
         "head_dim": head_dim,
+        "head_dim_v": stated("v_head_dim") or head_dim,
         "causal": causal,
-        "head_dim_v": head_dim,
-        **_limits(module, causal, getattr(module, "sliding_window", None), None),
+        "softcap": stated("attn_logit_softcapping") or 0.0,
+        "sinks": _has_sinks(module),
+        **_stated_limits(module, config, causal),
     }
 
 
@@ -145,48 +177,92 @@ def _run(model: Any) -> None:
 
 
 def _cleaned(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_cleaned, value))
     if not isinstance(value, dict):
         return value
+    if value.keys() == {"__float__"}:  # how transformers saves an infinity
+        return float(value["__float__"])
     return {key: _cleaned(each) for key, each in value.items() if not any(word in key for word in _DROPPED_KEYS)}
 
 
-def _build(described: Table) -> Any:
-    config = transformers.CONFIG_MAPPING[described["model_type"]].from_dict(_cleaned(described))
-    config._attn_implementation = "eager"
+def _named_classes(described: Table) -> list[Any]:
     classes = [getattr(transformers, str(name), None) for name in described.get("architectures") or ()]
+    return [each for each in classes if isinstance(each, type) and getattr(each, "config_class", None)]
+
+
+def _build(config: Any, classes: list[Any]) -> Any:
+    config._attn_implementation = "eager"
     with torch.device("meta"):
         for named in classes:
-            if isinstance(named, type) and isinstance(config, getattr(named, "config_class", None) or ()):
+            if isinstance(config, named.config_class):
                 return named(config).eval()
         automatic: Any = transformers.AutoModel
         return automatic.from_config(config, trust_remote_code=False).float().eval()
 
 
-def survey(described: Table) -> Table:
-    """Has `layers` and `notes`, or an `error`, or nothing if transformers does not know the family."""
-    if str(described.get("model_type")) not in transformers.CONFIG_MAPPING:
-        return {}
-    model = _build(described)
-    modules = [
-        each for each in model.modules() if _is_attention(each) and not any(map(_holds_attention, each.children()))
-    ]
-    _seen.clear()
-    _run(model)
-    layers, notes = [], []
-    for module in modules:
+def _build_parts(config: Any, classes: list[Any], notes: list[str]) -> list[Any]:
+    """A tower may need a package that is not installed. The model's other parts are then built one by one."""
+    try:
+        return [_build(config, classes)]
+    except ImportError:
+        if config.get_text_config() is config:
+            raise
+    parts = []
+    for name in config.sub_configs:
+        try:
+            parts += [_build(part, [])] if (part := getattr(config, name, None)) else []
+        except ImportError as error:
+            if part is config.get_text_config():
+                raise
+            notes.append(f"{name} is left out, as transformers cannot build it ({_reason(error).partition('. ')[0]}).")
+    return parts
+
+
+def _attention_modules(module: nn.Module, config: Any) -> Iterator[tuple[nn.Module, Any]]:
+    """The innermost ones, each with the config of the nearest module that has one."""
+    config = getattr(module, "config", config)
+    inner = [found for child in module.children() for found in _attention_modules(child, config)]
+    yield from inner or [(module, config)] * _is_attention(module)
+
+
+def _layers_of(model: Any, notes: list[str]) -> Iterator[Table]:
+    for module, config in _attention_modules(model, model.config):
         name, found = type(module).__name__, _seen.get(module, [])
         if not found and _seen and not _dispatches(module):
             notes.append(f"{name} is left out, as it does not go through transformers' attention interface.")
-        elif not found and (layer := _from_attributes(module, model.config)):
+        elif not found and (layer := _from_attributes(module, config)):
             found = [layer]
             notes.append(f"{name} could not be run on text, so its sizes and mask are read from its attributes.")
         elif not found:
-            return {"error": f"{name} could not be run, and does not state its sizes"}
-        alibi = {"alibi": _has_alibi(module, model.config)}
-        layers += [form for layer in found for form in _with_absorbed_form(module, layer | alibi)]
+            raise UnknownLayerError(f"{name} could not be run, and does not state its sizes")
+        for layer in found:
+            yield from _with_absorbed_form(module, layer | {"alibi": _has_alibi(module, config)})
+
+
+def survey(described: Table) -> Table:
+    """Has `layers` and `notes`, or an `error`, or nothing if transformers does not know the family."""
+    family, classes, notes = str(described.get("model_type")), _named_classes(described), []
+    if family in transformers.CONFIG_MAPPING:
+        config_class = transformers.CONFIG_MAPPING[family]
+    elif classes:
+        config_class = classes[0].config_class
+        notes.append(f"transformers does not know its model type, so it is read as a {classes[0].__name__}.")
+    else:
+        return {}
+    config = config_class.from_dict(_cleaned(described) | {"model_type": config_class.model_type})
+    parts = _build_parts(config, classes, notes)
+    _seen.clear()
+    for part in parts:
+        _run(part)
+    layers = [layer for part in parts for layer in _layers_of(part, notes)]
     if not layers:
         return {"error": "transformers builds it with no attention layer"}
     return {"layers": list({json.dumps(each): each for each in layers}.values()), "notes": list(dict.fromkeys(notes))}
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
 
 
 def main() -> None:
@@ -197,8 +273,10 @@ def main() -> None:
         for described in json.load(sys.stdin):
             try:
                 answers.append(survey(described))
+            except UnknownLayerError as error:
+                answers.append({"error": str(error)})
             except Exception as error:
-                answers.append({"error": f"transformers cannot build it ({' '.join(str(error).split())[:300]})"})
+                answers.append({"error": f"transformers cannot build it ({_reason(error)})"})
     json.dump(answers, sys.stdout)
 
 

@@ -48,6 +48,14 @@ def test_a_bundle_needs_no_compiler(host, use):
     assert "jitattn warmup" in message
 
 
+def test_a_lockfile_warms_up_from_a_bundle_with_no_writable_disk(host):
+    host.cli("lock --config warmup.toml")
+    host.cli("bundle create --lockfile jitattn.lock -o kernels.zip")
+    closed = {"JITATTN_CACHE_DIR": "warmup.toml/x", "JITATTN_COMPILE": "forbid", "JITATTN_PREBUILT": "kernels.zip"}
+    done = host.run("report(len(jitattn.warmup(lockfile='jitattn.lock')['kernels']))", **closed)
+    assert (done["result"], done["cache"], done["warnings"]) == (4, 4, 1)
+
+
 def test_a_bundle_of_another_release_says_so(host):
     host.cli("bundle create --config warmup.toml -o kernels.zip", JITATTN_CACHE_DIR="builder")
     host.variables |= {"TINY_RELEASE": 2, "JITATTN_PREBUILT": "kernels.zip"}

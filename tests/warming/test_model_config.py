@@ -20,8 +20,22 @@ OTHERS = {
     "bloom": [Layer(8, 8, 8, 8, alibi=True)],
     "t5": [Layer(8, 8, 64, 64, causal=False), Layer(8, 8, 64, 64)],
     "modernbert": [Layer(12, 12, 64, 64, causal=False), Layer(12, 12, 64, 64, causal=False, window=(64, 64))],
+    # These two cannot be run without weights, and only their masks hold the window.
+    "gpt_neo": [Layer(16, 16, 128, 128), Layer(16, 16, 128, 128, window=(255, 0))],
+    "moshi": [Layer(32, 32, 128, 128, window=(2999, 0))],
+    "falcon_h1": [Layer(32, 8, 128, 128)],
+    "renamed": [Layer(128, 128, 192, 128), Layer(128, 1, 576, 512, qv=True)],
 }
-OTHER_CONFIGS = {family: {"model_type": family, "num_hidden_layers": 4} for family in [*OTHERS, "mamba"]}
+UNUSUAL = {
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "falcon_h1": {"time_step_limit": [0.0, {"__float__": "Infinity"}]},
+    "renamed": {"architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 1},
+    "gemma3n": {"text_config": {"num_hidden_layers": 5, "num_kv_shared_layers": 0}},
+}
+OTHER_CONFIGS = {
+    family: {"model_type": family, "num_hidden_layers": 4} | UNUSUAL.get(family, {})
+    for family in [*OTHERS, "mamba", "gemma3n"]
+}
 PLAIN = [
     {"model_type": family, **SIZES, **dict.fromkeys(keys, 8), **window}
     for family, keys in model_config.PLAIN_FAMILIES.items()
@@ -73,6 +87,11 @@ def test_other_families(answer_to, family):
     assert layers(OTHER_CONFIGS[family]) == OTHERS[family]
 
 
+def test_a_tower_that_needs_another_package_does_not_hide_the_decoder(answer_to, caplog):
+    assert {Layer(8, 2, 256, 256, window=(511, 0)), Layer(8, 2, 256, 256)} <= set(layers(OTHER_CONFIGS["gemma3n"]))
+    assert model_config.find_spec("timm") or "vision_config is left out" in caplog.text
+
+
 def test_a_model_with_no_attention_says_so(answer_to):
     with pytest.raises(InputError, match="no attention layer"):
         layers(OTHER_CONFIGS["mamba"])
@@ -99,12 +118,14 @@ def test_an_unknown_family_is_never_guessed_in_silence_nor_its_code_run(host):
     done = host.cli("warmup --config . --arch sm_90a --dry-run")
     assert "16/16 heads of 64, causal" in done.out
     assert "read as a plain causal decoder" in done.err
+    assert "code of its own, which is not run" in done.err
     assert not (host.folder / "ran").exists()
 
 
-def test_an_unknown_family_with_unusual_attention_is_refused(answer_to):
-    with pytest.raises(InputError, match=r"kv_lora_rank.*warm-up file"):
-        layers(NOVEL | {"kv_lora_rank": 512})
+@pytest.mark.parametrize("key", ["kv_lora_rank", "block_configs", "num_key_value_heads_per_layer", "num_query_groups"])
+def test_an_unknown_family_with_unusual_attention_is_refused(answer_to, key):
+    with pytest.raises(InputError, match=rf"{key}.*warm-up file"):
+        layers(NOVEL | {key: 8})
 
 
 def test_a_hub_name_fetches_the_config_alone(host, hub):

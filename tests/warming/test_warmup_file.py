@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+import jitattn
 from jitattn import devices
 from jitattn.errors import InputError, JitAttnError
 from jitattn.layer import FP8, Entry, Layer
@@ -140,3 +141,8 @@ def test_too_many_variants_are_refused_before_any_recipe_is_made(read):
 def test_a_layer_that_no_backend_serves_is_named(read, change):
     with pytest.raises(JitAttnError, match=r"32/8 heads of \d+, causal.*cuda: .*triton: "):
         plan.recipes(read(BASE | change))
+
+
+def test_a_config_that_is_no_path_is_not_taken_for_hub_names():
+    with pytest.raises(TypeError, match="must be a path"):
+        jitattn.warmup({"heads": 8}, arch="sm_90a")
