@@ -11,5 +11,6 @@ def main() -> None:
     try:
         app(prog_name="jitattn")
     except (JitAttnError, OSError) as error:
-        print(f"jitattn: {error}", file=sys.stderr)
+        plain = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}."
+        print(f"jitattn: {plain or error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

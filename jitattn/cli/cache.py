@@ -1,4 +1,5 @@
 import json
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -67,7 +68,14 @@ def listing(as_json: options.Json = False) -> None:
 
 def verify() -> None:
     """Check every kernel against its checksum."""
-    rows = list(map(_row, writable_cache().entries()))
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    cache = writable_cache()
+    list(os.walk(cache.path / "kernels", onerror=refuse))  # a look-up passes over a folder that it cannot read
+    rows = list(map(_row, cache.entries()))
     for row in rows:
         if row["state"] != "sound":
             print(f"{row['path']}: {row['reason']}")

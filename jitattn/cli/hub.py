@@ -17,7 +17,7 @@ def push(
     from jitattn import settings
     from jitattn.store import files, hub
     from jitattn.store.lockfile import read
-    from jitattn.warming import locking
+    from jitattn.warming import command, locking
 
     try:
         address = settings.parse_hub(repo)
@@ -26,6 +26,7 @@ def push(
     if address == "off":
         raise InputError(f"The repository is {repo!r}, but must be owner/repo or owner/repo@branch.")
     lock = read(lockfile)
+    command.check_output(lockfile, is_lockfile=True)
     commit = hub.push(address, [found.kernel for found in locking.obtain(lock, jobs)])
     files.save(lockfile, dataclasses.replace(lock, hub=commit).text().encode())
     print(f"{commit} holds the {options.counted(len(lock.pins))} of {lockfile}, which now names that commit.")

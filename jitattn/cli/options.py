@@ -30,4 +30,6 @@ def counted(count: int, noun: str = "kernel") -> str:
 
 
 def size(count: int) -> str:
+    if count >= 10**9:
+        return f"{count / 1e9:.1f} GB"
     return f"{count / 1e6:.1f} MB" if count >= 10**6 else f"{count / 1e3:.0f} KB"

@@ -1,11 +1,12 @@
 """What warm-up learns from the calls of a running process."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from jitattn import documents, settings, store
 from jitattn.errors import JitAttnError
-from jitattn.layer import Entry, Layer
+from jitattn.layer import FP8, Entry, Layer
 from jitattn.log import warn_once
 from jitattn.problem import Problem
 from jitattn.store import files, search
@@ -51,6 +52,17 @@ def check_lockfile(arch: str) -> None:
         locking.current_recipes(lock, arch)
 
 
+def _has_kernels(entry: Entry) -> bool:
+    """On Hopper, which has them all. Warm-up reads float32 as bfloat16."""
+    from jitattn.warming import plan
+
+    kv_dtype = FP8 if entry.kv_dtype == FP8 else "bfloat16"
+    try:
+        return bool(plan.recipes([replace(entry, arch=("sm_90a",), dtype="bfloat16", kv_dtype=kv_dtype)]))
+    except JitAttnError:
+        return False
+
+
 def _with_entry(text: str, entry: Entry, path: Path) -> str:
     syntax = documents.syntax_of(path, text)
     document = documents.parse(text, syntax, str(path)) if text.strip() else {}
@@ -71,6 +83,9 @@ def _with_entry(text: str, entry: Entry, path: Path) -> str:
 
 @settings.remembered
 def _record(entry: Entry, path: Path) -> None:
+    if not _has_kernels(entry):  # it would make the whole file fail
+        warn_once(f"JITATTN_RECORD leaves out the layer ({entry.layer}), which only the torch backend serves.")
+        return
     path = path.resolve()
     try:
         with files.locked(path.with_name(f".{path.name}.lock")):

@@ -66,6 +66,7 @@ def test_common_commands_import_nothing_heavy(real_host, arguments):
         ("bundle verify warmup.toml", {}, 2, "not a sound bundle"),
         ("hub push kernels --lockfile x", {}, 2, "owner/repo"),
         ("cache prune --max-size big", {}, 2, "must be a size"),
+        ("cache verify", {"JITATTN_CACHE_DIR": "warmup.toml"}, 1, "kernels: Not a directory."),
         ("show absent", {}, 1, "cache list"),
     ],
 )

@@ -42,6 +42,14 @@ def test_a_files_comments_and_layers_stay_and_its_defaults_do_not_leak(tmp_path)
     assert path.read_text().startswith("# mine\n")
 
 
+def test_a_call_that_no_kernel_serves_does_not_spoil_the_file(tmp_path, caplog):
+    jitattn.configure(record=tmp_path / "run.toml")
+    jitattn.flash_attn_func(*[torch.zeros(1, 3, 2, 100)] * 3)
+    call(causal=True)
+    assert [entry.layer for entry in recorded(tmp_path / "run.toml")] == [Layer(4, 2, 64, 64)]
+    assert "leaves out the layer (2/2 heads of 100" in caplog.text
+
+
 def test_another_kind_of_file_is_never_written_to(tmp_path, caplog):
     (path := tmp_path / "config.json").write_text('{"model_type": "llama"}')
     os.environ["JITATTN_RECORD"] = str(path)
