@@ -197,7 +197,9 @@ def _build(config: Any, classes: list[Any]) -> Any:
         for named in classes:
             if isinstance(config, named.config_class):
                 return named(config).eval()
-        automatic: Any = transformers.AutoModel
+        # A model that both listens and speaks has no bare form, and its config may name a class that is long gone.
+        bare = config.model_type in modeling_auto.MODEL_MAPPING_NAMES
+        automatic: Any = transformers.AutoModel if bare else transformers.AutoModelForMultimodalLM
         return automatic.from_config(config, trust_remote_code=False).float().eval()
 
 

@@ -24,12 +24,22 @@ OTHERS = {
     "gpt_neo": [Layer(16, 16, 128, 128), Layer(16, 16, 128, 128, window=(255, 0))],
     "moshi": [Layer(32, 32, 128, 128, window=(2999, 0))],
     "falcon_h1": [Layer(32, 8, 128, 128)],
+    "qwen2_5_omni": [Layer(20, 20, 64, 64, causal=False), Layer(16, 16, 80, 80, causal=False), Layer(28, 4, 128, 128)],
     "renamed": [Layer(128, 128, 192, 128), Layer(128, 1, 576, 512, qv=True)],
 }
 UNUSUAL = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "falcon_h1": {"time_step_limit": [0.0, {"__float__": "Infinity"}]},
     "renamed": {"architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 1},
+    "qwen2_5_omni": {
+        "architectures": ["Qwen2_5OmniModel"],  # as published, but transformers has no such class
+        "enable_audio_output": False,
+        "thinker_config": {
+            "text_config": {"num_hidden_layers": 1},
+            "audio_config": {"encoder_layers": 1},
+            "vision_config": {"depth": 1, "hidden_size": 1280},
+        },
+    },
     "gemma3n": {"text_config": {"num_hidden_layers": 5, "num_kv_shared_layers": 0}},
 }
 OTHER_CONFIGS = {
