@@ -56,7 +56,7 @@ def refusal(
 
 
 @settings.remembered
-def _approved() -> set[bytes]:
+def _approved() -> set[int]:
     return set()
 
 

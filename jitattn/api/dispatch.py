@@ -28,7 +28,7 @@ class Explained(BaseException):
 
 
 @settings.remembered
-def _plans() -> dict[bytes | None, Plan]:
+def _plans() -> dict[int | None, Plan]:
     return {}
 
 
@@ -40,7 +40,7 @@ def needs_gradients(tensors: tuple[Any, ...]) -> bool:
     return False
 
 
-def key_of(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[bytes | None, bool]:
+def key_of(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[int | None, bool]:
     """All that checks and plans depend on: every scalar, each tensor's metadata and alignment, and the need for
     gradients, which is also returned. An argument of an unusual type gives no key, and is left to the checks.
     """

@@ -41,7 +41,7 @@ _library = tvm_ffi.load_module(str(_library_path()))
 
 load: Callable[..., int] = _library.load
 launch: Callable[..., None] = _library.launch
-signature: Callable[..., bytes] = _library.signature
+signature: Callable[..., int] = _library.signature
 
 # It never blocks, and handing over the GIL would cost more than the call.
 _library.signature.release_gil = False

@@ -1,9 +1,10 @@
 // The key under which a call is remembered. Python takes ten times as long to read the same metadata.
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
-#include <tvm/ffi/string.h>
 
+#include <mutex>
 #include <string>
+#include <unordered_map>
 
 namespace jitattn {
 namespace {
@@ -24,8 +25,22 @@ void append_tensor(std::string& key, const DLTensor& tensor) {
   if (tensor.strides) append(key, tensor.strides, tensor.ndim);
 }
 
+// Python hashes and compares a number much faster than these few hundred bytes. No number is ever used for two keys, so
+// forgetting them all costs the caller only a miss.
+int64_t number_of(const std::string& key) {
+  constexpr size_t MOST_KEYS = 8192;
+  static std::unordered_map<std::string, int64_t> numbers;
+  static int64_t issued = 0;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (numbers.size() == MOST_KEYS) numbers.clear();
+  const auto [entry, is_new] = numbers.try_emplace(key, issued);
+  issued += is_new;
+  return entry->second;
+}
+
 // Equal only for arguments of equal types and values; for tensors, of equal device, dtype, layout and alignment.
-ffi::Bytes signature(ffi::PackedArgs args) {
+int64_t signature(ffi::PackedArgs args) {
   std::string key;
   key.reserve(1024);
   for (int i = 0; i < args.size(); i++) {
@@ -41,7 +56,7 @@ ffi::Bytes signature(ffi::PackedArgs args) {
       default: TVM_FFI_THROW(TypeError) << "argument " << i << " is neither a tensor, a number nor None";
     }
   }
-  return ffi::Bytes(std::move(key));
+  return number_of(key);
 }
 
 }  // namespace
