@@ -41,8 +41,8 @@ DECODES = [
 RECIPES = [
     *(prefill.recipe(each, prefill.loaders(each)[0]) for each in PREFILLS),
     *(decode.recipe(each) for each in DECODES),
-    *latent.recipes(variant(64, 512, qv=True)),
-    latent.recipes(variant(32, 256, dtype="float16", qv=True, softcap=True))[0],
+    *cuda.recipes(variant(64, 512, qv=True, page_size=64), ARCH),
+    latent.recipe(variant(32, 256, dtype="float16", qv=True, softcap=True), "gather"),
 ]
 
 

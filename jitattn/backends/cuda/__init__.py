@@ -23,7 +23,7 @@ def variant_refusal(variant: Variant, arch: str) -> str | None:
 
 def recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
     if variant.qv:
-        return latent.recipes(variant)
+        return (*(latent.recipe(variant, loader) for loader in latent.loaders(variant)), latent.merge_recipe(variant))
     return (*(prefill.recipe(variant, loader) for loader in prefill.loaders(variant)), decode.recipe(variant))
 
 

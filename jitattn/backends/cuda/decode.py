@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from jitattn.backends.cuda import shares, templates
+from jitattn.backends.cuda.parameters import by_address
 from jitattn.backends.cuda.templates import round_up, row_bytes
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.variant import Variant
@@ -39,7 +40,7 @@ def recipe(variant: Variant) -> Recipe:
         name,
         variant,
         asdict(tiling) | {"step_keys": STEP_KEYS, "most_in_cluster": MOST_IN_CLUSTER},
-        (*shares.PARAMETERS, Parameter("teams", "i32"), Parameter("log2_teams", "i32")),
+        (*by_address("k", "v"), *shares.PARAMETERS, Parameter("teams", "i32"), Parameter("log2_teams", "i32")),
         threads=32 * tiling.warps,
         shared_bytes=tiling.warps * round_up(warp_bytes, 1024) + round_up(inbox_bytes, 1024),
     )

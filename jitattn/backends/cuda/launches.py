@@ -8,7 +8,7 @@ from torch import Tensor
 from jitattn import settings
 from jitattn.backends.cuda import decode, latent, prefill, shares
 from jitattn.backends.cuda.maps import clipping_map
-from jitattn.backends.cuda.parameters import common_values
+from jitattn.backends.cuda.parameters import Values, common_values
 from jitattn.backends.protocol import Runner
 from jitattn.problem import Operands, Problem
 from jitattn.runtime import kernel
@@ -22,8 +22,8 @@ _MOST_DECODE_ROWS = 64
 # Half of the multiprocessors can draw all the memory's bandwidth. In a mixed batch, the rest start on the prefills.
 _MIXED_SHARE = 0.5
 
-# A thread block reads this many keys in about the time that balancing a batch costs.
-_SHORT_PIECE = 1024
+# With more keys than this for each thread block, an uneven deal can cost more than balancing does.
+_SHORT_PIECE = 512
 
 _MOST_TEAMS = 4
 
@@ -48,6 +48,13 @@ def _runner(problem: Problem, scratch_bytes: int, *launches: kernel.Launch) -> R
             launch(*tensors, scratch)
 
     return run
+
+
+def _add_key_maps(values: Values, problem: Problem, box_keys: int) -> None:
+    variant = problem.variant
+    for name, columns in (("k", variant.head_dim), ("v", variant.head_dim_v)):
+        strides = values[f"{name}_row_stride"], values[f"{name}_head_stride"]
+        values[name] = clipping_map(variant.kv_dtype, problem.kv_heads, columns, *strides, 1, box_keys)
 
 
 @settings.remembered
@@ -82,9 +89,7 @@ def _prefill(problem: Problem, decode_tokens: int) -> Runner:
         group_tokens,
     )
     if box_keys:
-        for name, columns in (("k", variant.head_dim), ("v", variant.head_dim_v)):
-            strides = values[f"{name}_row_stride"], values[f"{name}_head_stride"]
-            values[name] = clipping_map(variant.kv_dtype, problem.kv_heads, columns, *strides, 1, box_keys)
+        _add_key_maps(values, problem, box_keys)
 
     most_tiles = problem.batch * head_sets * -(-problem.max_seqlen_q // (group_tokens * consumers))
     launch = loaded.bind((min(_multiprocessors(problem), most_tiles), 1, 1), values, overlap_predecessor=True)
@@ -102,12 +107,10 @@ def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal
     """Also gives the number of units that a thread block serves, each with a team of its warps."""
     if problem.num_splits == 1:
         return shares.UNSPLIT, 1
-    # Where there are multiprocessors to spare, a cluster for each request starts and merges fastest. It suits short
-    # requests, and a single one of any length that it spreads widely enough. Large clusters cannot fill the device.
+    # For a few short requests, a cluster each starts and merges fastest. Large clusters cannot fill the device.
     whole = problem.batch * units
     cluster = min(max(blocks * 7 // 8 // whole, min(blocks // whole, 2)), decode.MOST_IN_CLUSTER)
-    short = problem.max_seqlen_k <= cluster * _SHORT_PIECE
-    if cluster and (short or (problem.batch == 1 and 9 * cluster * units >= 4 * blocks)):
+    if cluster and problem.max_seqlen_k <= cluster * _SHORT_PIECE:
         return shares.Deal(cluster, balances=False), 1
     # In a large batch, teams make for fewer and longer pieces, and so for fewer pauses between them.
     teams = 1
@@ -129,18 +132,23 @@ def _decode(problem: Problem, tokens: int, blocks: int) -> Runner:
 
 
 @settings.remembered
-def _latent_kernels(variant: Variant, device: int) -> list[kernel.Kernel]:
-    return [kernel.load(recipe, device, _OPERANDS) for recipe in latent.recipes(variant)]
+def _latent_kernels(variant: Variant, gathers: bool, device: int) -> list[kernel.Kernel]:
+    recipes = latent.recipe(variant, "gather" if gathers else "page_boxes"), latent.merge_recipe(variant)
+    return [kernel.load(recipe, device, _OPERANDS) for recipe in recipes]
 
 
 def _latent(problem: Problem) -> Runner:
-    attend, merge = _latent_kernels(problem.variant, problem.device.index)
+    variant, layouts = problem.variant, problem.layouts
+    gathers = latent.loaders(variant)[-1 if layouts.cache_leftpad or 0 in layouts.k.shape else 0] == "gather"
+    attend, merge = _latent_kernels(variant, gathers, problem.device.index)
     tokens, blocks = problem.max_seqlen_q, _multiprocessors(problem)
     units = shares.unit_count(problem, tokens, latent.UNIT_ROWS)
     splits = problem.num_splits != 1 and 8 * units <= blocks  # longer queries fill the device by themselves
     deal = shares.balanced(blocks, units, problem.batch) if splits else shares.UNSPLIT
     values, partial_bytes = shares.values_for(problem, tokens, latent.UNIT_ROWS, deal)
     values.update(least_quota=2, half_gap=1)
+    if not gathers:
+        _add_key_maps(values, problem, latent.box_keys(variant))
     attending = attend.bind(deal.grid(units, problem.batch), values, overlap_predecessor=True)
     if not splits:
         return _runner(problem, 0, attending)

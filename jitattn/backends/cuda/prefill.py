@@ -2,15 +2,11 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Literal, TypeAlias
 
 from jitattn.backends.cuda import templates
-from jitattn.backends.cuda.parameters import by_address
-from jitattn.backends.cuda.templates import SHARED_BYTES_LIMIT, TYPES, round_up, row_bytes
-from jitattn.compiler.recipe import Constant, Parameter, Recipe
+from jitattn.backends.cuda.templates import SHARED_BYTES_LIMIT, TYPES, Loader, round_up, row_bytes
+from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.variant import DType, Variant
-
-Loader: TypeAlias = Literal["contiguous", "page_boxes", "gather"]
 
 GROUP_ROWS = 64
 _BARRIER_BYTES = 2048
@@ -43,7 +39,7 @@ def _shared_bytes(variant: Variant, tiling: Tiling) -> int:
 
 # For outputs up to each width, which the registers limit: the tilings from best to worst.
 _TILINGS = {
-    128: (Tiling(2, 128, 64, 2, 2, 16), Tiling(2, 128, 64, 2, 1, 16)),
+    128: (Tiling(2, 128, 64, 2, 2, 32), Tiling(2, 128, 64, 2, 1, 32)),
     192: (Tiling(2, 96, 48, 2, 1, 16),),
     256: (Tiling(2, 64, 64, 2, 1, 0), Tiling(2, 48, 48, 2, 1, 0)),
 }
@@ -77,32 +73,27 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
 
 def recipe(variant: Variant, loader: Loader) -> Recipe:
     tiling, pack = tiling_for(variant), packed_heads(variant)
-    box = box_keys(variant) if loader != "gather" else tiling.block_keys
-    suppliers = 2 if variant.kv_dtype == "float8_e4m3fn" else 1  # the second widens
+    widens = variant.kv_dtype == "float8_e4m3fn"
+    gatherers = 2 if loader == "gather" and not widens and tiling.consumers == 2 else 1
+    suppliers = 2 if widens or gatherers > 1 else 1  # warpgroups
     columns = round_up(variant.head_dim_v, 16)
-    constants: dict[str, Constant] = asdict(tiling) | {
+    suffix, constants, keys_and_values = templates.loading(loader, box_keys(variant))
+    constants |= asdict(tiling) | {
         "consumer_registers": (512 - suppliers * tiling.supplier_registers) // tiling.consumers // 8 * 8,
+        "gatherers": gatherers,
+        "reads_keys_once": False,
         "weight": TYPES[_weight_dtype(variant)],
         "output_columns": columns,
         # One instruction must fit a thread's registers at launch, of which a fourth warpgroup leaves too few.
         "first_columns": min(columns, 128) if suppliers == 2 else columns,
         "packed_heads": pack,
-        "loader": f"Loader::{loader}",
-        "box_keys": box,
     }
-    maps = ("q", "out") if loader == "gather" else ("q", "out", "k", "v")
-    parameters = (
-        *(Parameter(name, "tensor_map") for name in maps),
-        *(by_address("k", "v") if loader == "gather" else ()),
-        Parameter("head_sets", "i32"),
-    )
-    suffix = {"contiguous": "", "page_boxes": f"-box{box}", "gather": "-gather"}[loader]
     return templates.recipe(
         "prefill",
         replace(variant, group_size=pack, page_size=0).name + suffix,
         variant,
         constants,
-        parameters,
+        (Parameter("q", "tensor_map"), Parameter("out", "tensor_map"), *keys_and_values, Parameter("head_sets", "i32")),
         threads=128 * (suppliers + tiling.consumers),
         shared_bytes=_shared_bytes(variant, tiling),
     )

@@ -12,7 +12,7 @@ MOST_REQUESTS = 65535  # the limit of a grid's third axis
 
 _SIZES = ("balances", "least_quota", "half_gap", "units", "units_a_head", "scratch_rows")
 PARAMETERS = (
-    *by_address("q", "k", "v", "out"),
+    *by_address("q", "out"),
     Parameter("partials", "pointer", "void"),
     *(Parameter(name, "i64") for name in ("partial_bytes", "by_shares", "by_units_a_head", "by_group_size")),
     *(Parameter(name, "i32") for name in _SIZES),

@@ -1,10 +1,13 @@
 """What the recipes of all CUDA kernels have in common."""
 
 from collections.abc import Mapping
+from typing import Literal, TypeAlias
 
-from jitattn.backends.cuda.parameters import COMMON, DESCALES
+from jitattn.backends.cuda.parameters import COMMON, DESCALES, by_address
 from jitattn.compiler.recipe import Constant, Parameter, Recipe
 from jitattn.variant import ITEM_BYTES, DType, Variant
+
+Loader: TypeAlias = Literal["contiguous", "page_boxes", "gather"]
 
 ARCH = "sm_90a"
 SHARED_BYTES_LIMIT = 227 * 1024
@@ -19,6 +22,14 @@ def round_up(value: int, multiple: int) -> int:
 def row_bytes(columns: int, dtype: DType) -> int:
     """What a row takes in shared memory, in whole panels."""
     return round_up(columns * ITEM_BYTES[dtype], PANEL_ROW_BYTES)
+
+
+def loading(loader: Loader, box_keys: int) -> tuple[str, dict[str, Constant], tuple[Parameter, ...]]:
+    """The end of a recipe's name, its constants and its parameters, for a way of loading keys and values."""
+    suffix = {"contiguous": "", "page_boxes": f"-box{box_keys}", "gather": "-gather"}[loader]
+    maps = (Parameter("k", "tensor_map"), Parameter("v", "tensor_map"))
+    constants: dict[str, Constant] = {"loader": f"Loader::{loader}", "box_keys": 8 if loader == "gather" else box_keys}
+    return suffix, constants, by_address("k", "v") if loader == "gather" else maps
 
 
 def recipe(

@@ -26,9 +26,10 @@ class Box {
         row_(AXIS_SIZE - (rows.end - rows.begin)),
         offset_(batch * tensor.batch_stride + (rows.end - AXIS_SIZE) * tensor.row_stride) {}
 
-  template <Type TYPE, int COLUMNS, class Buffer> DEVICE void load(Buffer& to, int first_row, Barrier& landed) const {
+  template <Type TYPE, int COLUMNS, bool ONCE = false, class Buffer>
+  DEVICE void load(Buffer& to, int first_row, Barrier& landed) const {
     UNROLL for (int i = 0; i < panels<TYPE, COLUMNS>(); i++) {
-      load_box(to.panel(i) + first_row * PANEL_ROW_BYTES, map_, panel<TYPE>(i), landed);
+      load_box<ONCE>(to.panel(i) + first_row * PANEL_ROW_BYTES, map_, panel<TYPE>(i), landed);
     }
   }
 

@@ -31,7 +31,7 @@ template <int COLUMNS> class BlockLoader<Loader::contiguous, COLUMNS> {
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
     if (!elected()) return;
     full.arrive_and_expect(to.BYTES);
-    box_.load<CACHE, COLUMNS>(to, 0, full);
+    box_.load<CACHE, COLUMNS, READS_KEYS_ONCE>(to, 0, full);
   }
 
  private:
@@ -52,7 +52,7 @@ template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
     if (lane() == 0) full.arrive_and_expect(to.BYTES);
     __syncwarp();
-    if (lane() < BOXES) box_.load<CACHE, COLUMNS>(to, lane() * BOX_KEYS, full);
+    if (lane() < BOXES) box_.load<CACHE, COLUMNS, READS_KEYS_ONCE>(to, lane() * BOX_KEYS, full);
   }
 
  private:
@@ -70,10 +70,10 @@ template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
   const Box box_;
 };
 
-// Any page size. Each lane finds one row in 32.
+// Any page size. GATHERERS warps divide a block among them, and each lane finds one in 32 of its warp's rows.
 template <int COLUMNS> class BlockLoader<Loader::gather, COLUMNS> {
  public:
-  static constexpr int EACH = ceil_div(BLOCK_KEYS, WARP);
+  static constexpr int ROWS = BLOCK_KEYS / GATHERERS, EACH = ceil_div(ROWS, WARP);
 
   struct Pages {
     int numbers[EACH];
@@ -82,25 +82,28 @@ template <int COLUMNS> class BlockLoader<Loader::gather, COLUMNS> {
   DEVICE static Pages look_up(const Params& p, const BlockSource& from) {
     Pages pages;
     UNROLL for (int i = 0; i < EACH; i++) {
-      const int slot = from.slots.begin + i * WARP + lane();
+      const int slot = from.slots.begin + first_row() + i * WARP + lane();
       pages.numbers[i] = page_of(p, from.cache_row, slot, slot < from.slots.end);
     }
     return pages;
   }
 
   DEVICE BlockLoader(const Params& p, const Pool& pool, const BlockSource& from, const Pages& pages)
-      : count_(from.slots.end - from.slots.begin) {
+      : count_(from.slots.end - from.slots.begin - first_row()) {
     UNROLL for (int i = 0; i < EACH; i++) {
-      found_[i] = pool.row(pages.numbers[i], row_in_page(p, from.slots.begin + i * WARP + lane()), from.kv_head);
+      found_[i] =
+          pool.row(pages.numbers[i], row_in_page(p, from.slots.begin + first_row() + i * WARP + lane()), from.kv_head);
     }
   }
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
-    gather_rows<BLOCK_KEYS, false>(to, 0, found_, 0, count_);
+    gather_rows<ROWS, READS_KEYS_ONCE>(to, first_row(), found_, 0, count_);
     full.arrive_after_copies();
   }
 
  private:
+  DEVICE static int first_row() { return threadIdx.x / WARP % GATHERERS * ROWS; }
+
   const int count_;
   const char* found_[EACH];
 };

@@ -32,7 +32,7 @@ struct Shared {
   DEVICE void init() {
     query_pipe.init(WARPGROUP, 1);
     handover_pipe.init(WARPGROUP, WARPGROUP);
-    key_pipe.init(WARPGROUP, 2);
+    key_pipe.init(LOADER == Loader::gather ? WARPGROUP : 2, 2);
     publish_barriers();
   }
 };

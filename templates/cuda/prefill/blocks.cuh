@@ -17,7 +17,8 @@ DEVICE void stream_blocks(const Params& p, TileQueue& tiles, const Source& sourc
     auto pages = Kind::Load::look_up(p, from);
     ROLLED for (int left = blocks; left > 0; left--, item++) {
       __syncwarp();
-      if (ASKS_FOR_TILES && left == min(blocks, BLOCKS_OF_NOTICE) && lane() == 0) tiles.ask_for_next();
+      if (ASKS_FOR_TILES && left == min(blocks, BLOCKS_OF_NOTICE) && threadIdx.x % (GATHERERS * WARP) == 0)
+        tiles.ask_for_next();
       const typename Kind::Load load(p, source, from, pages);
       // A warp's loads return in order, so a look-up behind this block's copies would wait for them all.
       from.slots.begin += BLOCK_KEYS;

@@ -2,17 +2,17 @@
 //
 // One thread block stays on each multiprocessor. Its first warpgroup has a warp for each kind of supply: tiles,
 // queries, keys and values. The others, the consumers, do the arithmetic with the registers that the first gives up.
-// Over an fp8 cache, one more warpgroup stands between them and widens the blocks.
+// Two jobs are too much for a warp, and bring in a helper warpgroup: widening an fp8 cache, or else gathering small
+// pages.
 #pragma once
 #include "prefill/blocks.cuh"
 #include "prefill/consumer.cuh"
 #include "prefill/queries.cuh"
 #include "prefill/scheduler.cuh"
 
-constexpr int WIDENERS = CACHE == Type::e4m3;
+constexpr int HELPERS = CACHE == Type::e4m3 || GATHERERS > 1, THREADS = (1 + HELPERS + CONSUMERS) * WARPGROUP;
 
-extern "C" __global__ __launch_bounds__((1 + WIDENERS + CONSUMERS) * WARPGROUP,
-                                        1) void prefill(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / WARP);
@@ -33,15 +33,17 @@ extern "C" __global__ __launch_bounds__((1 + WIDENERS + CONSUMERS) * WARPGROUP,
   if (warp < 4) {
     give_up_registers<SUPPLIER_REGISTERS>();
     if (warp == 0) schedule_tiles(p, shared);
-    else if (warp == 1) stream_keys(p, shared);
-    else if (warp == 2) stream_values(p, shared);
-    else if (elected()) move_queries_and_outputs(p, shared);
+    else if (warp == 1 && GATHERERS == 1) stream_keys(p, shared);
+    else if (warp == 2 && GATHERERS == 1) stream_values(p, shared);
+    else if (warp == 3 && elected()) move_queries_and_outputs(p, shared);
     if (warp == 0) wait_for_predecessor();
-  } else if (WIDENERS && warp < 8) {
+  } else if (HELPERS && warp < 8) {
     give_up_registers<SUPPLIER_REGISTERS>();
-    widen_blocks(shared);
+    if constexpr (GATHERERS == 1) widen_blocks(shared);
+    else if (warp < 4 + GATHERERS) stream_keys(p, shared);
+    else stream_values(p, shared);
   } else {
     claim_registers<CONSUMER_REGISTERS>();
-    consume_tiles(p, shared, warp / 4 - 1 - WIDENERS);
+    consume_tiles(p, shared, warp / 4 - 1 - HELPERS);
   }
 }

@@ -4,7 +4,7 @@
 #include "pipeline.cuh"
 #include "ptx/math.cuh"
 
-constexpr int LOADING_THREADS = LOADER == Loader::gather ? WARP : 1;
+constexpr int LOADING_THREADS = LOADER == Loader::gather ? GATHERERS * WARP : 1;
 
 // The cache's type is the product's, so blocks land in the stage that is multiplied.
 template <Type TYPE, int COLUMNS, bool WIDENS = TYPE != CACHE> struct Supply {

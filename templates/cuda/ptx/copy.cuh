@@ -10,17 +10,21 @@ struct Coordinates {
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 DEVICE void prefetch(const char*) {}  // an operand that has no map
 
-DEVICE void prefetch_into_l2(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+// Data that is read once should be the first to leave L2.
+template <bool ONCE> DEVICE u64 l2_policy() {
+  u64 policy;
+  if constexpr (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
 // What lies outside the map arrives as zeros, and counts towards the barrier's bytes all the same.
-DEVICE void load_box(u32 to, const TensorMap& map, const Coordinates& from, Barrier& landed) {
+template <bool ONCE> DEVICE void load_box(u32 to, const TensorMap& map, const Coordinates& from, Barrier& landed) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
       "l"(&map), "r"(landed.address()), "r"(from.at[0]), "r"(from.at[1]), "r"(from.at[2]), "r"(from.at[3]),
-      "r"(from.at[4])
+      "r"(from.at[4]), "l"(l2_policy<ONCE>())
       : "memory");
 }
 
@@ -40,15 +44,13 @@ DEVICE void wait_until_boxes_are_written() { asm volatile("cp.async.bulk.wait_gr
 // Needed between a thread's own writes to shared memory and their use by the copy engine or wgmma.
 DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// If not `wanted`, reads nothing and writes zeros. Data that is read ONCE is the first to leave L2.
+// If not `wanted`, reads nothing and writes zeros.
 template <bool ONCE> DEVICE void copy_16_bytes(u32 to, const void* from, bool wanted) {
   if constexpr (ONCE) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(
         "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }" ::
             "r"(to),
-        "l"(from), "r"(u32(wanted)), "l"(policy)
+        "l"(from), "r"(u32(wanted)), "l"(l2_policy<true>())
         : "memory");
   } else {
     asm volatile(
