@@ -51,7 +51,8 @@ def tiling_for(variant: Variant) -> Tiling:
     if variant.softcap and max(variant.head_dim, variant.head_dim_v) <= 128 and variant.kv_dtype != "float8_e4m3fn":
         return Tiling(3, 80, 32, 2, 2, 0, supplier_registers=32)
     tilings = (tiling for width, some in _TILINGS.items() if variant.head_dim_v <= width for tiling in some)
-    return next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
+    tiling = next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
+    return replace(tiling, early_weights=min(tiling.early_weights, 16)) if variant.softcap else tiling  # or it spills
 
 
 def packed_heads(variant: Variant) -> int:
