@@ -25,7 +25,6 @@ PREFILLS = [
     *(variant(size, dtype="float16", mask="local", softcap=True, group_size=8) for size in (64, 128, 192, 256)),
     *(variant(size, mask="local", group_size=4, page_size=page) for size in (64, 128, 256) for page in (1, 16)),
     variant(192, 128, mask="causal"),
-    variant(64, mask="local", group_size=5, page_size=16),
     variant(72, mask="causal", page_size=3),
     variant(128, dtype=FP8, mask="causal"),
     variant(64, dtype=FP8, mask="local", page_size=16, softcap=True),

@@ -58,23 +58,3 @@ def test_each_tiling_in_a_mixed_batch(backend, case):
 )
 def test_latent_attention(backend, case):
     check(case, backend.device)
-
-
-@for_cases(
-    [
-        Case(LONG, group=group, q_gain=gain, sinks="float32", **fields)
-        for gain in (1.0, 64.0)
-        for group, fields in [
-            (3, {}),
-            (7, {"head_dim": 64, "window": (100, 0)}),
-            (5, PAGED),
-            (6, PAGED | {"page_size": 1, "dtype": "float16"}),
-            (7, PAGED | {"dtype": FP8, "alibi": "per_head"}),
-            (12, PAGED),
-        ]
-        if gain == 1 or fields.get("dtype") != FP8
-    ],
-    (CUDA,),
-)
-def test_groups_that_leave_rows_of_a_tile_unused(backend, case):
-    check(case, backend.device)

@@ -56,12 +56,8 @@ def tiling_for(variant: Variant) -> Tiling:
 
 
 def packed_heads(variant: Variant) -> int:
-    """The query heads that share a tile: the most that divide the group and leave few of a warpgroup's rows unused.
-
-    Over pages, where queries are often short, sharing is worth more rows.
-    """
-    spare_rows = 4 if variant.page_size else 1
-    return max(n for n in range(1, GROUP_ROWS + 1) if variant.group_size % n == 0 and GROUP_ROWS % n <= spare_rows)
+    """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
+    return math.gcd(variant.group_size, GROUP_ROWS)
 
 
 def box_keys(variant: Variant) -> int:
@@ -80,8 +76,6 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
     tiling, pack = tiling_for(variant), packed_heads(variant)
     widens = variant.kv_dtype == "float8_e4m3fn"
     gatherers = 2 if loader == "gather" and not widens and tiling.consumers == 2 else 1
-    if gatherers > 1:  # their registers come out of the consumers'
-        tiling = replace(tiling, supplier_registers=32, early_weights=min(tiling.early_weights, 16))
     suppliers = 2 if widens or gatherers > 1 else 1  # warpgroups
     columns = round_up(variant.head_dim_v, 16)
     suffix, constants, keys_and_values = templates.loading(loader, box_keys(variant))

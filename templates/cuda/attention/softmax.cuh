@@ -11,8 +11,7 @@
 // The softmax takes the largest score for the largest logit, and a masked score times 0 would be NaN.
 DEVICE float positive(float scale) { return fmaxf(fabsf(scale), 0x1p-64f); }
 
-// Only the first ROWS rows count. The others must not lose a bet, which would change their neighbours' bits.
-template <Type WEIGHT, int ROWS = WGMMA_ROWS> class RunningSoftmax {
+template <Type WEIGHT> class RunningSoftmax {
  public:
   DEVICE explicit RunningSoftmax(float to_log2) : to_log2_(to_log2) {}
 
@@ -31,7 +30,6 @@ template <Type WEIGHT, int ROWS = WGMMA_ROWS> class RunningSoftmax {
     wait_for_output();
     weigh<KEYS, EARLY>(weights, scores, early, added);
     pin<KEYS / 4>(weights);
-    UNROLL for (int half = 0; half < 2; half++) added[half] = among_first<ROWS>(half) ? added[half] : 0;
     if (__builtin_expect(any_lane(fmaxf(added[0], added[1]) > LARGEST_SUM), 0)) {
       raise_base<KEYS>(scores, output);
       weigh<KEYS, 0>(weights, scores, nullptr, added);

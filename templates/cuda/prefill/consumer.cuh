@@ -178,7 +178,7 @@ class TileAttention {
     fence_for_async_readers();
     if (!p_.lse) return;
     UNROLL for (int half = 0; half < 2; half++) {
-      if (first_column() == 0 && among_first<GROUP_ROWS>(half) && token(half) < tile_.request.q_length) {
+      if (first_column() == 0 && token(half) < tile_.request.q_length) {
         store_lse(p_, tile_.request_index, head(half), tile_.request.q_start + token(half), ends_[half].lse);
       }
     }
@@ -220,7 +220,7 @@ class TileAttention {
 
   const float scale_;
   const ScoreUnits units_;
-  RunningSoftmax<WEIGHT, GROUP_ROWS> softmax_;
+  RunningSoftmax<WEIGHT> softmax_;
   float scores_[BLOCK_KEYS / 2], output_[OUTPUT_COLUMNS / 2];
   u32 weights_[BLOCK_KEYS / 4];
   RowEnd ends_[2];

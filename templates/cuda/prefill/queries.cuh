@@ -12,7 +12,7 @@ DEVICE Box rows_of(const MappedTensor& tensor, const Tile& tile, int consumer) {
 DEVICE void load_queries(const Params& p, Shared& shared, const Tile& tile, u32 turn, int consumer) {
   Barrier& full = shared.query_pipes[consumer].full(turn);
   if (!tile.blocks || !tile.has_work_for(consumer)) return full.arrive();
-  full.arrive_and_expect(GROUP_ROWS * round_up(KEY_BYTES, PANEL_ROW_BYTES));
+  full.arrive_and_expect(WGMMA_ROWS * round_up(KEY_BYTES, PANEL_ROW_BYTES));
   const Box box = rows_of({p.q, p.q_batch_stride, p.q_row_stride}, tile, consumer);
   box.load<ELEMENT, HEAD_DIM>(shared.queries[consumer][turn % QUERY_STAGES], 0, full);
 }

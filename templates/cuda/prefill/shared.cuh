@@ -5,9 +5,8 @@
 #include "ptx/wgmma.cuh"
 
 // A row of a tile is token x PACKED_HEADS + head, so query heads that share a KV head share its blocks too.
-// A warpgroup takes whole tokens. Any rows that are left over hold garbage, which stays in those rows.
-constexpr int GROUP_TOKENS = WGMMA_ROWS / PACKED_HEADS, GROUP_ROWS = GROUP_TOKENS * PACKED_HEADS;
-constexpr int TILE_TOKENS = CONSUMERS * GROUP_TOKENS;
+static_assert(WGMMA_ROWS % PACKED_HEADS == 0, "a warpgroup's rows must hold whole tokens");
+constexpr int GROUP_TOKENS = WGMMA_ROWS / PACKED_HEADS, TILE_TOKENS = CONSUMERS * GROUP_TOKENS;
 
 // Keys are multiplied in the queries' type, and values in that of the weights.
 constexpr int KEY_BYTES = HEAD_DIM * bytes_of(ELEMENT);

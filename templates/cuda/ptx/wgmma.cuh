@@ -30,5 +30,4 @@ template <int COUNT> DEVICE void pin(u32* registers) {
 DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
 DEVICE constexpr int fragment_column(int i) { return i / 4 * 8 + i % 2; }
 DEVICE int fragment_row(int half) { return threadIdx.x / WARP % 4 * 16 + lane() / 4 + half * 8; }
-template <int ROWS> DEVICE bool among_first(int half) { return ROWS == WGMMA_ROWS || fragment_row(half) < ROWS; }
 DEVICE int first_column() { return lane() % 4 * 2; }
