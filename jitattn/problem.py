@@ -73,6 +73,8 @@ class Problem:
       broadcasts to its layout;
     - sinks are bfloat16, float16 or float32, with stride 1;
     - with a page table, k and v are (pages, page_size, kv_heads, dim), and there is no cu_seqlens_k;
+    - a page table of one axis lists the pages of all requests. cache_batch_idx then says where each request's begin, so
+      it reads as a table whose rows are one entry apart. It comes with seqused_k;
     - a request's keys number seqused_k[b] - cache_leftpad[b]. Without seqused_k, take the difference of cu_seqlens_k,
       and without both, the capacity of a row of k or of the page table.
     """
@@ -93,6 +95,14 @@ class Problem:
     num_splits: int = 1
     sm_margin: int = 0
     needs_gradients: bool = False
+
+    @property
+    def key_capacity(self) -> int:
+        """The length of a request that states none."""
+        table = self.layouts.page_table
+        if table is None:
+            return self.layouts.k.shape[-3]
+        return table.shape[1] * self.variant.page_size if len(table.shape) == 2 else self.max_seqlen_k
 
 
 class AppendOperands(NamedTuple, Generic[T]):

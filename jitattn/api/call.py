@@ -56,7 +56,7 @@ class Options(NamedTuple):
 
 
 # The values of Options.entry.
-PLAIN, KVCACHE, PAGED_DECODE = range(3)
+PLAIN, KVCACHE, PAGED_DECODE, PLANNED = range(4)
 
 _NAMES = {
     PLAIN: {},
@@ -70,6 +70,7 @@ _NAMES = {
         "softmax_scale": "scale",
         "max_seqlen_k": "max_seq_len",
     },
+    PLANNED: {"page_table": "paged_kv_indices", "qv": "q_nope", "softmax_scale": "sm_scale"},
 }
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jitattn.api.call import KVCACHE, PLAIN, Options, Tensors, argument_name
+from jitattn.api.call import KVCACHE, PLAIN, PLANNED, Options, Tensors, argument_name
+from jitattn.api.options import LARGEST_LIMIT
 from jitattn.problem import Layout
 from jitattn.variant import ITEM_BYTES
 
@@ -142,7 +143,7 @@ class Checker:
         if "page_table" in layouts:
             if len(k) != 4 or not k[1]:
                 raise self._bad_shape(self.k, f"(pages, page_size, heads, dim), as {self.name('page_table')} is given")
-        elif self.options.entry == PLAIN:
+        elif self.options.entry in (PLAIN, PLANNED):
             self._check_rank(self.k, "cu_seqlens_k")
         elif len(k) != 4:
             raise self._bad_shape(self.k, "(batch, capacity, heads, dim)")
@@ -168,6 +169,8 @@ class Checker:
         k, table = layouts[self.k].shape, layouts.get("page_table")
         if table is None and "cu_seqlens_k" in layouts:
             return k[0]
+        if table is not None and len(table.shape) == 1 and self.options.entry == PLANNED:
+            return min(k[1] * table.shape[0], LARGEST_LIMIT) if k[0] else 0
         if table is not None and len(table.shape) != 2:
             raise self._bad_shape("page_table", "(batch, pages)")
         field = self.k if table is None else "page_table"

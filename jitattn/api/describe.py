@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from jitattn.api.call import PLAIN, Options, Tensors
+from jitattn.api.call import PLAIN, PLANNED, Options, Tensors
 from jitattn.api.checks import DESCALES, FP8, INDEXES, Checker, Sizes
 from jitattn.devices import arch_of
 from jitattn.problem import AppendOperands, AppendProblem, Device, Layout, Operands, Problem
@@ -134,7 +134,7 @@ def _layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | Non
 def _copies(checker: Checker, tensors: Tensors, variant: Variant) -> dict[str, Substitute]:
     """Inputs that a backend cannot take as they are go through a copy. A cache raises instead."""
     layouts, copies = checker.layouts, {}
-    cached = checker.options.entry != PLAIN or "page_table" in layouts
+    cached = checker.options.entry not in (PLAIN, PLANNED) or "page_table" in layouts
     for field, (shape, strides, dtype) in layouts.items():
         if field in _HEADS:
             if not (fault := _layout_fault(getattr(tensors, field), layouts[field], variant)):

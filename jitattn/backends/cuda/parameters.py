@@ -56,7 +56,7 @@ def common_values(problem: Problem, decode_tokens: int) -> Values:
     values: Values = {
         "batch": problem.batch,
         "q_rows": layouts.q.shape[-3],
-        "k_rows": table.shape[1] * page_size if table else layouts.k.shape[-3],
+        "k_rows": problem.key_capacity,
         "group_size": problem.variant.group_size,
         "page_size": page_size,
         "by_page_size": divisor(page_size),

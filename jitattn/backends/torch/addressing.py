@@ -44,7 +44,11 @@ def address(row: Tensor, slot: Tensor, wanted: Tensor, page_table: Tensor | None
     row, slot = row.where(wanted, 0), slot.where(wanted, 0)
     if page_table is None:
         return row, slot
-    return page_table[row, slot // page_size].long().where(wanted, 0), slot % page_size
+    return pages_at(page_table, row, slot // page_size).long().where(wanted, 0), slot % page_size
+
+
+def pages_at(page_table: Tensor, row: Tensor | int, entry: Tensor) -> Tensor:
+    return page_table[row, entry] if page_table.ndim == 2 else page_table[row + entry]
 
 
 def check_pages(pages: Tensor, cache: Tensor) -> None:

@@ -4,7 +4,16 @@ import torch
 from torch import Tensor
 
 from jitattn.backends.torch import fused, tiles
-from jitattn.backends.torch.addressing import Address, Spans, as_rows, check_pages, check_within, column, spans_of
+from jitattn.backends.torch.addressing import (
+    Address,
+    Spans,
+    as_rows,
+    check_pages,
+    check_within,
+    column,
+    pages_at,
+    spans_of,
+)
 from jitattn.problem import Operands, Problem
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "page_table", "cache_batch_idx", "cache_leftpad")
@@ -47,7 +56,7 @@ def _in_rows(operands: Operands[Tensor]) -> Operands[Tensor]:
 def _capacity(operands: Operands[Tensor]) -> int:
     if not operands.k.shape[0]:
         return 0
-    return operands.k.shape[1] * (1 if operands.page_table is None else operands.page_table.shape[1])
+    return operands.k.shape[1] * (1 if operands.page_table is None else operands.page_table.shape[-1])
 
 
 def _spans(problem: Problem, operands: Operands[Tensor]) -> tuple[Spans, Spans]:
@@ -73,7 +82,10 @@ def _check_lengths(problem: Problem, operands: Operands[Tensor], queries: Spans,
     ):
         check_within(names, torch.cat((spans.start, spans.start + spans.length)), 0, slots, f"an offset into {side}")
         check_within(f"{names} and max_seqlen_{side}", spans.length, 0, bound, "a request's length")
-    if operands.cache_batch_idx is not None:
+    if operands.page_table is not None and operands.page_table.ndim == 1:
+        ends = keys.row - (-keys.length // problem.variant.page_size)
+        check_within("the offsets of pages", torch.cat((keys.row, ends)), 0, len(operands.page_table), "an entry")
+    elif operands.cache_batch_idx is not None:
         rows = len(operands.k if operands.page_table is None else operands.page_table)
         check_within("cache_batch_idx", keys.row, 0, rows - 1, "a row")
 
@@ -88,7 +100,7 @@ def _attend_fused(problem: Problem, operands: Operands[Tensor], query_span: list
     else:
         row, start, length = key_span
         slots, page_size = torch.arange(start, start + length)[None], problem.variant.page_size
-        at = operands.page_table[row, slots // page_size], slots % page_size
+        at = pages_at(operands.page_table, row, slots // page_size), slots % page_size
         check_pages(at[0], operands.k)
     rows = _slices(*query_span)
     lse = None if operands.lse is None else operands.lse[rows]

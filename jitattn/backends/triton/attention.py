@@ -89,7 +89,7 @@ def _arguments(problem: Problem, plan: Schedule) -> Arguments:
         "kv_heads": problem.kv_heads,
         "group": problem.variant.group_size,
         "seqlen_q": layouts.q.shape[-3],
-        "seqlen_k": layouts.page_table.shape[1] * page_size if layouts.page_table else layouts.k.shape[-3],
+        "seqlen_k": problem.key_capacity,
         "tile_rows": plan.tile_rows,
         "tiles_per_request": plan.tiles_per_request,
         "partial_rows": plan.partial_rows,
