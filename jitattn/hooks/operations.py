@@ -75,6 +75,7 @@ OPERATIONS: dict[str, Operation] = {
     "trunc_divide": Operation(2, INTEGERS, "hook::trunc_divide({0}, {1})", "hook_trunc_divide({0}, {1})"),
     "fmod": Operation(2, FLOAT, "__nv_fmodf({0}, {1})", "hook_fmod({0}, {1})", jumps=True),
     "pow": Operation(2, FLOAT, "__nv_powf({0}, {1})", "hook_pow({0}, {1})", keeps_nan=False),
+    "integer_pow": Operation(2, INTEGERS, "hook::integer_pow({0}, {1})", "hook_integer_pow({0}, {1})"),
     "eq": _comparison("==", "eq"),
     "ne": _comparison("!=", "ne not_equal"),
     "lt": _comparison("<", "lt less"),

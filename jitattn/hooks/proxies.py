@@ -1,0 +1,212 @@
+"""torch.fx's proxies stand for a hook's arguments and tensors. Each operation on them is lowered as it happens, so that
+a hook can ask for a dtype, and an error points to the hook's own line.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, fx
+
+from jitattn.hooks.building import Builder, Value
+from jitattn.hooks.graph import MAX_NODES
+from jitattn.hooks.lowering import NAMES, Scalar, converted, lowered, name_of, python_type
+from jitattn.hooks.operations import CARRIERS
+from jitattn.hooks.reader import Untraceable
+from jitattn.hooks.watching import Captured, Seen, Watcher
+
+
+class Rows(NamedTuple):
+    """A captured tensor, of which some axes are still to be indexed."""
+
+    tensor: Captured
+    indices: tuple[Value, ...]
+
+
+class _SomeDevice(str):
+    """A trace serves every device, so a hook may pass this on, but learn nothing from it."""
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise Untraceable("depends on the device of a traced value. Decide outside the hook.")
+
+    __ne__ = __getattr__ = __eq__
+
+
+class Traced(fx.Proxy):
+    tracer: "Tracer"
+
+    def __init__(self, held: Scalar | Rows, tracer: "Tracer") -> None:
+        self.held, self.tracer = held, tracer
+
+    def __repr__(self) -> str:
+        return f"Traced({self.dtype})"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(Tensor, name):
+            raise AttributeError(f"A tensor has no attribute {name!r}.")
+        if not callable(getattr(Tensor, name)):
+            raise Untraceable(f"uses {name} of a tensor, which kernels do not have. Take it outside the hook.")
+        return lambda *args, **kwargs: self.tracer.create_proxy("call_method", name, (self, *args), kwargs)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.held.dtype if isinstance(self.held, Scalar) else self.held.tensor._seen_.value.dtype
+
+    @property
+    def device(self) -> str:
+        return _SomeDevice("cpu")
+
+    @property
+    def shape(self) -> Any:
+        return () if isinstance(self.held, Scalar) else self.held.tensor.shape[len(self.held.indices) :]
+
+    @property
+    def ndim(self) -> int:
+        return 0 if isinstance(self.held, Scalar) else self.held.tensor._seen_.value.ndim - len(self.held.indices)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> Any:
+        return self.shape.numel() if self.ndim else 1
+
+    def example(self, watcher: Watcher) -> Seen:
+        """For questions about its class."""
+        return Seen(watcher, *watcher.reader.read(f"{watcher.reader.constant(Tensor)}()"), "a tensor")
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.ndim:
+            raise Untraceable("iterates over a scalar.")
+        return iter([self.tracer.indexed(self, index) for index in range(self.shape[0])])
+
+    def __bool__(self) -> NoReturn:
+        raise Untraceable(
+            "gives a traced value to if, and, or, not, min, max or a chain of comparisons, which kernels cannot do. "
+            "Use torch.where, &, |, ~, torch.minimum or torch.maximum."
+        )
+
+    def __index__(self) -> NoReturn:
+        raise Untraceable(
+            "takes a traced value as a Python number, as int, float, range and a list's index do. "
+            "Use .int() or .float(), and keep tables in tensors."
+        )
+
+    __int__ = __float__ = __index__
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise Untraceable("assigns to an element of a tensor, but a hook may only read. Use torch.where.")
+
+    def __hash__(self) -> NoReturn:
+        raise Untraceable("looks a traced value up in a dict or a set. Keep tables in tensors.")
+
+
+def _in_place(name: str) -> Callable[[Traced, object], Any]:
+    return lambda self, other: self.tracer.create_proxy("call_method", f"{name}_", (self, other), {})
+
+
+IN_PLACE = {
+    **{name: name for name in ("add", "sub", "mul", "pow")},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}
+for _operator, _method in IN_PLACE.items():
+    setattr(Traced, f"__i{_operator}__", _in_place(_method))
+
+
+class Tracer(fx.proxy.GraphAppendingTracer):
+    def __init__(self) -> None:
+        super().__init__(fx.Graph())
+        self.builder = Builder()
+        self._tensors: list[Traced] = []
+
+    def argument(self, name: str) -> Traced:
+        value = self.builder.argument(name)
+        return Traced(Scalar(value, getattr(torch, value.type)), self)
+
+    def tensor(self, captured: Captured) -> Traced:
+        self._tensors.append(Traced(Rows(captured, ()), self))
+        return self._tensors[-1]
+
+    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
+        is_method = kind == "call_method"
+        name = target if is_method else target.__name__.rstrip("_" if target.__module__ == "_operator" else "")
+        if len(self.builder.nodes) > 16 * MAX_NODES:
+            raise Untraceable(f"has more operations than the limit of {MAX_NODES}. Put its values in a tensor.")
+        if target is operator.getitem:
+            return self.indexed(*args)
+        if target is torch.nn.functional.embedding and not any(map(_is_given, (*args[3:4], kwargs.get("max_norm")))):
+            return self.indexed(args[1], args[0])
+        if is_method and name.endswith("_") and name[:-1] in NAMES:
+            return self._in_place(name[:-1], args, kwargs)
+        if (plain := name.removeprefix("special_")) not in NAMES:
+            raise Untraceable(f"uses {name}, which kernels do not have. docs/variants.md lists what a hook may use.")
+        if plain in ("relu", "leaky_relu", "silu"):
+            args, kwargs = _not_in_place(plain, args, kwargs)
+        operands = tuple(self.scalar(argument, name) for argument in args)
+        named = {key: self.scalar(argument, name) for key, argument in kwargs.items()}
+        function = getattr(Tensor, name) if is_method else target
+        return Traced(lowered(self.builder, plain, function, is_method, operands, named), self)
+
+    def _in_place(self, name: str, args: Any, kwargs: Any) -> Traced:
+        changed: Traced = args[0]
+        if any(changed is tensor for tensor in self._tensors):
+            raise Untraceable(f"uses {name}_ on a tensor that it captures, but a hook may only read.")
+        result = self.create_proxy("call_method", name, args, kwargs)
+        if not torch.can_cast(result.dtype, changed.dtype):
+            raise Untraceable(f"uses {name}_ to put {result.dtype} into {changed.dtype}, which torch refuses.")
+        changed.held = Scalar(converted(self.builder, result.held, changed.dtype), changed.dtype)
+        return changed
+
+    def scalar(self, operand: Any, use: str) -> Any:
+        """Reads the element of a tensor whose axes are all indexed. Passes on all that is not traced."""
+        if not isinstance(operand, Traced) or isinstance(operand.held, Scalar):
+            return operand.held if isinstance(operand, Traced) else operand
+        _, variable, tensor, label = operand.held.tensor._seen_
+        if operand.ndim:
+            raise Untraceable(
+                f"gives {label} to {use} with {operand.ndim} of its {tensor.ndim} axes not indexed. "
+                "Index all of them first, or do this outside the hook."
+            )
+        if name_of(tensor.dtype) not in CARRIERS or tensor.layout != torch.strided:
+            found = tensor.dtype if tensor.layout == torch.strided else tensor.layout
+            raise Untraceable(f"reads {label}, which is {found}. Make it a dense tensor of {', '.join(CARRIERS)}.")
+        return Scalar(self.builder.load((variable, label), name_of(tensor.dtype), operand.held.indices), tensor.dtype)
+
+    def indexed(self, rows: Any, key: Any) -> Traced:
+        if not isinstance(rows, Traced) or not isinstance(rows.held, Rows):
+            raise Untraceable("indexes a scalar. A hook computes one pair at a time, and can index what it captures.")
+        is_tuple = isinstance(key._seen_.value if type(key) is Captured else key, tuple)
+        keys, label = tuple(key) if is_tuple else (key,), rows.held.tensor._seen_.label
+        if len(keys) > rows.ndim:
+            raise Untraceable(f"gives {len(keys)} indices to {label}, which has {rows.ndim} axes to index.")
+        indices = tuple(self._index(label, self.scalar(index, f"the index of {label}")) for index in keys)
+        return Traced(Rows(rows.held.tensor, rows.held.indices + indices), self)
+
+    def _index(self, label: str, index: Any) -> Value:
+        if isinstance(index, Scalar) and index.dtype in (torch.int32, torch.int64):
+            return index.value
+        if python_type(index) is int:
+            is_small = type(index) is int and abs(index) < 2**31
+            return converted(self.builder, index, torch.int32 if is_small else torch.int64)
+        found = index.dtype if isinstance(index, Scalar) else repr(index)
+        raise Untraceable(f"indexes {label} with {found}, but an index must be an int, torch.int32 or torch.int64.")
+
+
+def _is_given(argument: object) -> bool:
+    return argument is not None
+
+
+def _not_in_place(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Modules pass `inplace`, by position or by name."""
+    place = 2 if name == "leaky_relu" else 1
+    if any(args[place:]) or kwargs.get("inplace"):
+        raise Untraceable(f"uses {name} with inplace=True. Leave that out.")
+    return args[:place], {key: value for key, value in kwargs.items() if key != "inplace"}
