@@ -50,8 +50,8 @@ def _comparison(sign: str, spellings: str) -> Operation:
     return Operation(2, NUMBERS, form, form, spellings, compares=True, jumps=True, keeps_nan=False)
 
 
-def _rounding(cuda: str, triton: str, spellings: str) -> Operation:
-    return Operation(1, FLOAT, f"{cuda}({{0}})", f"{triton}({{0}})", spellings, jumps=True)
+def _rounding(name: str, spellings: str) -> Operation:
+    return Operation(1, FLOAT, f"{name}f({{0}})", f'hook_library("{name}", {{0}})', spellings, jumps=True)
 
 
 def _library(name: str, spellings: str = "", fast: tuple[str, str] | None = None) -> Operation:
@@ -73,16 +73,16 @@ OPERATIONS: dict[str, Operation] = {
     "max": Operation(2, NUMBERS, "hook::max({0}, {1})", "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"),
     "floor_divide": Operation(2, INTEGERS, "hook::floor_divide({0}, {1})", "hook_floor_divide({0}, {1})"),
     "trunc_divide": Operation(2, INTEGERS, "hook::trunc_divide({0}, {1})", "hook_trunc_divide({0}, {1})"),
-    "fmod": Operation(2, FLOAT, "__nv_fmodf({0}, {1})", "hook_fmod({0}, {1})", jumps=True),
+    "fmod": Operation(2, FLOAT, "__nv_fmodf({0}, {1})", 'hook_library_of_two("fmod", {0}, {1})', jumps=True),
     "pow": Operation(2, FLOAT, "__nv_powf({0}, {1})", "hook_pow({0}, {1})", keeps_nan=False),
     "integer_pow": Operation(2, INTEGERS, "hook::integer_pow({0}, {1})", "hook_integer_pow({0}, {1})"),
     "eq": _comparison("==", "eq"),
     "ne": _comparison("!=", "ne not_equal"),
     "lt": _comparison("<", "lt less"),
     "le": _comparison("<=", "le less_equal"),
-    "and": Operation(2, BITS, "{0} & {1}", "{0} & {1}", "and bitwise_and"),
-    "or": Operation(2, BITS, "{0} | {1}", "{0} | {1}", "or bitwise_or"),
-    "xor": Operation(2, BITS, "{0} ^ {1}", "{0} ^ {1}", "xor bitwise_xor"),
+    "and": Operation(2, BITS, "hook::both({0}, {1})", "{0} & {1}", "and bitwise_and"),
+    "or": Operation(2, BITS, "hook::either({0}, {1})", "{0} | {1}", "or bitwise_or"),
+    "xor": Operation(2, BITS, "hook::just_one({0}, {1})", "{0} ^ {1}", "xor bitwise_xor"),
     "not": Operation(1, BITS, "hook::invert({0})", "~{0}", "invert bitwise_not"),
     "shift_left": Operation(
         2, INTEGERS, "hook::shift_left({0}, {1})", "hook_shift_left({0}, {1})", "lshift bitwise_left_shift"
@@ -90,10 +90,10 @@ OPERATIONS: dict[str, Operation] = {
     "shift_right": Operation(
         2, INTEGERS, "hook::shift_right({0}, {1})", "hook_shift_right({0}, {1})", "rshift bitwise_right_shift"
     ),
-    "floor": _rounding("floorf", "tl.floor", "floor"),
-    "ceil": _rounding("ceilf", "tl.ceil", "ceil"),
-    "trunc": _rounding("truncf", "hook_trunc", "trunc fix"),
-    "round": _rounding("rintf", "hook_round", "round"),
+    "floor": _rounding("floor", "floor"),
+    "ceil": _rounding("ceil", "ceil"),
+    "trunc": _rounding("trunc", "trunc fix"),
+    "round": _rounding("rint", "round"),
     "exp": _library("exp", fast=("__expf({0})", "tl.exp({0})")),
     "exp2": _library("exp2", fast=("exp2f({0})", "tl.exp2({0})")),
     "expm1": _library("expm1"),
@@ -107,8 +107,8 @@ OPERATIONS: dict[str, Operation] = {
     "tanh": _library("tanh", fast=("tanh_approx({0})", "tanh({0})")),
     "sqrt": Operation(1, FLOAT, "sqrtf({0})", "tl.sqrt({0})", "sqrt", ("__fsqrt_rn({0})", "tl.sqrt_rn({0})")),
     "as_uint8": Operation(1, ("int32",), "{0} & 255", "{0} & 255"),
-    "as_int8": Operation(1, ("int32",), "static_cast<signed char>({0})", "{0}.to(tl.int8).to(tl.int32)"),
-    "as_int16": Operation(1, ("int32",), "static_cast<short>({0})", "{0}.to(tl.int16).to(tl.int32)"),
+    "as_int8": Operation(1, ("int32",), "int(static_cast<signed char>({0}))", "{0}.to(tl.int8).to(tl.int32)"),
+    "as_int16": Operation(1, ("int32",), "int(short({0}))", "{0}.to(tl.int16).to(tl.int32)"),
     "as_float16": Operation(1, FLOAT, "hook::as_float16({0})", "{0}.to(tl.float16).to(tl.float32)"),
     "as_bfloat16": Operation(1, FLOAT, "hook::as_bfloat16({0})", "hook_as_bfloat16({0})"),
 }

@@ -1,0 +1,51 @@
+"""Facts about a graph's nodes that spare kernels work. Each function gives a set of nodes."""
+
+from collections.abc import Iterable
+
+from jitattn.hooks.graph import Hooks
+from jitattn.hooks.operations import INTEGERS, OPERATIONS
+
+
+def needed_for(hooks: Hooks, results: Iterable[int]) -> set[int]:
+    needed = set(results)
+    for index in reversed(range(len(hooks.nodes))):
+        if index in needed:
+            needed.update(hooks.nodes[index].operands)
+    return needed
+
+
+def depending_on(hooks: Hooks, argument: str) -> set[int]:
+    found: set[int] = set()
+    for index, node in enumerate(hooks.nodes):
+        if node.operation == argument or found.intersection(node.operands):
+            found.add(index)
+    return found
+
+
+def exact(hooks: Hooks) -> set[int]:
+    """Those whose last bit matters, because they are later rounded or compared, as the logarithm of a T5 bucket is."""
+    jumping = (
+        node
+        for node in hooks.nodes
+        if node.operation == "cast" or (node.operation in OPERATIONS and OPERATIONS[node.operation].jumps)
+    )
+    return needed_for(hooks, (operand for node in jumping for operand in node.operands))
+
+
+def never_negative(hooks: Hooks) -> set[int]:
+    """For real pairs. q_idx is negative where a request has more queries than keys, and any sum may wrap."""
+    found: set[int] = set()
+    for index, (name, type, operands, literal) in enumerate(hooks.nodes):
+        known = [operand in found for operand in operands]
+        if type in INTEGERS and (
+            name in ("b", "h", "kv_idx", "as_uint8")
+            or (name == "constant" and int(literal or 0) >= 0)
+            or (name == "load" and hooks.tensors[int(literal or 0)][0] == "uint8")
+            or (name in ("max", "and") and any(known))
+            or (name in ("min", "or", "xor", "floor_divide", "trunc_divide") and all(known))
+            or (name == "shift_right" and known[0])
+            or (name == "where" and all(known[1:]))
+            or (name == "cast" and (hooks.nodes[operands[0]].type == "bool" or (type == "int64" and known[0])))
+        ):
+            found.add(index)
+    return found
