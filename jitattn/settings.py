@@ -14,7 +14,7 @@ import platformdirs
 from jitattn.errors import InputError
 from jitattn.log import logger
 
-BACKENDS = ("cuda", "triton", "torch")
+BACKENDS = ("cuda", "triton", "torch", "flash_attn", "flashinfer", "xformers")
 
 Switch: TypeAlias = Literal["on", "off", "required"]
 F = TypeVar("F", bound=Callable[..., Any])

@@ -1,14 +1,15 @@
 """Keeps the tests away from the user's settings and cache, and from each other's."""
 
 import os
+import re
 import tempfile
 from dataclasses import fields
 from unittest import mock
 
 import pytest
 
-from jitattn import settings
-from tests.support.backends import BACKENDS, CUDA, INTERPRETER, TRITON
+from jitattn import JitAttnError, settings
+from tests.support.backends import BACKENDS, CUDA, INTERPRETER, TRITON, UNPROMISED
 
 INHERITED = ("JITATTN_CACHE_DIR", "JITATTN_LOG")
 
@@ -34,6 +35,18 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Another library's refusal skips the test. For jitattn's own backends it is a failure."""
+    try:
+        return (yield)
+    except JitAttnError as error:
+        is_peer = getattr(item.funcargs.get("backend"), "is_peer", False)
+        if is_peer and (refusal := re.search(r"cannot serve \S+: (.*)\. Without|cannot tell scores", str(error))):
+            pytest.skip(refusal[1] or refusal[0])
+        raise
+
+
 @pytest.fixture(autouse=True)
 def restored_settings():
     with mock.patch.dict(os.environ):
@@ -53,6 +66,14 @@ def backend(request, restored_settings):
         pytest.skip("needs an Ampere GPU or a later one")
     if chosen is INTERPRETER:
         os.environ["TRITON_INTERPRET"] = "1"
+    if chosen.is_peer:
+        if request.node.originalname in UNPROMISED[chosen.name]:
+            pytest.skip(f"{chosen.name} does not promise this")
+        os.environ["JITATTN_HUB"] = "off"
+        if chosen.device == "cpu":
+            from tests.peers import stand_ins
+
+            stand_ins.install(chosen.name, request.getfixturevalue("monkeypatch"))
     os.environ["JITATTN_BACKEND"] = chosen.name
     settings.configure()
     return chosen

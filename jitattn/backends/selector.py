@@ -16,15 +16,19 @@ from jitattn.variant import Variant
 
 
 class Backend(StrEnum):
-    """The backends, in the order in which they are asked. The values are those of JITATTN_BACKEND."""
+    """The values of JITATTN_BACKEND. The first three are asked in their order, and the others only by name."""
 
     CUDA = "cuda"
     TRITON = "triton"
     TORCH = "torch"
+    FLASH_ATTN = "flash_attn"
+    FLASHINFER = "flashinfer"
+    XFORMERS = "xformers"
 
 
 BACKENDS = tuple(Backend)
 COMPILED = (Backend.CUDA, Backend.TRITON)
+PEERS = (Backend.FLASH_ATTN, Backend.FLASHINFER, Backend.XFORMERS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +48,8 @@ def _listed(reasons: Mapping[Backend, str]) -> str:
 
 @functools.cache
 def implementation(backend: Backend) -> Implementation:
-    return cast(Implementation, importlib.import_module(f"jitattn.backends.{backend}"))
+    package = "jitattn.backends.peers" if backend in PEERS else "jitattn.backends"
+    return cast(Implementation, importlib.import_module(f"{package}.{backend}"))
 
 
 def appender(backend: Backend) -> Appender:
@@ -69,7 +74,7 @@ def select_for_variant(variant: Variant, device: Device, forced: Backend | None)
 
 
 def select_for_append(problem: AppendProblem, attention: Backend) -> Selection:
-    """Triton appends for both compiled backends."""
+    """Triton appends for every backend but torch."""
     if attention is Backend.TORCH:
         return Selection(Backend.TORCH, {})
     if reason := appender(Backend.TRITON).append_refusal(problem):
@@ -112,16 +117,15 @@ def _first_on(
 
 
 def _first(variant: Variant, forced: Backend | None, refusal: Callable[[Backend], str | None]) -> Selection:
-    """Only compiled backends are asked for a refusal: torch serves everything."""
+    """Torch serves everything, so it is never asked for a refusal."""
     if forced is not None:
         if forced is not Backend.TORCH and (reason := refusal(forced)):
             raise JitAttnError(
                 f"The {forced} backend was asked for by name, but cannot serve {variant.name}: {reason}. "
                 "Without JITATTN_BACKEND, jitattn's own functions choose a backend that can."
             )
-        return Selection(
-            forced, {other: f"{forced} was asked for by name" for other in BACKENDS if other is not forced}
-        )
+        passed_over = (other for other in BACKENDS if other is not forced and other not in PEERS)
+        return Selection(forced, dict.fromkeys(passed_over, f"{forced} was asked for by name"))
     reasons: dict[Backend, str] = {}
     for backend in COMPILED:
         if (reason := refusal(backend)) is None:

@@ -188,7 +188,6 @@ def test_a_backend_class_is_bound_to_its_backend(pretend):
 @pytest.mark.parametrize(
     ("changes", "error"),
     [
-        ({"is_blocksparse": True}, NotImplementedError),
         ({"dtype": torch.int8}, ValueError),
         ({"kv_cache_dtype": "fp8_e5m2"}, ValueError),
         ({"kv_cache_dtype": torch.float16}, ValueError),

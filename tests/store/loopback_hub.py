@@ -14,6 +14,7 @@ class LoopbackHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.heads, self.commits, self.requests = {}, {}, []
+        self.branches = {}  # beside main, which `heads` holds: (repo, branch) to commit
         self.fault = None
         self.before_commit = lambda: None
         self.lock, self.stopped = threading.Lock(), threading.Event()
@@ -24,6 +25,9 @@ class LoopbackHub(ThreadingHTTPServer):
         self.commits[commit] = self.commits.get(self.heads.get(repo), {}) | files
         self.heads[repo] = commit
         return commit
+
+    def commit_at(self, repo, revision):
+        return self.heads[repo] if revision == "main" else self.branches.get((repo, revision), revision)
 
     def stop(self):
         if not self.stopped.is_set():
@@ -43,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         with contextlib.suppress(OSError):
-            self.wfile.write(body)
+            self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def trickle(self):
         self.send_response(200)
@@ -63,16 +67,37 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(hub.fault, RateLimit='"resolvers";r=0;t=200')
         if repo not in hub.heads:
             return self.reply(404, X_Error_Code="RepoNotFound")
-        commit = hub.heads[repo] if revision == "main" else revision
+        commit = hub.commit_at(repo, revision)
         if (data := hub.commits[commit].get(name)) is None:
             return self.reply(404, X_Error_Code="EntryNotFound")
         if hub.fault == "portal" or (hub.fault == "lying" and name.endswith(".kernel")):
             data = b"<html>Sign in</html>" if hub.fault == "portal" else data[:-1] + bytes([data[-1] ^ 1])
         return self.reply(200, data, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=commit)
 
+    def kernel_api(self, repo, action, revision, folder):
+        """What the `kernels` client asks about a repository of its own type."""
+        commit = self.server.commit_at(repo, revision)
+        files = self.server.commits[commit]
+        if action == "revision":
+            return self.reply(200, {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+        if "recursive=true" in self.path.lower():
+            listed = [{"type": "file", "path": name, "size": len(data)} for name, data in files.items()]
+        else:
+            within = {name.split("/")[1] for name in files if name.startswith(f"{folder}/")}
+            listed = [{"type": "directory", "path": f"{folder}/{name}"} for name in within]
+        return self.reply(200, [entry | {"oid": commit} for entry in listed])
+
+    def do_HEAD(self):
+        self.do_GET()
+
     def do_GET(self):
-        if found := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path):
+        if found := re.fullmatch(r"(?:/kernels)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path):
             return self.resolve(*found.groups())
+        if found := re.fullmatch(r"/api/organizations/(.+)/overview", self.path):
+            return self.reply(200, {"name": found[1], "trustedKernelPublisher": True})
+        found = re.match(r"/api/kernels/([^/]+/[^/]+)/(revision|tree)/([^/?]+)/?([^?]*)", self.path)
+        if found and found[1] in self.server.heads:
+            return self.kernel_api(*found.groups())
         found = re.match(r"/api/models/(.+)/revision/main", self.path)
         if found and found[1] in self.server.heads:
             return self.reply(200, {"id": found[1], "sha": self.server.heads[found[1]]})

@@ -1,7 +1,8 @@
 """The backends that the suite runs on, and which cases each of them gets."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -32,6 +33,14 @@ class Backend:
     def marks(self):
         return [pytest.mark.gpu] if self.device == "cuda" else []
 
+    @property
+    def is_peer(self):
+        return self.name in UNPROMISED
+
+    def adapted(self, case):
+        """FlashAttention-3 multiplies values that it has masked by zero, so they must be finite."""
+        return replace(case, poison=300.0) if self.name == "flash_attn" else case
+
     def takes(self, case):
         if self.name == "cuda" and not cuda_serves(case):
             return False
@@ -44,16 +53,40 @@ CUDA = Backend("cuda", "cuda", "cuda")
 TRITON = Backend("triton", "triton", "cuda")
 TORCH_GPU = Backend("torch_gpu", "torch", "cuda")
 
-BACKENDS = (TORCH, INTERPRETER, CUDA, TRITON, TORCH_GPU)
+# Other libraries, each with the tests of what docs/backends.md says that it does not promise.
+UNPROMISED = {
+    "flash_attn": (
+        "test_a_request_does_not_depend_on_its_batch",
+        "test_a_neighbour_full_of_nan_changes_nothing",
+        "test_unused_slots_change_no_bit",
+    ),
+    "flashinfer": ("test_a_request_does_not_depend_on_its_batch",),
+    "xformers": ("test_a_request_does_not_depend_on_its_batch",),
+}
+
+
+def peer_on_cpu(name):
+    """The library's own Python, over the plain kernels of tests/peers/stand_ins.py."""
+    return Backend(f"{name}_cpu", name, "cpu", max_tiles=TORCH.max_tiles)
+
+
+# They run only when named, as in TEST_PEERS=flash_attn,xformers: FlashInfer compiles for minutes.
+PEERS = tuple(
+    backend
+    for name in filter(None, os.environ.get("TEST_PEERS", "").split(","))
+    for backend in (Backend(name, name, "cuda"), peer_on_cpu(name))
+)
+
+BACKENDS = (TORCH, INTERPRETER, CUDA, TRITON, TORCH_GPU, *PEERS)
 COMPILED = (CUDA, TRITON)
 ON_GPU = (CUDA, TRITON, TORCH_GPU)
-NATIVE = (TORCH, *ON_GPU)  # all but the interpreter
+NATIVE = (TORCH, *ON_GPU, *PEERS)  # all but the interpreter
 
 
 def for_cases(cases, backends=BACKENDS):
     """Runs a test with each `case` on each `backend` that takes it."""
     pairs = [
-        pytest.param(backend, case, id=f"{backend.id}-{case}", marks=backend.marks)
+        pytest.param(backend, backend.adapted(case), id=f"{backend.id}-{case}", marks=backend.marks)
         for case in cases
         for backend in backends
         if backend.takes(case)
