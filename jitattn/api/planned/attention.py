@@ -1,0 +1,203 @@
+"""A plan in force: it checks each run against what was planned, and makes it a call like any other."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from jitattn import settings
+from jitattn.api.call import PLANNED, Extension, Options, Tensors
+from jitattn.api.describe import describe
+from jitattn.api.dispatch import MOST_PLANS, dispatch, explaining, key_of
+from jitattn.api.operators import trace
+from jitattn.api.options import checked
+from jitattn.api.planned import alibi
+from jitattn.api.planned.arguments import DTYPES, Scoring, Sizes
+from jitattn.api.planned.batches import Batch
+from jitattn.api.planned.memory import Memory
+from jitattn.api.plans import Plan, make_plan
+from jitattn.problem import Extras
+from jitattn.runtime.launcher import signature
+
+Descales: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+NO_DESCALES: Descales = (None, None, None)
+_NO_EXTRAS = Extras()
+
+
+class Positions(NamedTuple):
+    """What a single run may say about the encoding of positions."""
+
+    q_rope_offset: Tensor | None = None
+    k_rope_offset: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+
+
+class Names(NamedTuple):
+    """What the caller knows the tensors as."""
+
+    q: str = "q"
+    k: str = "k"
+    v: str = "v"
+    qv: str = ""  # only MLA has one
+
+
+@settings.remembered
+def _known_runs() -> dict[int | None, Plan]:
+    return {}
+
+
+class Attention:
+    """Takes k and v as ([pages,] tokens, kv_heads, dim), and gives the kernels' own results."""
+
+    def __init__(
+        self, sizes: Sizes, batch: Batch, scoring: Scoring, memory: Memory, names: Names, positions: Positions
+    ) -> None:
+        self.sizes, self.batch, self.scoring, self.memory, self.names = sizes, batch, scoring, memory, names
+        self.positions = positions
+        self.scale = sizes.head_dim**-0.5 if scoring.sm_scale is None else scoring.sm_scale
+        causal = scoring.causal and batch.mask is None
+        if sizes.page_size:
+            self._indexes = (batch.qo_indptr, None, None, batch.keys, batch.pages, batch.kv_indptr[:-1], None)
+        else:
+            self._indexes = (batch.qo_indptr, batch.kv_indptr, None, batch.keys, None, None, None)  # type: ignore[assignment]
+        # The fields of `Options` between the scale and wants_lse, and those after it.
+        self._mask_options = (
+            causal,
+            scoring.window_left,
+            -1,
+            0,
+            scoring.logits_soft_cap,
+            int(not scoring.splits_keys),
+            0,
+        )
+        self._last_options = (not sizes.head_dim, None, batch.most_queries, batch.most_keys, None, True)
+
+        self._slopes = self._shifted_slopes = None
+        if scoring.pos_encoding_mode == "ALIBI":
+            self._slopes = positions.alibi_slopes
+            if self._slopes is None:
+                self._slopes = memory.constant(("slopes", sizes.heads), self._standard_slopes)
+            if (causal or batch.most_queries <= 1) and scoring.score_mod is None and scoring.softmax is True:
+                self._shifted_slopes = self._slopes
+        self._extension = self._extension_for(signed_bias=self._shifted_slopes is None)
+
+        # All that the checks and the kernels' plan depend on, beside a run's own arguments.
+        self._number = None
+        if self._extension is None and self._slopes is None:
+            stated = (*sizes[:5], *map(DTYPES.index, sizes[5:]), batch.rows, batch.most_rows, bool(names.qv))
+            key_rows = 0 if sizes.page_size else batch.kv_end
+            self._number = signature(*self._indexes, *self._mask_options, *self._last_options, *stated, key_rows)
+
+    def with_scoring(self, scoring: Scoring, positions: Positions) -> "Attention":
+        return Attention(self.sizes, self.batch, scoring, self.memory, self.names, positions)
+
+    def run(
+        self,
+        q: Tensor | None,
+        k: Tensor | None,
+        v: Tensor,
+        qv: Tensor | None,
+        out: Tensor | None,
+        sinks: Tensor | None,
+        scale: float,
+        descales: Descales,
+        wants_lse: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """A repeated run is found under a key of its own, shorter than a call's, which vouches for `_check` too."""
+        tensors = (q, k, v, out, None, qv, *self._indexes, *descales, sinks, None, None, None, None, None, None, None)
+        if self._number is None or is_compiling() or explaining.get():
+            return self._dispatch(Tensors._make(tensors), scale, wants_lse)
+        key, gradients = key_of((q, k, v, qv, out, sinks, *descales), (self._number, scale, wants_lse))
+        known = _known_runs()
+        if (plan := known.get(key)) is None:
+            given = Tensors._make(tensors)
+            self._check(given)
+            options = checked(self._options(scale, wants_lse))
+            plan = make_plan(describe(given, options, gradients), options, v.device)
+            if len(known) >= MOST_PLANS:
+                known.clear()
+            if key is not None:
+                known[key] = plan
+        return plan(tensors, _NO_EXTRAS)
+
+    def _dispatch(self, tensors: Tensors, scale: float, wants_lse: bool) -> tuple[Tensor, Tensor | None]:
+        self._check(tensors)
+        slopes, extension = self._shifted_slopes, self._extension
+        if slopes is not None and tensors.sinks is not None:  # a sink does not shift with the scores
+            slopes, extension = None, self._extension_for(signed_bias=True)
+        if slopes is not None:
+            tensors = tensors._replace(alibi_slopes=slopes)
+        out, lse = (trace if is_compiling() else dispatch)(tensors, self._options(scale, wants_lse), extension)
+        if slopes is not None and lse is not None:
+            alibi.correct_lse(lse, slopes, self.batch.shifts, self.batch.qo_indptr)
+        return out, lse
+
+    def _options(self, scale: float, wants_lse: bool) -> Options:
+        return Options(PLANNED, scale, *self._mask_options, wants_lse, *self._last_options)
+
+    def _standard_slopes(self) -> Tensor:
+        return alibi.standard_slopes(self.sizes.heads, self.memory.device)
+
+    def _extension_for(self, signed_bias: bool) -> Extension | None:
+        scoring, mask, (q_positions, k_positions, _) = self.scoring, self.batch.mask, self.positions
+        score_mod, rope = scoring.score_mod, None
+        if signed_bias and self._slopes is not None:
+            score_mod = alibi.signed_bias(self._slopes, self.batch.shifts, score_mod)
+        if scoring.pos_encoding_mode == "ROPE_LLAMA":
+            rope = scoring.rope_theta, scoring.rope_scale
+        elif q_positions is not None or k_positions is not None:
+            raise ValueError(
+                f"{'k' if q_positions is None else 'q'}_rope_offset is given, but pos_encoding_mode is "
+                f"{scoring.pos_encoding_mode!r}, so nothing is rotated. Plan with 'ROPE_LLAMA'."
+            )
+        mask_mods, starts = ((), None) if mask is None else ((mask.visible,), mask.starts)
+        if scoring.mask_mod is not None:
+            mask_mods, starts = (scoring.mask_mod, *mask_mods), None  # type: ignore[assignment]
+        if score_mod is None and not mask_mods and scoring.softmax is True and scoring.block_mask is None and not rope:
+            return None
+        return Extension(
+            score_mod, mask_mods, scoring.softmax, scoring.block_mask, starts, rope, q_positions, k_positions
+        )
+
+    def _check(self, tensors: Tensors) -> None:
+        (heads, kv_heads, head_dim, head_dim_v, page_size, q_dtype, kv_dtype, _), names = self.sizes, self.names
+        rows = range(self.batch.rows, self.batch.most_rows + 1)
+        slots = (_ANY, page_size) if page_size else (range(self.batch.kv_end, _ANY.stop),)
+        for name, tensor, shape, dtype, argument in (
+            (head_dim and names.q, tensors.q, (rows, heads, head_dim), q_dtype, "q_data_type"),
+            (names.qv, tensors.qv, (rows, heads, head_dim_v), q_dtype, "q_data_type"),
+            (head_dim and names.k, tensors.k, (*slots, kv_heads, head_dim), kv_dtype, "kv_data_type"),
+            (names.v, tensors.v, (*slots, kv_heads, head_dim_v), kv_dtype, "kv_data_type"),
+        ):
+            if name:
+                _check_shape(name, tensor, shape, self.memory.device)
+                if tensor.dtype != dtype:  # type: ignore[union-attr]
+                    raise TypeError(
+                        f"{name} has dtype {tensor.dtype}, but the plan is for {dtype}. Pass {argument} to plan."  # type: ignore[union-attr]
+                    )
+
+
+_ANY = range(2**62)
+
+
+def _check_shape(name: str, tensor: Any, wanted: tuple[int | range, ...], device: torch.device) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} has type {type(tensor).__name__}, but must be a torch.Tensor.")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the workspace, and so the plan, is on {device}.")
+    (first, *rest), shape = wanted, tuple(tensor.shape)
+    assert isinstance(first, range)
+    if list(shape[1:]) != rest or not first.start <= shape[0] < first.stop:
+        axes = "(pages, page_size, heads, dim)" if len(wanted) == 4 else "(tokens, heads, dim)"
+        raise ValueError(
+            f"{name} has shape {shape} when read as {axes}, but the plan is for ({_spelled(first)}, "
+            f"{', '.join(map(str, rest))}). Check the layout, or plan again."
+        )
+
+
+def _spelled(sizes: range) -> str:
+    if sizes.stop == _ANY.stop:
+        return f"{sizes.start} or more" if sizes.start else "any"
+    return f"{sizes.start}" if len(sizes) == 1 else f"{sizes.start} to {sizes[-1]}"

@@ -1,0 +1,77 @@
+"""The binding's plans. A caller holds only a few ints for each, and its workspaces may have no room at all."""
+
+import itertools
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from jitattn.api.planned.batches import Batch, Bounds, GraphBuffers, Planner
+from jitattn.api.planned.custom_masks import packed_sizes
+from jitattn.api.planned.lengths import Lengths
+
+# Of int workspaces whose latest plans are kept. Those that a graph may point to are kept besides.
+_MOST_WORKSPACES = 4096
+
+
+@dataclass(slots=True)
+class Record:
+    planner: Planner
+    batch: Batch
+    sizes: tuple[int, int, int, int, int]  # the first fields of `Sizes`
+    lengths: Lengths
+
+    @property
+    def mask_bytes(self) -> int:
+        return int(packed_sizes(self.lengths).sum())
+
+
+_lock = threading.Lock()
+_numbers = itertools.count(1)
+_records: dict[int, Record] = {}
+_latest: dict[Hashable, int] = {}  # of each int workspace, from the one that has gone unplanned longest
+_for_graphs: dict[Hashable, int] = {}
+_captured: dict[int, Record] = {}
+
+
+def plan(
+    device: torch.device,
+    workspace: int,
+    sizes: tuple[int, int, int, int, int],
+    lengths: Lengths,
+    graph_rows: int | None,
+) -> tuple[int, ...]:
+    """Returns the `plan_info`. A plan replaces the earlier one with the int workspace at the same address."""
+    with _lock:
+        if graph_rows is None:
+            planner, number = Planner(device, None), next(_numbers)
+        else:
+            shape = (device, workspace, sizes, lengths.keys.size, graph_rows)
+            number = _for_graphs.get(shape) or next(_numbers)
+            planner = _records[number].planner if number in _records else Planner(device, GraphBuffers(), graph_rows)
+        _records[number] = Record(planner, planner.plan(lengths, None, None, Bounds()), sizes, lengths)
+        if graph_rows is not None:
+            _for_graphs[shape] = number
+        else:
+            place = (device, workspace) if workspace else number  # an empty workspace may have no address
+            _records.pop(_latest.pop(place, 0), None)
+            _latest[place] = number
+            if len(_latest) > _MOST_WORKSPACES:
+                del _records[_latest.pop(next(iter(_latest)))]
+        return (number,)
+
+
+def find(plan_info: object) -> Record:
+    number = plan_info[0] if isinstance(plan_info, Sequence) and len(plan_info) == 1 else None
+    if not isinstance(number, int) or (record := _records.get(number)) is None:
+        raise ValueError(
+            "plan_info is not that of the latest plan with its int_workspace_buffer. Call plan first, and give each "
+            "plan that stays in use an int workspace of its own."
+        )
+    return record
+
+
+def keep(record: Record) -> None:
+    """For ever, as a graph has captured a run of it."""
+    _captured[id(record.planner)] = record

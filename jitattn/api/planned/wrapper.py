@@ -1,0 +1,162 @@
+"""What the four wrappers share."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from jitattn.api.planned import arguments, results
+from jitattn.api.planned.arguments import FP8, LAYOUTS, Hooks, RunKeywords, Scoring, Sizes, one_of, window, with_hooks
+from jitattn.api.planned.attention import NO_DESCALES, Attention, Names, Positions
+from jitattn.api.planned.batches import Bounds, GraphBuffers, Planner
+from jitattn.api.planned.custom_masks import MaskSource
+from jitattn.api.planned.lengths import Lengths
+from jitattn.api.planned.results import Scales
+from jitattn.log import warn_once
+
+_NO_POSITIONS = Positions()
+
+
+class Wrapper:
+    _names = Names()
+
+    def __init__(
+        self,
+        workspace: Tensor,
+        kv_layout: str,
+        buffers: GraphBuffers | None,
+        batch_invariant: bool = False,
+        most_rows: int | None = None,
+    ) -> None:
+        if not isinstance(workspace, Tensor):
+            raise TypeError(
+                f"float_workspace_buffer has type {type(workspace).__name__}, but must be a tensor on the device to "
+                "run on. An empty one will do."
+            )
+        self.device = workspace.device
+        self._heads_first = one_of("kv_layout", kv_layout, LAYOUTS) == "HND"
+        self._planner = Planner(self.device, buffers, most_rows)
+        self._memory, self._on_gpu = self._planner.memory, self.device.type == "cuda"
+        self._batch_invariant = batch_invariant
+        self._attention: Attention | None = None
+        self._planned: Attention | None = None  # as `plan` left it, before any `forward`
+        self._captured: list[Attention] = []  # graphs point to their tensors
+
+    @property
+    def is_cuda_graph_enabled(self) -> bool:
+        return self._memory.fixed
+
+    def workspace_size(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """The bytes of float and of int workspace that a plan needs: none, as each run allocates its own scratch."""
+        return 0, 0
+
+    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
+        """Does nothing, as no workspace is used."""
+
+    def _plan(
+        self,
+        sizes: Sizes,
+        scoring: Scoring,
+        hooks: Hooks,
+        splits_keys: bool,
+        lengths: Lengths,
+        pages: tuple[str, object] | None,
+        mask: MaskSource | None,
+        bounds: Bounds,
+    ) -> None:
+        scoring = with_hooks(scoring, hooks)
+        if self._batch_invariant or not splits_keys:
+            scoring = scoring._replace(splits_keys=False)
+        batch = self._planner.plan(lengths, pages, mask, bounds)
+        self._attention = self._planned = Attention(sizes, batch, scoring, self._memory, self._names, _NO_POSITIONS)
+        if self._captured and self._memory.fixed:
+            _warn_of_changes(self._planned, self._captured)
+
+    def _in_force(self) -> Attention:
+        if self._attention is None:
+            raise RuntimeError(f"{type(self).__name__} has no plan to run. Call plan first.")
+        return self._attention
+
+    def _rescore(self, *settings: Any) -> None:
+        """For `forward`, whose arguments replace the plan's until the next plan."""
+        attention, count = self._in_force(), len(settings)
+        given, kept = arguments.scoring_of(*settings)[:count], attention.scoring[count:]
+        if given != attention.scoring[:count]:
+            self._attention = attention.with_scoring(Scoring._make(given + kept), _NO_POSITIONS)
+
+    def _for_one_run(self, args: tuple[Any, ...], window_left: int | None, keywords: RunKeywords) -> Attention:
+        arguments.refuse_extras(args)
+        attention = self._in_force()
+        positions = Positions(keywords.pop("q_rope_offset", None), keywords.pop("k_rope_offset", None))
+        scoring = with_hooks(attention.scoring, cast(Hooks, keywords))
+        if window_left is not None and window(window_left) != scoring.window_left:
+            scoring = scoring._replace(window_left=window(window_left))
+        if scoring is attention.scoring and positions[0] is None and positions[1] is None:
+            return attention
+        return attention.with_scoring(scoring, positions)
+
+    def _attend(
+        self,
+        attention: Attention,
+        q: Tensor | None,
+        k: Tensor | None,
+        v: Tensor,
+        qv: Tensor | None,
+        sinks: Tensor | None,
+        scales: Scales,
+        out: Tensor | None,
+        lse: Tensor | None,
+        return_lse: bool,
+        lse_base: str,
+        lse_layout: str,
+    ) -> Any:
+        if scales[0] is scales[1] is scales[2] is None:
+            scale, descales, factor = attention.scale, NO_DESCALES, 1.0
+        else:
+            scale, descales, factor = results.scales_of(attention, scales)
+        queries = q if qv is None else qv
+        if self._on_gpu and not is_compiling():
+            if torch.cuda.is_current_stream_capturing():
+                self._note_capture(queries, v)
+            elif self._memory.unused:
+                self._memory.note_first_run()
+        wants_lse = bool(return_lse) or lse is not None
+        if wants_lse:
+            results.check_lse(lse, lse_base, lse_layout, queries)
+        sizes = attention.sizes
+        narrows = sizes.q_dtype is FP8 and sizes.out_dtype is torch.float16  # kernels give bfloat16 for fp8
+        if narrows and out is not None and isinstance(queries, Tensor):
+            results.check_result("out", out, (*queries.shape[:-1], sizes.head_dim_v), torch.float16, self.device)
+        result, natural = attention.run(q, k, v, qv, None if narrows else out, sinks, scale, descales, wants_lse)
+        if narrows:
+            result = result.half() if out is None else out.copy_(result)
+        if factor != 1:
+            result.mul_(factor)
+        if natural is not None:
+            lse = results.converted_lse(natural, lse, lse_base, lse_layout)
+        return (result, lse) if return_lse else result
+
+    def _note_capture(self, q: object, v: object) -> None:
+        planned = self._planned
+        assert planned is not None
+        self._planner.note_capture(q, None if planned.sizes.page_size else v)
+        if planned not in self._captured:
+            self._captured.append(planned)
+
+
+def _settings(attention: Attention) -> dict[str, object]:
+    """What a graph keeps as it was captured. Hooks count by their presence, as closures are made anew."""
+    scoring = attention.scoring._asdict()
+    hooks = {name: scoring[name] is not None for name in ("score_mod", "mask_mod", "block_mask")}
+    return attention.sizes._asdict() | scoring | hooks | {"custom_mask": attention.batch.mask is not None}
+
+
+def _warn_of_changes(planned: Attention, captured: list[Attention]) -> None:
+    new = _settings(planned)
+    if all(_settings(attention) != new for attention in captured):
+        changed = ", ".join(name for name, value in _settings(captured[-1]).items() if new[name] != value)
+        warn_once(
+            f"plan changed {changed} after a CUDA graph captured a run. A replay follows only the lengths, the pages "
+            "and the bits of a mask, so capture again, or use a wrapper for each setting."
+        )
