@@ -1,9 +1,12 @@
 """One call, checked and described: everything that a backend may base its choices on."""
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from jitattn.variant import ITEM_BYTES, Variant
+
+if TYPE_CHECKING:
+    from jitattn.hooks.tracing import Bound
 
 T = TypeVar("T")
 
@@ -29,6 +32,39 @@ class Operands(NamedTuple, Generic[T]):
     v_descale: T | None = None
     sinks: T | None = None
     alibi_slopes: T | None = None
+
+
+# The optional tensors of a call whose variant has extensions. Those that its hooks capture follow them.
+EXTRA_TENSORS = (
+    "mask_starts",  # (batch,): the mask hook hides no key before this one from any query of the request
+    "block_states",  # uint8 (batch, heads, rows, columns): a block mask's table, with last stride 1
+    "q_positions",  # (tokens,): where each packed query is rotated, in place of its position among the keys
+    "k_positions",  # (batch,): where each request's first key is rotated, in place of 0
+)
+
+# The bits of a block's state: the mask hook is true for some of its pairs, and false for some.
+SOME_VISIBLE, SOME_HIDDEN = 1, 2
+
+
+class BlockGrid(NamedTuple):
+    """What a block mask's table covers. The table only saves work: the mask hook alone defines the result."""
+
+    first_position: int  # of the queries in its first row
+    end_position: int
+    end_key: int
+    row_shift: int  # a block has 2**row_shift positions and 2**key_shift keys
+    key_shift: int
+    forced_state: int  # bits that count as set in every block
+
+
+class Extras(NamedTuple):
+    """What a call has beyond its operands. An ordinary call has none of it."""
+
+    tensors: tuple[Any, ...] = ()  # EXTRA_TENSORS, and then the captured ones
+    hooks: "Bound | None" = None
+    softmax: bool = True
+    block_grid: BlockGrid | None = None
+    rope: tuple[float, float] | None = None  # theta and scale
 
 
 class Layout(NamedTuple):
@@ -95,6 +131,13 @@ class Problem:
     num_splits: int = 1
     sm_margin: int = 0
     needs_gradients: bool = False
+
+    # Only for a variant with extensions.
+    captured: tuple[Layout, ...] = ()  # the tensors and the numbers that the hooks read
+    numbers: tuple[bool | int | float, ...] = ()
+    block_states: Layout | None = None  # an axis that requests or heads share has stride 0
+    block_grid: BlockGrid | None = None
+    rope: tuple[float, float] | None = None
 
     @property
     def key_capacity(self) -> int:

@@ -1,12 +1,18 @@
 """What changes a kernel's generated code, and nothing else."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from jitattn.hooks.graph import Hooks
 
 DType: TypeAlias = Literal["bfloat16", "float16", "float8_e4m3fn", "float32"]
 
 # "local" takes its limits at run time: a window on either side, a chunk, or both.
 Mask: TypeAlias = Literal["full", "causal", "local"]
+
+# Whether a block mask says which keys need not be read, and whether heads differ in that.
+Blocks: TypeAlias = Literal["none", "shared", "per_head"]
 
 ITEM_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float32": 4}
 _SHORT_NAMES: dict[DType, str] = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float32": "f32"}
@@ -32,6 +38,29 @@ class Variant:
     softcap: bool = False
     page_size: int = 0  # 0: keys and values are not paged
     qv: bool = False  # MLA: a second query is multiplied with the values
+    hooks: "Hooks | None" = None  # the traced score_mod and mask_mod
+    softmax: bool = True  # otherwise the scores are the weights
+    blocks: Blocks = "none"
+    rope: bool = False  # queries and keys are rotated as they are read
+
+    @property
+    def modifies_scores(self) -> bool:
+        return self.hooks is not None and self.hooks.modifies_scores
+
+    @property
+    def hides_keys(self) -> bool:
+        return self.hooks is not None and self.hooks.hides_keys
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        """The parts of a name that say how this differs from ordinary attention."""
+        parts = (
+            self.hooks and f"hooks{self.hooks.digest}",
+            not self.softmax and "nosoftmax",
+            {"none": "", "shared": "blocks", "per_head": "headblocks"}[self.blocks],
+            self.rope and "rope",
+        )
+        return tuple(str(part) for part in parts if part)
 
     @property
     def out_dtype(self) -> DType:
@@ -56,5 +85,6 @@ class Variant:
             self.softcap and "softcap",
             self.page_size and f"page{self.page_size}",
             self.qv and "qv",
+            *self.extensions,
         )
         return "-".join(str(part) for part in parts if part)

@@ -66,6 +66,10 @@ def backend(request, restored_settings):
         pytest.skip("needs an Ampere GPU or a later one")
     if chosen is INTERPRETER:
         os.environ["TRITON_INTERPRET"] = "1"
+    if chosen.emulates:
+        from tests.emulator import device
+
+        device.install(request.getfixturevalue("monkeypatch"), chosen.emulates)
     if chosen.is_peer:
         if request.node.originalname in UNPROMISED[chosen.name]:
             pytest.skip(f"{chosen.name} does not promise this")

@@ -1,8 +1,12 @@
 """The arguments of a call, in the one form to which every entry point reduces them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from jitattn.api.block_masks import BlockMask
 
 
 class Tensors(NamedTuple):
@@ -48,12 +52,27 @@ class Options(NamedTuple):
     sm_margin: int = 0
     wants_lse: bool = False
     only_qv: bool = False
-    backend: int | None = None  # a position in BACKENDS, which overrules the setting
+    backend: int | None = None  # a position in BACKENDS, or FIRST_THAT_SERVES; either overrules the setting
     max_seqlen_q: int | None = None
     max_seqlen_k: int | None = None
     cache_seqlen: int | None = None  # cache_seqlens, when it is one number for all requests
     rotary_interleaved: bool = True
 
+
+class Extension(NamedTuple):
+    """What only some calls have. It stays apart from `Tensors` and `Options`, so that the others do not pay for it."""
+
+    score_mod: Callable[..., Any] | None = None
+    mask_mods: tuple[Callable[..., Any], ...] = ()  # a key is visible if all of them say so
+    softmax: bool = True
+    block_mask: "BlockMask | None" = None
+    mask_starts: Tensor | None = None  # the three tensors are those of problem.EXTRA_TENSORS
+    rope: tuple[float, float] | None = None  # theta and scale
+    q_positions: Tensor | None = None
+    k_positions: Tensor | None = None
+
+
+FIRST_THAT_SERVES = -1
 
 # The values of Options.entry.
 PLAIN, KVCACHE, PAGED_DECODE, PLANNED = range(4)

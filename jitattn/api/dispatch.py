@@ -6,15 +6,19 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from jitattn import settings
-from jitattn.api.call import Options, Tensors
-from jitattn.api.describe import describe
+from jitattn.api import extensions
+from jitattn.api.call import Extension, Options, Tensors
+from jitattn.api.describe import Description, describe
 from jitattn.api.options import checked
 from jitattn.api.plans import Plan, make_plan, selection_for
 from jitattn.backends.selector import Selection
+from jitattn.problem import Extras
 from jitattn.runtime.launcher import signature
 
 # A server meets new shapes at every step. A full table is emptied, which costs each plan in use one more miss.
 MOST_PLANS = 4096
+
+_NO_EXTRAS = Extras()
 
 # While this is set, a call raises `Explained` instead of running.
 explaining: ContextVar[bool] = ContextVar("explaining", default=False)
@@ -51,24 +55,39 @@ def key_of(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[int | No
         return None, needs_gradients(tuple(tensor for tensor in tensors if isinstance(tensor, Tensor)))
 
 
-def dispatch(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+def dispatch(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], extension: Extension | None = None
+) -> tuple[Tensor, Tensor | None]:
     """Takes the fields of `Tensors` and `Options`, unchecked, and returns out and lse."""
     if explaining.get():
-        raise Explained(select(Tensors._make(tensors), Options._make(options)))
-    key, gradients = key_of(tensors, options)
+        raise Explained(select(Tensors._make(tensors), Options._make(options), extension))
+    if extension is None:
+        extras = _NO_EXTRAS
+        key, gradients = key_of(tensors, options)
+    else:
+        extras = extensions.extras_of(extension)
+        key, gradients = key_of((*tensors, *extras.tensors), (*options, *extensions.scalars_of(extras)))
     plans = _plans()
     plan = plans.get(key)
     if plan is None:
         given, scalars = Tensors._make(tensors), checked(Options._make(options))
-        plan = make_plan(describe(given, scalars, gradients), scalars, given.v.device)
+        plan = make_plan(_described(given, scalars, extras, gradients), scalars, given.v.device)
         if len(plans) >= MOST_PLANS:
             plans.clear()
         if key is not None:
             plans[key] = plan
-    return plan(tensors)
+    return plan(tensors, extras)
 
 
-def select(tensors: Tensors, options: Options) -> Selection:
+def select(tensors: Tensors, options: Options, extension: Extension | None = None) -> Selection:
     """Checks a call and chooses its backend, and no more."""
-    _, gradients = key_of(tensors, options)
-    return selection_for(describe(tensors, checked(options), gradients), options)
+    extras = _NO_EXTRAS if extension is None else extensions.extras_of(extension)
+    _, gradients = key_of((*tensors, *extras.tensors), options)
+    return selection_for(_described(tensors, checked(options), extras, gradients), options)
+
+
+def _described(tensors: Tensors, options: Options, extras: Extras, gradients: bool) -> Description:
+    description = describe(tensors, options, gradients)
+    if extras is _NO_EXTRAS:
+        return description
+    return description._replace(problem=extensions.extended(description.problem, extras, tensors.v.device))

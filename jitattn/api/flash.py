@@ -4,24 +4,25 @@ Each function lays its arguments out as the fields of `Tensors` and `Options`. I
 fields would add a third to the cost of a repeated call.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from jitattn.api.call import KVCACHE, PLAIN
+from jitattn.api.call import KVCACHE, PLAIN, Extension
 from jitattn.api.dispatch import dispatch
 from jitattn.api.operators import trace
+
+if TYPE_CHECKING:
+    from jitattn.api.block_masks import BlockMask
 
 # Keywords of other libraries' functions that change no result.
 _INERT = frozenset(("ver", "fa_version", "deterministic", "scheduler_metadata", "_backend"))
 
 # Keywords that would change the result, each with the one value that is served.
 _UNSERVED = {
-    "score_mod": None,
-    "mask_mod": None,
     "aux_tensors": None,
     "output_scale": None,
     "dropout_p": 0,
@@ -62,6 +63,17 @@ def _sides(window_size: Sequence[int] | None) -> Sequence[int]:
     return window_size
 
 
+def extension_of(
+    score_mod: Callable[..., Any] | None,
+    mask_mod: Callable[..., Any] | None,
+    block_mask: "BlockMask | None",
+    softmax: bool,
+) -> Extension | None:
+    if score_mod is None and mask_mod is None and block_mask is None and softmax is True:
+        return None
+    return Extension(score_mod, () if mask_mod is None else (mask_mod,), softmax, block_mask)
+
+
 def flash_attn_func(
     q: Tensor | None,
     k: Tensor | None,
@@ -85,6 +97,10 @@ def flash_attn_func(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     only_qv: bool = False,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_mask: "BlockMask | None" = None,
+    softmax: bool = True,
     **keywords: Any,
 ) -> Any:
     """Attention over a batch of equal lengths. q, k and v are (batch, tokens, heads, dim).
@@ -103,7 +119,8 @@ def flash_attn_func(
         return_attn_probs, only_qv, backend, None, None, None, True,
     )
     # fmt: on
-    results = trace(tensors, options) if is_compiling() else dispatch(tensors, options)
+    extension = extension_of(score_mod, mask_mod, block_mask, softmax)
+    results = (trace if is_compiling() else dispatch)(tensors, options, extension)
     return results if return_attn_probs else results[0]
 
 
@@ -136,6 +153,10 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     only_qv: bool = False,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_mask: "BlockMask | None" = None,
+    softmax: bool = True,
     **keywords: Any,
 ) -> Any:
     """Attention over requests of different lengths, packed as (tokens, heads, dim) at the offsets `cu_seqlens_*`.
@@ -158,7 +179,8 @@ def flash_attn_varlen_func(
         return_softmax_lse, only_qv, backend, max_seqlen_q, max_seqlen_k, None, True,
     )
     # fmt: on
-    out, lse = trace(tensors, options) if is_compiling() else dispatch(tensors, options)
+    extension = extension_of(score_mod, mask_mod, block_mask, softmax)
+    out, lse = (trace if is_compiling() else dispatch)(tensors, options, extension)
     return (out, lse, None, None) if return_softmax_lse else out
 
 
@@ -199,6 +221,10 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     only_qv: bool = False,
     max_seqlen_k: int | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_mask: "BlockMask | None" = None,
+    softmax: bool = True,
     **keywords: Any,
 ) -> Any:
     """Attention over a KV cache, paged or not. New tokens `k` and `v` are first written into it at `cache_seqlens`.
@@ -223,7 +249,8 @@ def flash_attn_with_kvcache(
         return_softmax_lse, only_qv, backend, max_seqlen_q, max_seqlen_k, cache_seqlen, rotary_interleaved,
     )
     # fmt: on
-    out, lse = trace(tensors, options) if is_compiling() else dispatch(tensors, options)
+    extension = extension_of(score_mod, mask_mod, block_mask, softmax)
+    out, lse = (trace if is_compiling() else dispatch)(tensors, options, extension)
     return (out, lse, None, None) if return_softmax_lse else out
 
 

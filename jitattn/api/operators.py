@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from jitattn.api import written_views
-from jitattn.api.call import Options, Tensors
+from jitattn.api.call import Extension, Options, Tensors
 from jitattn.api.describe import lse_shape
 from jitattn.api.dispatch import dispatch, needs_gradients
 
@@ -58,8 +58,13 @@ _library.define("guard_shared_inputs(Tensor?[] written) -> Tensor")
 _library.impl("guard_shared_inputs", written_views.guard_shared_inputs, "CompositeImplicitAutograd")
 
 
-def trace(given: tuple[Any, ...], scalars: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+def trace(
+    given: tuple[Any, ...], scalars: tuple[Any, ...], extension: Extension | None = None
+) -> tuple[Tensor, Tensor | None]:
     """As `dispatch`, in a form that torch.compile can follow. Arguments are checked when the graph runs."""
+    if extension is not None:
+        reason = "an operator cannot take score_mod, mask_mod, block_mask or softmax"
+        return torch.compiler.disable(dispatch, reason=reason)(given, scalars, extension)  # type: ignore[no-any-return, no-untyped-call]
     if needs_gradients(given):
         # The operators have no derivative, so the graph breaks here and autograd follows the torch backend.
         return torch.compiler.disable(dispatch, reason="jitattn's operators have no gradients")(given, scalars)  # type: ignore[no-any-return, no-untyped-call]

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, empty_like, empty_strided  # the quickest of torch's allocators to call
 
 from jitattn import counts, settings
-from jitattn.api.call import Options, Tensors
+from jitattn.api.call import FIRST_THAT_SERVES, Options, Tensors
 from jitattn.api.describe import Description, Substitute, contiguous_copy
 from jitattn.backends import selector
 from jitattn.backends.protocol import AppendRunner, Runner
 from jitattn.backends.selector import BACKENDS, Backend, Selection
 from jitattn.errors import JitAttnError
 from jitattn.log import logger, warn_once
-from jitattn.problem import AppendOperands, AppendProblem, Operands, Problem
+from jitattn.problem import AppendOperands, AppendProblem, Extras, Operands, Problem
 
 # Takes the fields of `Tensors`, in their order, and returns out and lse.
-Plan: TypeAlias = Callable[[Sequence[Any]], tuple[Tensor, Tensor | None]]
+Plan: TypeAlias = Callable[[Sequence[Any], Extras], tuple[Tensor, Tensor | None]]
 
 _OPERANDS = len(Operands._fields)
 _named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
@@ -39,9 +39,14 @@ _RENAMED = {
 _append_operands = operator.itemgetter(*(_SOURCES.index(_RENAMED.get(name, name)) for name in AppendOperands._fields))
 
 
+def _forced(options: Options) -> Backend | None:
+    if options.backend is None:
+        return selector.forced_backend()
+    return None if options.backend == FIRST_THAT_SERVES else BACKENDS[options.backend]
+
+
 def selection_for(description: Description, options: Options) -> Selection:
-    forced = selector.forced_backend() if options.backend is None else BACKENDS[options.backend]
-    problem = description.problem
+    forced, problem = _forced(options), description.problem
     if description.is_empty and not problem.needs_gradients:  # backends are promised a row of q
         return selector.select_for_variant(problem.variant, problem.device, forced)
     return selector.select(problem, forced)
@@ -51,7 +56,7 @@ def make_plan(description: Description, options: Options, device: torch.device) 
     """Obtains every kernel before anything runs, so that a call that fails has not written to a cache."""
     problem, append = description.problem, description.append
     selection = selection_for(description, options)
-    if selection.backend is Backend.TORCH and options.backend is None and settings.current().backend is None:
+    if selection.backend is Backend.TORCH and _forced(options) is None:
         _report_fallback(problem, selection)
     if settings.current().watches_calls:
         from jitattn.warming import calls
@@ -60,7 +65,7 @@ def make_plan(description: Description, options: Options, device: torch.device) 
 
     try:
         runner = (
-            (lambda _: None) if description.is_empty else selector.implementation(selection.backend).prepare(problem)
+            (lambda *_: None) if description.is_empty else selector.implementation(selection.backend).prepare(problem)
         )
         append_runner = _prepare_append(append, problem, selection.backend) if append and append.batch else None
     except JitAttnError as error:
@@ -106,7 +111,7 @@ def _attention(problem: Problem, runner: Runner, device: torch.device) -> Plan:
     shape, strides, dtype = out_layout.shape, out_layout.strides, getattr(torch, out_layout.dtype)
     like_q = out_layout == problem.layouts.q  # `empty_like` has no arguments to parse, which saves a microsecond
 
-    def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    def plan(tensors: Sequence[Any], extras: Extras) -> tuple[Tensor, Tensor | None]:
         operands = list(tensors[:_OPERANDS])
         out, lse = operands[_OUT], operands[_LSE]
         if out is None:
@@ -116,16 +121,16 @@ def _attention(problem: Problem, runner: Runner, device: torch.device) -> Plan:
             lse = operands[_LSE] = empty_strided(
                 lse_layout.shape, lse_layout.strides, dtype=torch.float32, device=device
             )
-        runner(_named(Operands, operands))
+        runner(_named(Operands, operands), extras)
         return out, lse
 
     return plan
 
 
 def _staged(runner: Runner) -> Runner:
-    def run(operands: "Operands[Tensor]") -> None:
+    def run(operands: "Operands[Tensor]", extras: Extras) -> None:
         staged = contiguous_copy(operands.out)  # not empty, since padding rows keep their contents
-        runner(operands._replace(out=staged))
+        runner(operands._replace(out=staged), extras)
         operands.out.copy_(staged)
 
     return run
@@ -136,11 +141,11 @@ def _substituting(substitutes: dict[str, Substitute], then: Plan) -> Plan:
         return then
     places = [(Tensors._fields.index(field), make) for field, make in substitutes.items()]
 
-    def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    def plan(tensors: Sequence[Any], extras: Extras) -> tuple[Tensor, Tensor | None]:
         given, changed = _named(Tensors, tensors), list(tensors)
         for place, make in places:
             changed[place] = make(given)
-        return then(changed)
+        return then(changed, extras)
 
     return plan
 
@@ -148,7 +153,7 @@ def _substituting(substitutes: dict[str, Substitute], then: Plan) -> Plan:
 def _appending(problem: AppendProblem, runner: AppendRunner, device: torch.device, then: Plan) -> Plan:
     rotated = problem.layouts.rotated_q
 
-    def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    def plan(tensors: Sequence[Any], extras: Extras) -> tuple[Tensor, Tensor | None]:
         changed = list(tensors)
         new_seqlens = changed[_SEQUSED_K] = empty_like(tensors[_SEQUSED_K])
         q = rotated_q = None
@@ -156,7 +161,7 @@ def _appending(problem: AppendProblem, runner: AppendRunner, device: torch.devic
             q = tensors[_Q]
             rotated_q = changed[_Q] = empty_strided(rotated.shape, rotated.strides, dtype=q.dtype, device=device)
         runner(_named(AppendOperands, _append_operands((*tensors, new_seqlens, q, rotated_q))))
-        return then(changed)
+        return then(changed, extras)
 
     return plan
 
@@ -164,8 +169,8 @@ def _appending(problem: AppendProblem, runner: AppendRunner, device: torch.devic
 def _logged(problem: Problem, backend: Backend, then: Plan) -> Plan:
     shapes = ", ".join(f"{field} {layout.shape}" for field, layout in problem.layouts._asdict().items() if layout)
 
-    def plan(tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    def plan(tensors: Sequence[Any], extras: Extras) -> tuple[Tensor, Tensor | None]:
         logger.debug("%s on %s: %s", problem.variant.name, backend, shapes)
-        return then(tensors)
+        return then(tensors, extras)
 
     return plan

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 
 from jitattn import settings
 from jitattn.api import flash
+from jitattn.api.call import FIRST_THAT_SERVES
 from jitattn.api.describe import device_of
 from jitattn.api.dispatch import Explained, explaining
 from jitattn.api.options import count
@@ -16,6 +18,8 @@ from jitattn.backends.selector import BACKENDS, Backend, Selection
 from jitattn.log import logger
 from jitattn.problem import Device
 from jitattn.variant import ITEM_BYTES, DType, Variant
+
+_FUNCTIONS = (flash.flash_attn_varlen_func, flash.flash_attn_with_kvcache)
 
 # What servers call the dtypes, beside torch's own names.
 _DTYPE_ALIASES = {
@@ -70,20 +74,7 @@ def which_attn_to_use(
 
     `device` is by default the current GPU, or the CPU if there is none.
     """
-    q_dtype = _dtype_name("dtype", dtype)
-    kv_dtype = q_dtype if kv_cache_dtype in (None, "auto") else _dtype_name("kv_cache_dtype", kv_cache_dtype)
-    if kv_dtype not in (q_dtype, "float8_e4m3fn"):
-        raise ValueError(f"kv_cache_dtype is {kv_cache_dtype!r}, but must be 'auto', 'fp8' or dtype's {q_dtype}.")
-    if not count("head_size", head_size):
-        raise ValueError("head_size is 0, but must be positive.")
-    variant = Variant(
-        q_dtype,
-        kv_dtype,
-        int(head_size),
-        int(head_size),
-        mask="causal" if sliding_window is None else "local",
-        page_size=0 if block_size is None else count("block_size", block_size),
-    )
+    variant = _variant_of(head_size, sliding_window, dtype, kv_cache_dtype, block_size)
     return _backend_for(variant, device_of(_resolved(device)))
 
 
@@ -99,11 +90,34 @@ def get_attn_backend(
     *,
     device: torch.device | str | int | None = None,
 ) -> type[AttentionBackend]:
-    """The class of the backend that `which_attn_to_use` names."""
-    if is_blocksparse:
-        raise NotImplementedError("is_blocksparse is True, but jitattn has no block-sparse backend.")
-    layer = (num_heads, head_size, num_kv_heads, sliding_window, dtype, kv_cache_dtype, block_size)
-    return _class_of(which_attn_to_use(*layer, device=device))
+    """The class of the backend that `which_attn_to_use` names, or with `is_blocksparse` the block-sparse one."""
+    variant, place = _variant_of(head_size, sliding_window, dtype, kv_cache_dtype, block_size), _resolved(device)
+    if not is_blocksparse:
+        return _class_of(_backend_for(variant, device_of(place)))
+    # Only these two serve every call with a block mask, so the setting counts only if it names one of them.
+    if (forced := selector.forced_backend()) in (Backend.TRITON, Backend.TORCH):
+        return _sparse_class_of(forced, BACKENDS.index(forced))
+    first = selector.select_for_variant(replace(variant, blocks="shared"), device_of(place), None).backend
+    return _sparse_class_of(first, FIRST_THAT_SERVES)
+
+
+def _variant_of(
+    head_size: int, sliding_window: int | None, dtype: object, kv_cache_dtype: object, block_size: int | None
+) -> Variant:
+    q_dtype = _dtype_name("dtype", dtype)
+    kv_dtype = q_dtype if kv_cache_dtype in (None, "auto") else _dtype_name("kv_cache_dtype", kv_cache_dtype)
+    if kv_dtype not in (q_dtype, "float8_e4m3fn"):
+        raise ValueError(f"kv_cache_dtype is {kv_cache_dtype!r}, but must be 'auto', 'fp8' or dtype's {q_dtype}.")
+    if not count("head_size", head_size):
+        raise ValueError("head_size is 0, but must be positive.")
+    return Variant(
+        q_dtype,
+        kv_dtype,
+        int(head_size),
+        int(head_size),
+        mask="causal" if sliding_window is None else "local",
+        page_size=0 if block_size is None else count("block_size", block_size),
+    )
 
 
 def _dtype_name(argument: str, dtype: object) -> DType:
@@ -130,6 +144,22 @@ def _backend_for(variant: Variant, device: Device) -> Backend:
 def _class_of(backend: Backend) -> type[AttentionBackend]:
     functions = {
         function.__name__: staticmethod(functools.partial(function, _backend=BACKENDS.index(backend)))
-        for function in (flash.flash_attn_varlen_func, flash.flash_attn_with_kvcache)
+        for function in _FUNCTIONS
     }
-    return type(f"{backend.title()}Backend", (AttentionBackend,), {"backend": backend, **functions})
+    return type(f"{backend.title().replace('_', '')}Backend", (AttentionBackend,), {"backend": backend, **functions})
+
+
+@functools.cache
+def _sparse_class_of(backend: Backend, choice: int) -> type[AttentionBackend]:
+    def needing_a_block_mask(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, block_mask: object = None, **kwargs: Any) -> Any:
+            if block_mask is None:
+                raise TypeError("block_mask is None, but this backend needs one. See jitattn.create_block_mask.")
+            return function(*args, block_mask=block_mask, _backend=choice, **kwargs)
+
+        return call
+
+    functions = {function.__name__: staticmethod(needing_a_block_mask(function)) for function in _FUNCTIONS}
+    members = {"backend": backend, "get_name": classmethod(lambda _: "BLOCKSPARSE"), **functions}
+    return type("BlockSparseBackend", (AttentionBackend,), members)

@@ -51,6 +51,7 @@ class Recipe:
     threads: int
     shared_bytes: int = 0  # Triton works out its own
     flags: tuple[str, ...] = ()  # NVRTC's options, or Triton's as "name=value"
+    generated: str = ""  # source for the template to take in; a stored recipe is only ever shown, never built
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,7 +68,11 @@ def render(recipe: Recipe) -> Source:
     try:
         template = _environment(folder).get_template(recipe.template)
         text = template.render(
-            constants, constants=constants, parameters=recipe.parameters, offsets=offsets(recipe.parameters)
+            constants,
+            constants=constants,
+            parameters=recipe.parameters,
+            offsets=offsets(recipe.parameters),
+            generated_source=recipe.generated,
         )
         headers = _headers(text, folder) if recipe.language == "cuda" else {}
     except OSError as error:  # Jinja's TemplateNotFound among them

@@ -9,6 +9,10 @@ import triton.language as tl
 # A negative side and a chunk of 0 set no limit.
 Limits = namedtuple("Limits", "left right chunk")
 
+# Scores are in base 2, unless a hook or the caller sees them. Then they stay as they are until their maximum is off.
+HOOKED = tl.constexpr(bool(SCORE_MOD or MASK_MOD or not SOFTMAX))
+UNIT, TO_BASE_2 = (tl.constexpr(1.0), LOG2_E) if HOOKED else (LOG2_E, tl.constexpr(1.0))
+
 
 @triton.jit
 def visible_keys(limits, position, key_count):
@@ -43,7 +47,19 @@ def find_block(pages, cache_row, first_slot, keys_left):
 
 @triton.jit
 def from_block(keys, block_start):
+    """Counted from the block's start, whatever lies near enough to matter is exact as a float."""
     return (keys - block_start).to(tl.float32)[:, None]
+
+
+@triton.jit
+def within(starts, ends, block_start):
+    offsets = tl.arange(0, BLOCK_KEYS).to(tl.float32)
+    return (offsets >= from_block(starts, block_start)) & (offsets < from_block(ends, block_start))
+
+
+@triton.jit
+def distance_bias(slopes, positions, block_start):
+    return slopes[:, None] * tl.abs(from_block(positions, block_start) - tl.arange(0, BLOCK_KEYS).to(tl.float32))
 
 
 @triton.jit
@@ -78,13 +94,15 @@ def attention(
     k_descale, k_descale_batch_stride, k_descale_head_stride,
     v_descale, v_descale_batch_stride, v_descale_head_stride,
     alibi_slopes, alibi_slopes_batch_stride, alibi_slopes_head_stride,
-    sinks, sink_format, scale, softcap, window_left, window_right, chunk,
+    sinks, sink_format, scale, softcap, window_left, window_right, chunk, *extras
 ):  # fmt: skip
     FACTOR: tl.constexpr = tl.float16 if q.dtype.element_ty == tl.uint8 else q.dtype.element_ty
 
     # Last tiles first: under a causal mask they are the longest.
     work, split = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
-    kv_head = work % kv_heads
+    # If heads differ in their block masks, each is a set of its own, and `kv_heads` counts those.
+    head_set = work % kv_heads
+    kv_head = head_set // sets_a_kv_head if BLOCK_MASK else head_set
     tiling = Tiling(batch, seqlen_q, cu_seqlens_q, group, tiles_per_request)
     request, first_row = find_tile(tiling, work // kv_heads, BLOCK_ROWS)
     first_query, query_count = tokens_of(tiling, request)
@@ -100,9 +118,14 @@ def attention(
     last_row = tl.minimum(first_row + BLOCK_ROWS, query_count * group) - 1
     rows = tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), last_row)
     real = first_row + tl.arange(0, BLOCK_ROWS) <= last_row
-    tokens, heads = first_query + rows // group, kv_head * group + rows % group
+    tokens, heads = first_query + rows // group, head_set * group + rows % group
     q = row_address(Strided(q, q_batch_stride, q_token_stride, q_head_stride), request, tokens, heads)
-    queries = as_factor(load_rows(q, real, HEAD_DIM, PADDED_DIM), FACTOR)
+    if ROPE:
+        steps, first_key_turn = turn_steps(rope_first_log2, rope_log2_ratio), load_or(k_positions, request, 0)
+        turns = load_or(q_positions, tokens, rows // group + key_count - query_count)
+        queries, other_queries = load_rotated(q, real, turns, steps, FACTOR)
+    else:
+        queries = as_factor(load_rows(q, real, HEAD_DIM, PADDED_DIM), FACTOR)
     if QV:
         qv = row_address(Strided(qv, qv_batch_stride, qv_token_stride, qv_head_stride), request, tokens, heads)
         value_queries = as_factor(load_rows(qv, real, HEAD_DIM_V, PADDED_DIM_V), FACTOR)
@@ -111,11 +134,13 @@ def attention(
     limits, diagonal = Limits(window_left, window_right, chunk), key_count - query_count
     positions = rows // group + diagonal
     row_starts, row_ends = visible_keys(limits, positions, key_count)
-    start, common_end = visible_keys(limits, first_row // group + diagonal, key_count)
-    common_start, end = visible_keys(limits, last_row // group + diagonal, key_count)
+    first_position = first_row // group + diagonal
+    start, common_end = visible_keys(limits, first_position, key_count)
+    last_position = last_row // group + diagonal
+    common_start, end = visible_keys(limits, last_position, key_count)
     start, end = share_of_keys(start, end, split, splits, least_keys)
 
-    # Scores are in base 2 from here on: `scale` turns a dot product, or its tanh, into one.
+    # From here on, `scale` turns a dot product, or its tanh, into a score.
     key_scale, value_scale = 1.0, 1.0
     if k.dtype.element_ty == tl.uint8:
         scale *= load_descale(q_descale, request, q_descale_batch_stride, kv_head, q_descale_head_stride)
@@ -125,64 +150,110 @@ def attention(
         scale *= key_scale
     if SOFTCAP:
         tanh_scale, scale = scale / softcap, softcap
-    scale *= LOG2_E
+    scale *= UNIT
     slopes = tl.full([BLOCK_ROWS], 0.0, tl.float32)
     if present(alibi_slopes):
-        slopes = tl.load(alibi_slopes + request * alibi_slopes_batch_stride + heads * alibi_slopes_head_stride) * LOG2_E
+        slopes = tl.load(alibi_slopes + request * alibi_slopes_batch_stride + heads * alibi_slopes_head_stride) * UNIT
     if present(alibi_slopes) | (scale <= 0):
         common_end = 0  # the largest product need not be the largest score, so no block may take the short way
 
     # The sink is a first key, of the first split only, whose value is zero.
     maxima = tl.full([BLOCK_ROWS], -INF, tl.float32)
     if present(sinks) & (split == 0):
-        maxima = load_sinks(sinks, sink_format, heads) * LOG2_E
+        maxima = load_sinks(sinks, sink_format, heads) * UNIT
     sums = tl.full([BLOCK_ROWS], 1.0, tl.float32)
     output = tl.full([BLOCK_ROWS, PADDED_DIM_V], 0.0, tl.float32)
 
     k = Strided(k, k_batch_stride, k_token_stride, k_head_stride)
     v = Strided(v, v_batch_stride, v_token_stride, v_head_stride)
     pages = Pages(page_table + cache_row * page_table_stride, page_size, page_multiplier, page_shift)
-    page, place = find_block(pages, cache_row, first_slot + start, end - start)
-    for block_start in range(start, end, BLOCK_KEYS):
-        wanted = tl.arange(0, BLOCK_KEYS) < end - block_start
-        keys = as_factor(load_rows(row_address(k, page, place, kv_head), wanted, HEAD_DIM, PADDED_DIM), FACTOR)
-        values = as_factor(load_rows(row_address(v, page, place, kv_head), wanted, HEAD_DIM_V, PADDED_DIM_V), FACTOR)
-        # A block ahead, or Triton would spend half of the pipeline's stages on the page table.
-        block_end = block_start + BLOCK_KEYS
-        page, place = find_block(pages, cache_row, first_slot + block_end, end - block_end)
+    if BLOCK_MASK:
+        grid = BlockGrid(
+            block_states + request * block_batch_stride + head_set * block_head_stride, block_row_stride,
+            block_first_position, block_end_position, block_end_key, block_row_shift, block_key_shift,
+            block_forced_state,
+        )  # fmt: skip
+    elif MASK_MOD:
+        mask_start = load_or(mask_starts, request, 0)
 
-        scores = tl.dot(queries, tl.trans(keys))
-        if QV:
-            scores = scores * key_scale + tl.dot(value_queries, tl.trans(values)) * value_scale
-        if SOFTCAP:
-            scores = tanh(scores * tanh_scale)  # before the mask, or -inf would become -1
+    for stretch in range(tl.cdiv(end - start, STRETCH_BLOCKS * BLOCK_KEYS) if BLOCK_MASK else 1):
+        first_start, stop = start, end
+        if BLOCK_MASK:
+            origin = start + stretch * STRETCH_BLOCKS * BLOCK_KEYS
+            live, count, hiding = survey_stretch(grid, first_position, last_position, origin, end)
+            first_start, stop = first_live_key(live, origin, end), start + count * BLOCK_KEYS
+        page, place = find_block(pages, cache_row, first_slot + first_start, end - first_start)
+        for step in range(start, stop, BLOCK_KEYS):
+            block_start = first_live_key(live, origin, end) if BLOCK_MASK else step
+            wanted, kv_idx = tl.arange(0, BLOCK_KEYS) < end - block_start, block_start + tl.arange(0, BLOCK_KEYS)
+            key_rows = row_address(k, page, place, kv_head)
+            if ROPE:
+                keys, other_keys = load_rotated(key_rows, wanted, first_key_turn + kv_idx, steps, FACTOR)
+            else:
+                keys = as_factor(load_rows(key_rows, wanted, HEAD_DIM, PADDED_DIM), FACTOR)
+            values = load_rows(row_address(v, page, place, kv_head), wanted, HEAD_DIM_V, PADDED_DIM_V)
+            values = as_factor(values, FACTOR)
 
-        # Most blocks need no mask and no bias, and their scale joins the subtraction below in one instruction.
-        pending_scale = scale
-        if (block_start < common_start) | (block_end > common_end):
-            # Counted from the block's start, whatever lies near enough to matter is exact as a float.
-            offsets = tl.arange(0, BLOCK_KEYS).to(tl.float32)
-            visible = (offsets >= from_block(row_starts, block_start)) & (offsets < from_block(row_ends, block_start))
-            bias = slopes[:, None] * tl.abs(from_block(positions, block_start) - offsets)
-            scores = tl.where(visible, scores * scale - bias, -INF)
-            pending_scale = 1.0
+            block_end = block_start + BLOCK_KEYS
+            next_start = block_end
+            if BLOCK_MASK:
+                may_hide, live = (hiding & live & -live) != 0, live & (live - 1)
+                next_start = first_live_key(live, origin, end)
+            elif MASK_MOD:
+                may_hide = block_end > mask_start
+            # A block ahead, or Triton would spend half of the pipeline's stages on the page table.
+            page, place = find_block(pages, cache_row, first_slot + next_start, end - next_start)
 
-        new_maxima = tl.maximum(maxima, tl.max(scores, 1) * pending_scale)
-        base = tl.where(new_maxima == -INF, 0.0, new_maxima)
-        weights = tl.exp2(scores * pending_scale - base[:, None])
-        shrink = tl.exp2(maxima - base)
-        maxima, sums = new_maxima, sums * shrink + tl.sum(weights, 1)
-        output = tl.dot(as_factor(narrow(weights, FACTOR), FACTOR), values, output * shrink[:, None])
+            scores = tl.dot(queries, tl.trans(keys))
+            if ROPE:
+                scores = tl.dot(other_queries, tl.trans(other_keys), scores)
+            if QV:
+                scores = scores * key_scale + tl.dot(value_queries, tl.trans(values)) * value_scale
+            if SOFTCAP:
+                scores = tanh(scores * tanh_scale)  # before the mask, or -inf would become -1
 
-    output *= tl.where(sums == 0, 0.0, value_scale / sums)[:, None]
-    log_sums = maxima + tl.log2(sums)
+            # Most blocks need no mask and no bias, and their scale joins the subtraction below in one instruction.
+            pending_scale = scale
+            at_edge = (block_start < common_start) | (block_end > common_end)
+            if HOOKED:
+                scores, pending_scale = scores * scale, 1.0
+                if present(alibi_slopes):
+                    scores -= distance_bias(slopes, positions, block_start)
+                # In a branch, a hook's loads stay out of the pipeline, whose buffers might not fit shared memory.
+                if SCORE_MOD and block_start < end:
+                    scores = score_mod(scores, request, heads[:, None], positions[:, None], kv_idx[None, :], *captures)
+                if MASK_MOD and may_hide:
+                    scores = mask_mod(scores, request, heads[:, None], positions[:, None], kv_idx[None, :], *captures)
+                if at_edge:  # last, to drop whatever the hooks made of padding
+                    scores = tl.where(within(row_starts, row_ends, block_start), scores, -INF)
+            elif at_edge:
+                visible = within(row_starts, row_ends, block_start)
+                scores = tl.where(visible, scores * scale - distance_bias(slopes, positions, block_start), -INF)
+                pending_scale = 1.0
+
+            if SOFTMAX:
+                new_maxima = tl.maximum(maxima, tl.max(scores, 1) * pending_scale)
+                base = tl.where(new_maxima == -INF, 0.0, new_maxima)
+                weights = tl.exp2((scores * pending_scale - base[:, None]) * TO_BASE_2)
+                shrink = tl.exp2((maxima - base) * TO_BASE_2)
+                maxima, sums = new_maxima, sums * shrink + tl.sum(weights, 1)
+                output = tl.dot(as_factor(narrow(weights, FACTOR), FACTOR), values, output * shrink[:, None])
+            else:
+                weights = tl.where(scores == -INF, 0.0, scores)
+                output = tl.dot(as_factor(narrow(weights, FACTOR), FACTOR), values, output)
+
+    if SOFTMAX:
+        output *= tl.where(sums == 0, 0.0, value_scale / sums)[:, None]
+        log_sums = maxima * TO_BASE_2 + tl.log2(sums)
+    else:  # the merge takes the mean of splits that weigh the same
+        output, log_sums = output * (value_scale * splits), tl.full([BLOCK_ROWS], 0.0, tl.float32)
     rows = first_row + tl.arange(0, BLOCK_ROWS)  # anew, or every row's indices would hold registers through the loop
     if splits > 1:
         partial = partial_address(partials, work * partial_rows + rows - first_row, split, splits)
         store_rows(partial, output, real, HEAD_DIM_V)
         tl.store(partial + HEAD_DIM_V, log_sums, real)
     else:
-        tokens, heads = first_query + rows // group, kv_head * group + rows % group
+        tokens, heads = first_query + rows // group, head_set * group + rows % group
         results = Strided(out, out_batch_stride, out_token_stride, out_head_stride)
         store_rows(row_address(results, request, tokens, heads), narrow(output, out.dtype.element_ty), real, HEAD_DIM_V)
         if present(lse):

@@ -51,7 +51,7 @@ def narrow(x, dtype: tl.constexpr):
     if dtype == tl.uint8:
         value = float32_to_e4m3(x)
     elif INTERPRETED and dtype == tl.bfloat16:
-        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x != x, 0x7FC00000, x.to(tl.uint32, bitcast=True))  # rounding could carry a NaN into the sign
         value = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         value = x.to(dtype)

@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from tests.support.backends import INTERPRETER, NATIVE, TORCH, for_cases
+from tests.support.backends import EMULATED, INTERPRETER, NATIVE, TORCH, for_cases
 from tests.support.case import FP8, Case
 from tests.support.check import check
 
@@ -105,7 +105,7 @@ def random_case(seed, draw_kernel, most_queries, most_keys):
     return replace(kernel, lengths=tuple(lengths), function=function, seed=seed, **fields)
 
 
-@for_cases([random_case(seed, listed_kernel, 300, 1200) for seed in range(150)], NATIVE)
+@for_cases([random_case(seed, listed_kernel, 300, 1200) for seed in range(150)], (*NATIVE, *EMULATED))
 def test_combinations_on_common_kernels(backend, case):
     check(case, backend.device)
 

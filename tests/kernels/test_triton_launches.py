@@ -11,7 +11,7 @@ from jitattn.backends import triton as backend
 from jitattn.backends.triton import attention
 from jitattn.backends.triton.launching import paging
 from jitattn.compiler.recipe import Artifact
-from jitattn.problem import Device, Layout, Operands, Problem
+from jitattn.problem import Device, Extras, Layout, Operands, Problem
 from jitattn.runtime import kernel
 from jitattn.variant import Variant
 
@@ -68,7 +68,7 @@ def test_calls_use_exactly_the_listed_kernels(load):
 def test_scratch_is_bounded_by_the_multiprocessors(load, monkeypatch):
     monkeypatch.setattr("torch.empty", empty := mock.Mock())
     for problem in random_problems():
-        backend.prepare(problem)(problem.layouts)
+        backend.prepare(problem)(problem.layouts, Extras())
     most_floats = max(call.args[0] for call in empty.call_args_list)
     assert most_floats <= 512 * H100.multiprocessors * (BASE.head_dim_v + 4)
 

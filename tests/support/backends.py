@@ -9,9 +9,14 @@ import pytest
 
 def cuda_serves(case):
     """The cases that the `cuda` backend must serve. It gets no others, and refusing one of these is a failure."""
+    if case.fp8 and not case.softmax:
+        return False
+    if case.blocks and case.cached and max(queries for queries, _ in case.lengths) * case.group <= 64:
+        return False
     if case.qv or case.only_qv:
         sizes = case.head_dim <= 64 and case.value_dim in (256, 512)
-        return sizes and not case.fp8 and not case.alibi and (case.scale or 0) >= 0
+        plain = case.softmax and not (case.score_mod or case.mask_mod or case.blocks)
+        return sizes and plain and not case.fp8 and not case.alibi and (case.scale or 0) >= 0
     return max(case.head_dim, case.value_dim) <= 256 and case.head_dim % 8 == 0
 
 
@@ -28,6 +33,7 @@ class Backend:
     name: str  # for JITATTN_BACKEND
     device: str
     max_tiles: float = math.inf  # a larger case takes too long
+    emulates: str = ""  # the target whose PTX it runs on the CPU
 
     @property
     def marks(self):
@@ -53,6 +59,12 @@ CUDA = Backend("cuda", "cuda", "cuda")
 TRITON = Backend("triton", "triton", "cuda")
 TORCH_GPU = Backend("torch_gpu", "torch", "cuda")
 
+# tests/emulator/test_kernels.py takes a sample. With TEST_EMULATED=1 they get every case that they can afford.
+EMULATED_CUDA = Backend("emulated_cuda", "cuda", "cpu", max_tiles=1500, emulates="sm_90a")
+EMULATED_AMPERE = Backend("emulated_ampere", "triton", "cpu", max_tiles=600, emulates="sm_80")
+EMULATED_HOPPER = Backend("emulated_hopper", "triton", "cpu", max_tiles=600, emulates="sm_90a")
+EMULATED = (EMULATED_CUDA, EMULATED_AMPERE, EMULATED_HOPPER) if os.environ.get("TEST_EMULATED") else ()
+
 # Other libraries, each with the tests of what docs/backends.md says that it does not promise.
 UNPROMISED = {
     "flash_attn": (
@@ -77,10 +89,11 @@ PEERS = tuple(
     for backend in (Backend(name, name, "cuda"), peer_on_cpu(name))
 )
 
-BACKENDS = (TORCH, INTERPRETER, CUDA, TRITON, TORCH_GPU, *PEERS)
+OURS = (TORCH, INTERPRETER, CUDA, TRITON, TORCH_GPU, *EMULATED)
+BACKENDS = (*OURS, *PEERS)
 COMPILED = (CUDA, TRITON)
 ON_GPU = (CUDA, TRITON, TORCH_GPU)
-NATIVE = (TORCH, *ON_GPU, *PEERS)  # all but the interpreter
+NATIVE = (TORCH, *ON_GPU, *PEERS)  # neither interpreted nor emulated
 
 
 def for_cases(cases, backends=BACKENDS):

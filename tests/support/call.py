@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 
 import jitattn
+from tests.support import hooks
 from tests.support.case import Case
 from tests.support.memory import poisoned, poisoned_keys_and_values, put, unwritten
 from tests.support.requests import Request, default_scale, draw_requests, rotary_dtype
@@ -58,7 +59,9 @@ def prepare(case, device, requests=None):
     builder.add_small_tensors()
     builder.add_scalars()
     arguments = _decode_arguments(case, builder) if case.function == "decode" else builder.arguments
-    return Call(case, requests, arguments | dict(case.options), query_rows, appended_slots)
+    return Call(
+        case, requests, arguments | hooks.arguments(case, device) | dict(case.options), query_rows, appended_slots
+    )
 
 
 def _decode_arguments(case, builder):

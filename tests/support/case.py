@@ -26,6 +26,11 @@ class Case:
     page_size: int = 0
     qv: bool = False
     only_qv: bool = False
+    score_mod: str = ""  # these two name a hook of tests/support/hooks.py
+    mask_mod: str = ""
+    softmax: bool = True
+    blocks: Literal["", "shared", "per_request", "per_head", "surveyed"] = ""  # random ones, or those of mask_mod
+    block_size: tuple[int, int] = (128, 128)
 
     kv_heads: int = 2
     causal: bool = True

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from tests.support import hooks
 from tests.support.case import FP8
 from tests.support.requests import default_scale, rounded
 
@@ -59,6 +60,22 @@ def attend(case, request, dtype="float32"):
     return torch.cat(outs), torch.cat(lses)
 
 
+def _hooked(case, request, scores, positions):
+    """`scores` is (queries, heads, keys)."""
+    device = scores.device
+    score_mod, mask_mod = hooks.functions(case, device)
+    h, q_idx = torch.arange(case.heads, device=device)[:, None], positions[:, None, None]
+    b, kv_idx = torch.tensor(request.index, device=device), torch.arange(scores.shape[-1], device=device)
+    if score_mod:
+        scores = score_mod(scores, b, h, q_idx, kv_idx)
+    if mask_mod:
+        scores = scores.masked_fill(~mask_mod(b, h, q_idx, kv_idx), -torch.inf)
+    if case.blocks not in ("", "surveyed"):
+        kept = hooks.kept_blocks(case, device).expand(len(case.lengths), case.heads, -1, -1)
+        scores = scores.masked_fill(~kept[b, h, q_idx // case.block_size[0], kv_idx // case.block_size[1]], -torch.inf)
+    return scores
+
+
 def _attend_rows(case, request, rows, dtype):
     def step(values):
         return rounded(values, dtype)
@@ -86,12 +103,15 @@ def _attend_rows(case, request, rows, dtype):
     if request.slopes is not None:
         distances = (positions[:, None, None] - torch.arange(keys, device=rows.device)).abs()
         scores = scores - request.slopes[:, None] * distances
-    scores = scores.masked_fill(~visible(case, positions, keys)[:, None], -torch.inf)
+    scores = _hooked(case, request, scores, positions).masked_fill(~visible(case, positions, keys)[:, None], -torch.inf)
 
     sinks = scores.new_full((case.heads,), -torch.inf) if request.sinks is None else request.sinks
     logits = torch.cat([scores, sinks[:, None].expand(len(rows), -1, 1)], dim=-1)
     lse = logits.logsumexp(-1)
     weights = step(logits.softmax(-1)[..., :keys].masked_fill(lse[..., None] == -torch.inf, 0))
+    if not case.softmax:
+        weights = step(scores.masked_fill(scores == -torch.inf, 0))
+        lse = torch.zeros_like(lse).masked_fill(lse == -torch.inf, -torch.inf)
     if case.fp8 and dtype != "float32":
         weights = rounded(weights, FP8)
     out = torch.einsum("ighj,jgd->ighd", weights.unflatten(1, (case.kv_heads, -1)), v)

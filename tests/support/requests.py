@@ -26,6 +26,7 @@ class Request:
     rotary_start: int = 0
     appended: int = 0
     leftpad: int = 0
+    index: int = 0  # in the batch that it was drawn for
 
 
 def rounded(values, dtype):
@@ -63,6 +64,7 @@ def draw_requests(case, device):
         "v": rounded(normal(sum(k_lens), case.kv_heads, case.value_dim), case.key_dtype).split(k_lens),
         "appended": list(map(min, each(case.appended, 0), k_lens)),
         "leftpad": each(case.leftpad, 0),
+        "index": range(batch),
     }
     if case.qv:
         columns["qv"] = rounded(normal(sum(q_lens), case.heads, case.value_dim), case.dtype).split(q_lens)

@@ -13,7 +13,13 @@ def variant_refusal(variant: Variant, arch: str) -> str | None:
         return f"its kernels need a Hopper GPU ({ARCH}), not {arch or 'this device'}"
     if variant.dtype == "float32":
         return "it has no float32 kernel"
+    if variant.rope:
+        return "it does not rotate keys as it reads them"
+    if not variant.softmax and variant.kv_dtype == "float8_e4m3fn":
+        return "over an fp8 cache its weights are float16, whose range is too small without a softmax"
     if variant.qv:
+        if variant.extensions:
+            return "its kernel for qv takes no hook or block mask, and always has a softmax"
         if variant.kv_dtype == "float8_e4m3fn" or variant.head_dim > 64 or variant.head_dim_v not in (256, 512):
             return "its kernel for qv takes a 16-bit cache, a head size up to 64, and values of size 256 or 512"
     elif max(variant.head_dim, variant.head_dim_v) > 256:
@@ -24,7 +30,8 @@ def variant_refusal(variant: Variant, arch: str) -> str | None:
 def recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
     if variant.qv:
         return (*(latent.recipe(variant, loader) for loader in latent.loaders(variant)), latent.merge_recipe(variant))
-    return (*(prefill.recipe(variant, loader) for loader in prefill.loaders(variant)), decode.recipe(variant))
+    prefills = tuple(prefill.recipe(variant, loader) for loader in prefill.loaders(variant))
+    return (*prefills, decode.recipe(variant)) if variant.blocks == "none" else prefills
 
 
 def refusal(problem: Problem) -> str | None:
@@ -32,6 +39,8 @@ def refusal(problem: Problem) -> str | None:
         return f"over pages or with qv, it takes at most {shares.MOST_REQUESTS} requests"
     if problem.variant.qv and (problem.scale < 0 or problem.layouts.alibi_slopes):
         return "its kernel for qv takes neither alibi_slopes nor a negative softmax_scale"
+    if problem.variant.blocks != "none" and decode.is_better_than_prefill(problem):
+        return "its decode kernel cannot skip the blocks of a block mask"
     return variant_refusal(problem.variant, problem.device.arch)
 
 

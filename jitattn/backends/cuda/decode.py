@@ -6,10 +6,14 @@ from jitattn.backends.cuda import shares, templates
 from jitattn.backends.cuda.parameters import by_address
 from jitattn.backends.cuda.templates import round_up, row_bytes
 from jitattn.compiler.recipe import Parameter, Recipe
+from jitattn.problem import Problem
 from jitattn.variant import Variant
 
 STEP_KEYS = 16
 MOST_IN_CLUSTER = 8
+
+# Up to this many query rows a KV head, splitting the keys gains more than the prefill kernel's wide tiles do.
+_MOST_ROWS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,10 @@ def tiling_for(variant: Variant) -> Tiling:
     if _step_bytes(variant) > 12288:
         return Tiling(4, 3, unit_rows)
     return Tiling(8, 2 if _step_bytes(variant) > 4096 else 3, unit_rows)
+
+
+def is_better_than_prefill(problem: Problem) -> bool:
+    return problem.num_splits != 1 and problem.max_seqlen_q * problem.variant.group_size <= _MOST_ROWS
 
 
 def recipe(variant: Variant) -> Recipe:

@@ -6,18 +6,14 @@ import torch
 from torch import Tensor
 
 from jitattn import settings
+from jitattn.backends import extras as extra
 from jitattn.backends.cuda import decode, latent, prefill, shares
 from jitattn.backends.cuda.maps import clipping_map
 from jitattn.backends.cuda.parameters import Values, common_values
 from jitattn.backends.protocol import Runner
-from jitattn.problem import Operands, Problem
+from jitattn.problem import Extras, Operands, Problem
 from jitattn.runtime import kernel
 from jitattn.variant import Variant
-
-_OPERANDS = (*Operands._fields, "partials")
-
-# Up to this many query rows a KV head, splitting the keys gains more than the prefill kernel's wide tiles do.
-_MOST_DECODE_ROWS = 64
 
 # Half of the multiprocessors can draw all the memory's bandwidth. In a mixed batch, the rest start on the prefills.
 _MIXED_SHARE = 0.5
@@ -39,13 +35,18 @@ def _multiprocessors(problem: Problem) -> int:
     return max(problem.device.multiprocessors - problem.sm_margin, 1)
 
 
+def _may_start_early(problem: Problem) -> bool:
+    """Hooks read through the read-only path, and ptxas may move such a load above the wait for the predecessor."""
+    return not problem.captured
+
+
 def _runner(problem: Problem, scratch_bytes: int, *launches: kernel.Launch) -> Runner:
     device, size = torch.device("cuda", problem.device.index), (scratch_bytes,)
 
-    def run(tensors: Operands[Tensor]) -> None:
+    def run(tensors: Operands[Tensor], extras: Extras) -> None:
         scratch = torch.empty_strided(size, (1,), dtype=torch.uint8, device=device) if scratch_bytes else None
         for launch in launches:
-            launch(*tensors, scratch)
+            launch(*tensors, scratch, *extras.tensors)
 
     return run
 
@@ -61,7 +62,7 @@ def _add_key_maps(values: Values, problem: Problem, box_keys: int) -> None:
 def _prefill_kernel(variant: Variant, left_padded: bool, device: int) -> _Prefill:
     loader = prefill.loaders(variant)[-1 if left_padded else 0]
     return _Prefill(
-        kernel.load(prefill.recipe(variant, loader), device, _OPERANDS),
+        kernel.load(prefill.recipe(variant, loader), device, extra.operands(variant)),
         prefill.packed_heads(variant),
         prefill.tiling_for(variant).consumers,
         0 if loader == "gather" else prefill.box_keys(variant),
@@ -92,15 +93,16 @@ def _prefill(problem: Problem, decode_tokens: int) -> Runner:
         _add_key_maps(values, problem, box_keys)
 
     most_tiles = problem.batch * head_sets * -(-problem.max_seqlen_q // (group_tokens * consumers))
-    launch = loaded.bind((min(_multiprocessors(problem), most_tiles), 1, 1), values, overlap_predecessor=True)
+    grid = (min(_multiprocessors(problem), most_tiles), 1, 1)
+    launch = loaded.bind(grid, values, overlap_predecessor=decode_tokens > 0 or _may_start_early(problem))
     if 0 in layouts.k.shape:  # an empty tensor has no address to build a map on
-        return lambda tensors: launch(*tensors._replace(k=tensors.q, v=tensors.q))
-    return lambda tensors: launch(*tensors)
+        return lambda tensors, extras: launch(*tensors._replace(k=tensors.q, v=tensors.q), None, *extras.tensors)
+    return lambda tensors, extras: launch(*tensors, None, *extras.tensors)
 
 
 @settings.remembered
 def _decode_kernel(variant: Variant, device: int) -> tuple[kernel.Kernel, decode.Tiling]:
-    return kernel.load(decode.recipe(variant), device, _OPERANDS), decode.tiling_for(variant)
+    return kernel.load(decode.recipe(variant), device, extra.operands(variant)), decode.tiling_for(variant)
 
 
 def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal, int]:
@@ -127,14 +129,15 @@ def _decode(problem: Problem, tokens: int, blocks: int) -> Runner:
     team = tiling.warps // teams
     values.update(least_quota=team, half_gap=3 * team // 2, teams=teams, log2_teams=teams.bit_length() - 1)
     cluster = 1 if deal.balances else deal.shares
-    launch = loaded.bind(deal.grid(units // teams, problem.batch), values, cluster=cluster, overlap_predecessor=True)
+    grid = deal.grid(units // teams, problem.batch)
+    launch = loaded.bind(grid, values, cluster=cluster, overlap_predecessor=_may_start_early(problem))
     return _runner(problem, scratch_bytes, launch)
 
 
 @settings.remembered
 def _latent_kernels(variant: Variant, gathers: bool, device: int) -> list[kernel.Kernel]:
     recipes = latent.recipe(variant, "gather" if gathers else "page_boxes"), latent.merge_recipe(variant)
-    return [kernel.load(recipe, device, _OPERANDS) for recipe in recipes]
+    return [kernel.load(recipe, device, extra.operands(variant)) for recipe in recipes]
 
 
 def _latent(problem: Problem) -> Runner:
@@ -161,9 +164,9 @@ def _mixed(problem: Problem, decode_tokens: int) -> Runner:
     short = _decode(problem, decode_tokens, max(int(_multiprocessors(problem) * _MIXED_SHARE), 1))
     long = _prefill(problem, decode_tokens)
 
-    def run(tensors: Operands[Tensor]) -> None:
-        short(tensors)
-        long(tensors)
+    def run(tensors: Operands[Tensor], extras: Extras) -> None:
+        short(tensors, extras)
+        long(tensors, extras)
 
     return run
 
@@ -174,10 +177,11 @@ def prepare(problem: Problem) -> Runner:
     if variant.qv:
         return _latent(problem)
     invariant = problem.num_splits == 1
-    if invariant and not variant.page_size:  # a plain prefill should not pay for a second launch
+    # A plain prefill should not pay for a second launch, and only the prefill kernel follows a block mask.
+    if (invariant and not variant.page_size) or variant.blocks != "none":
         return _prefill(problem, 0)
     few = max(decode.tiling_for(variant).unit_rows // variant.group_size, 1)
-    if longest <= few or (not invariant and longest * variant.group_size <= _MOST_DECODE_ROWS):
+    if longest <= few or decode.is_better_than_prefill(problem):
         return _decode(problem, longest, _multiprocessors(problem))
     packed_unevenly = layouts.cu_seqlens_q and (invariant or layouts.q.shape[0] != problem.batch * longest)
     if variant.page_size and (packed_unevenly or layouts.seqused_q):

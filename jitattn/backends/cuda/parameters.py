@@ -2,6 +2,7 @@
 
 from typing import TypeAlias
 
+from jitattn.backends import extras
 from jitattn.compiler.recipe import Parameter
 from jitattn.problem import Problem
 
@@ -82,4 +83,6 @@ def common_values(problem: Problem, decode_tokens: int) -> Values:
         for name, (batch, head) in _DESCALES.items():
             layout = getattr(layouts, name)
             values[batch], values[head] = layout.strides if layout else (0, 0)
+    if problem.variant.extensions:
+        values.update(extras.values(problem))
     return values

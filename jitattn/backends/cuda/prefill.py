@@ -45,7 +45,16 @@ _TILINGS = {
 }
 
 
+def _extended_tiling(variant: Variant) -> Tiling:
+    """Hooks get the registers of the early weights. Both sides are powers of two, like those of a block mask."""
+    widths = (128, 64, 32) if variant.head_dim_v <= 128 else (64, 32)
+    tilings = (Tiling(2, keys, keys, 2, query_stages, 0) for keys in widths for query_stages in (2, 1))
+    return next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
+
+
 def tiling_for(variant: Variant) -> Tiling:
+    if variant.extensions:
+        return _extended_tiling(variant)
     if max(variant.head_dim, variant.head_dim_v) <= 64 and variant.kv_dtype != "float8_e4m3fn":
         return Tiling(3, 128, 32 if variant.mask == "local" else 64, 3, 2, 0, supplier_registers=32)
     if variant.softcap and max(variant.head_dim, variant.head_dim_v) <= 128 and variant.kv_dtype != "float8_e4m3fn":
@@ -57,7 +66,7 @@ def tiling_for(variant: Variant) -> Tiling:
 
 def packed_heads(variant: Variant) -> int:
     """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
-    return math.gcd(variant.group_size, GROUP_ROWS)
+    return 1 if variant.blocks == "per_head" else math.gcd(variant.group_size, GROUP_ROWS)
 
 
 def box_keys(variant: Variant) -> int:

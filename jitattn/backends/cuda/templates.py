@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
+from jitattn.backends import extras
 from jitattn.backends.cuda.parameters import COMMON, DESCALES, by_address
 from jitattn.compiler.recipe import Constant, Parameter, Recipe
 from jitattn.variant import ITEM_BYTES, DType, Variant
@@ -53,7 +54,15 @@ def recipe(
         "softcap": variant.softcap,
         "shared_bytes": shared_bytes,
         "trap_on_stall": False,
+        **extras.constants(variant),
     }
+    parameters = (*parameters, *COMMON, *(DESCALES if variant.kv_dtype == "float8_e4m3fn" else ()))
+    parameters += extras.mask_parameters(variant, "const int", "const unsigned char")
+    generated = ""
+    if variant.hooks:
+        from jitattn.backends.cuda import hooks
+
+        parameters, generated = parameters + hooks.parameters(variant.hooks), hooks.source(variant.hooks)
     return Recipe(
         name=f"{role}-{name}",
         language="cuda",
@@ -61,8 +70,9 @@ def recipe(
         template=f"{role}.cu.jinja",
         entry=role,
         constants=tuple((common | dict(constants)).items()),
-        parameters=(*parameters, *COMMON, *(DESCALES if variant.kv_dtype == "float8_e4m3fn" else ())),
+        parameters=parameters,
         threads=threads,
         shared_bytes=shared_bytes,
         flags=("-std=c++17", "--use_fast_math"),
+        generated=generated,
     )

@@ -14,15 +14,15 @@ from jitattn.backends.torch.addressing import (
     pages_at,
     spans_of,
 )
-from jitattn.problem import Operands, Problem
+from jitattn.problem import Extras, Operands, Problem
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "page_table", "cache_batch_idx", "cache_leftpad")
 
 
-def attend(problem: Problem, given: Operands[Tensor]) -> None:
+def attend(problem: Problem, given: Operands[Tensor], extras: Extras) -> None:
     if torch.is_autocast_enabled(given.q.device.type):  # it would narrow the float32 products
         with torch.autocast(given.q.device.type, enabled=False):
-            return attend(problem, given)
+            return attend(problem, given, extras)
     operands = _in_rows(given)
     if all(getattr(operands, name) is None for name in _LENGTHS) and fused.attend(
         problem, operands.q, operands.k, operands.v, operands.out, operands.lse
@@ -32,12 +32,12 @@ def attend(problem: Problem, given: Operands[Tensor]) -> None:
     if problem.device.kind != "cpu":
         step = tiles.requests_at_once(problem)
         for first in range(0, problem.batch, step):
-            tiles.attend(problem, operands, queries, keys, slice(first, first + step), problem.max_seqlen_q)
+            tiles.attend(problem, operands, extras, queries, keys, slice(first, first + step), problem.max_seqlen_q)
         return None
     _check_lengths(problem, operands, queries, keys)
     for request, (query_span, key_span) in enumerate(zip(_on_host(queries), _on_host(keys), strict=True)):
         if query_span[2] and not _attend_fused(problem, operands, query_span, key_span):
-            tiles.attend(problem, operands, queries, keys, slice(request, request + 1), query_span[2])
+            tiles.attend(problem, operands, extras, queries, keys, slice(request, request + 1), query_span[2])
     return None
 
 

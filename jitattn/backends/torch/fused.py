@@ -20,7 +20,7 @@ def fits(problem: Problem, queries: int, keys: int) -> bool:
         and problem.scale > 0  # it scales the mask's infinities too
         and variant.kv_dtype != "float8_e4m3fn"
         and variant.head_dim == variant.head_dim_v
-        and not (variant.softcap or variant.qv or layouts.sinks or layouts.alibi_slopes)
+        and not (variant.softcap or variant.qv or variant.extensions or layouts.sinks or layouts.alibi_slopes)
         # Only the CPU's kernel hands over the LSE, and with no derivative.
         and (layouts.lse is None or (problem.device.kind == "cpu" and not problem.needs_gradients))
     )

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from jitattn.backends.torch.addressing import Spans, address, check_pages, read, write
-from jitattn.problem import Operands, Problem
+from jitattn.backends.torch.extensions import TileHooks, rotated
+from jitattn.problem import Extras, Operands, Problem
 
 QUERIES, KEYS = 256, 512
 
@@ -29,14 +30,20 @@ def requests_at_once(problem: Problem) -> int:
 
 
 def attend(
-    problem: Problem, operands: Operands[Tensor], queries: Spans, keys: Spans, requests: slice, most_queries: int
+    problem: Problem,
+    operands: Operands[Tensor],
+    extras: Extras,
+    queries: Spans,
+    keys: Spans,
+    requests: slice,
+    most_queries: int,
 ) -> None:
     """Fills the rows of some requests, none of which has more than `most_queries`."""
     queries, keys = queries.of(requests), keys.of(requests)
     inputs = operands._replace(out=None, lse=None)  # type: ignore[arg-type]
     for first in range(0, most_queries, QUERIES):
         index = torch.arange(first, min(first + QUERIES, most_queries), device=operands.q.device)
-        tile = functools.partial(_attend_tile, problem, queries, keys, requests, index)
+        tile = functools.partial(_attend_tile, problem, extras, queries, keys, requests, index)
         # The backward pass computes each tile again, since keeping all weights would take quadratic memory.
         out, lse = (
             checkpoint(tile, *inputs, use_reentrant=False, preserve_rng_state=False)
@@ -51,7 +58,7 @@ def attend(
 
 
 def _attend_tile(
-    problem: Problem, queries: Spans, keys: Spans, requests: slice, index: Tensor, *inputs: Any
+    problem: Problem, extras: Extras, queries: Spans, keys: Spans, requests: slice, index: Tensor, *inputs: Any
 ) -> tuple[Tensor, Tensor]:
     operands: Operands[Tensor] = Operands(*inputs)
     kv_heads, page_size = problem.kv_heads, problem.variant.page_size
@@ -67,7 +74,12 @@ def _attend_tile(
 
     at = address(queries.row, queries.start + index, live)
     scale, v_descale = problem.scale * per_head(operands.q_descale), per_head(operands.v_descale)
-    q = _grouped(read(operands.q, at, live), kv_heads) * (scale * per_head(operands.k_descale))
+    q, first_key_turn = read(operands.q, at, live), torch.zeros_like(keys.length)
+    if problem.rope:
+        _, _, q_positions, k_positions, *_ = extras.tensors
+        q = rotated(q, position if q_positions is None else q_positions[at[1]], *problem.rope)
+        first_key_turn = first_key_turn if k_positions is None else k_positions[requests, None]
+    q = _grouped(q, kv_heads) * (scale * per_head(operands.k_descale))
     qv = None if operands.qv is None else _grouped(read(operands.qv, at, live), kv_heads) * (scale * v_descale)
 
     maximum = q.new_full((*q.shape[:-1], 1), _LOWEST)
@@ -77,15 +89,20 @@ def _attend_tile(
         maximum = maximum.maximum(sinks.detach())
         total = (sinks - maximum).exp()
 
+    hooks = TileHooks(problem, extras, requests, position, keys.length)
     count = _keys_in_reach(problem, first, last)
     for start in range(0, count, KEYS):
         key = first[:, :1] + torch.arange(start, min(start + KEYS, count), device=q.device)
         visible = (first[..., None] <= key[:, None]) & (key[:, None] <= last[..., None])
         needed = visible.any(1)
+        visible, spoilt = hooks.narrowed(visible[:, None, None], key)
+        if problem.variant.hides_keys and problem.device.kind == "cpu" and not visible.any():
+            continue
         at = address(keys.row, keys.start + key, needed, operands.page_table, page_size)
         if page_size and problem.device.kind == "cpu":
             check_pages(at[0], operands.k)
-        k, v = read(operands.k, at, needed).transpose(1, 2), read(operands.v, at, needed).transpose(1, 2)
+        k, v = read(operands.k, at, needed), read(operands.v, at, needed).transpose(1, 2)
+        k = (rotated(k, first_key_turn + key, *problem.rope) if problem.rope else k).transpose(1, 2)
 
         scores = _product(q, k.mT) if qv is None else _product(q, k.mT) + _product(qv, v.mT)
         if problem.softcap:
@@ -93,13 +110,18 @@ def _attend_tile(
         if operands.alibi_slopes is not None:
             distance = (position[..., None] - key[:, None]).abs()[:, None, None]
             scores = scores - per_head(operands.alibi_slopes, problem.heads) * distance
-        scores = scores.masked_fill_(~visible[:, None, None], -torch.inf)
+        scores = hooks.modified(scores, visible, spoilt, key).masked_fill_(~visible, -torch.inf)
+        if not problem.variant.softmax:
+            out = out + _product(scores.masked_fill(scores == -torch.inf, 0), v)
+            continue
 
         previous, maximum = maximum, maximum.maximum(scores.detach().amax(-1, keepdim=True))
         weights, shrink = scores.sub_(maximum).exp_(), (previous - maximum).exp()
         total = total * shrink + weights.sum(-1, keepdim=True)
         out = out * shrink + _product(weights, v)
 
+    if not problem.variant.softmax:
+        return out * v_descale, total
     empty = total == 0
     total = total.masked_fill(empty, 1)
     return out * (v_descale / total), (maximum + total.log()).masked_fill(empty, -torch.inf)

@@ -1,19 +1,21 @@
 """Chooses the tile and the splits for a call, and binds its launches."""
 
+import math
+import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from jitattn import settings
+from jitattn.backends import extras as extra
 from jitattn.backends.protocol import Runner
 from jitattn.backends.triton import catalog
 from jitattn.backends.triton.launching import Arguments, Loaded, count_tiles, load, paging, strided, target_of
 from jitattn.backends.triton.tiles import Role, tile_for
-from jitattn.problem import Device, Layout, Operands, Problem
+from jitattn.problem import Device, Extras, Layout, Operands, Problem
 from jitattn.variant import Variant
 
-_OPERANDS = (*Operands._fields, "partials")
 _SINK_FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2}
 
 _BLOCKS_PER_SM: dict[Role, int] = {"prefill": 1, "decode": 2}  # that it takes to keep the GPU busy
@@ -25,6 +27,7 @@ _INTERPRETER_SMS = 16  # so that it splits keys as a GPU would
 
 class Schedule(NamedTuple):
     role: Role
+    head_sets: int  # of query heads that share their tiles
     tile_rows: int
     partial_rows: int  # the most that any tile fills
     tiles: int
@@ -55,12 +58,14 @@ def schedule(problem: Problem) -> Schedule:
     """With num_splits=1 every call takes the prefill tile, so that no result depends on the rest of the batch."""
     variant, arch, q = problem.variant, target_of(problem.device), problem.layouts.q
     tokens = max(min(problem.max_seqlen_q, q.shape[-3]), 1)
-    few_rows = tokens * variant.group_size <= 2 * tile_for("decode", variant, arch).rows
+    group = 1 if variant.blocks == "per_head" else variant.group_size
+    few_rows = tokens * group <= 2 * tile_for("decode", variant, arch).rows
     role: Role = "decode" if few_rows and problem.num_splits != 1 else "prefill"
     rows = tile_for(role, variant, arch).rows
-    tiles, tiles_per_request = count_tiles(q, problem.batch, tokens, variant.group_size, rows)
-    splits, least_keys = _splits(problem, role, tiles * problem.kv_heads, rows)
-    return Schedule(role, rows, min(rows, tokens * variant.group_size), tiles, tiles_per_request, splits, least_keys)
+    tiles, tiles_per_request = count_tiles(q, problem.batch, tokens, group, rows)
+    head_sets = problem.heads // group
+    splits, least_keys = _splits(problem, role, tiles * head_sets, rows)
+    return Schedule(role, head_sets, rows, min(rows, tokens * group), tiles, tiles_per_request, splits, least_keys)
 
 
 def _per_head(name: str, layout: Layout | None) -> Arguments:
@@ -86,8 +91,8 @@ def _arguments(problem: Problem, plan: Schedule) -> Arguments:
         "lse_token_stride": 4 * lse_token,
         "lse_head_stride": 4 * lse_head,
         "batch": problem.batch,
-        "kv_heads": problem.kv_heads,
-        "group": problem.variant.group_size,
+        "kv_heads": plan.head_sets,
+        "group": problem.heads // plan.head_sets,
         "seqlen_q": layouts.q.shape[-3],
         "seqlen_k": problem.key_capacity,
         "tile_rows": plan.tile_rows,
@@ -104,30 +109,41 @@ def _arguments(problem: Problem, plan: Schedule) -> Arguments:
     }
 
 
+def _extra_arguments(problem: Problem, plan: Schedule) -> Arguments:
+    arguments = extra.values(problem) | {"sets_a_kv_head": plan.head_sets // problem.kv_heads}
+    if problem.rope:
+        theta, scale = problem.rope
+        logs = struct.pack("2d", -math.log2(math.tau * scale), -2 * math.log2(theta) / problem.variant.head_dim)
+        arguments["rope_first_log2"], arguments["rope_log2_ratio"] = struct.unpack("2q", logs)
+    return arguments
+
+
 @settings.remembered
 def _attention_kernel(role: Role, variant: Variant, device: Device) -> Loaded:
-    return load(catalog.attention(role, variant, target_of(device)), device, _OPERANDS)
+    return load(catalog.attention(role, variant, target_of(device)), device, extra.operands(variant))
 
 
 @settings.remembered
 def _merge_kernel(variant: Variant, device: Device) -> Loaded:
-    return load(catalog.merge(variant, target_of(device)), device, _OPERANDS)
+    return load(catalog.merge(variant, target_of(device)), device, (*Operands._fields, "partials"))
 
 
 def prepare(problem: Problem) -> Runner:
     variant, device, plan = problem.variant, problem.device, schedule(problem)
-    blocks, arguments = plan.tiles * problem.kv_heads, _arguments(problem, plan)
+    blocks, arguments = plan.tiles * plan.head_sets, _arguments(problem, plan)
+    if variant.extensions:
+        arguments = {**arguments, **_extra_arguments(problem, plan)}
     attend = _attention_kernel(plan.role, variant, device).bind((blocks, plan.splits, 1), arguments)
     if plan.splits == 1:
-        return lambda operands: attend(*operands, None)
+        return lambda operands, extras: attend(*operands, None, *extras.tensors)
 
     merge = _merge_kernel(variant, device).bind((blocks, plan.partial_rows, 1), arguments)
     floats = blocks * plan.partial_rows * plan.splits * (variant.head_dim_v + 4)
     torch_device = torch.device(device.kind, device.index)
 
-    def attend_and_merge(operands: Operands[Tensor]) -> None:
+    def attend_and_merge(operands: Operands[Tensor], extras: Extras) -> None:
         partials = torch.empty(floats, dtype=torch.float32, device=torch_device)
-        attend(*operands, partials)
+        attend(*operands, partials, *extras.tensors)
         merge(*operands, partials)
 
     return attend_and_merge

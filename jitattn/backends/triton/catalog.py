@@ -1,5 +1,8 @@
 """The recipes. The mask, the group size and the page size are launch arguments, so one kernel serves them all."""
 
+from dataclasses import replace
+
+from jitattn.backends import extras
 from jitattn.backends.triton.tiles import FAMILIES, Role, padded, tile_for
 from jitattn.compiler.recipe import Constant, Kind, Parameter, Recipe
 from jitattn.variant import DType, Variant
@@ -98,12 +101,37 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
         *_scalars("i32", "window_left", "window_right", "chunk"),
     ]
     switches = {"softcap": variant.softcap, "paged": variant.page_size > 0, "qv": variant.qv}
-    name = "-".join([role, _formats(variant), *(switch for switch, on in switches.items() if on)])
+    extensions = replace(variant, blocks="none" if variant.blocks == "none" else "shared").extensions
+    name = "-".join([role, _formats(variant), *(switch for switch, on in switches.items() if on), *extensions])
     tile = tile_for(role, variant, arch)
     constants = {**_head_sizes(variant), **switches, "block_rows": tile.rows, "block_keys": tile.keys}
     # In plain decode no two warps share a key. Blackwell's pipeliner rejects the assembly that this takes.
     constants["widen_once"] = (variant.qv or role == "prefill") and FAMILIES[arch] != "blackwell"
-    return _recipe(name, "attention", arch, parameters, tile.warps, tile.stages, **constants)
+    recipe = _recipe(name, "attention", arch, parameters, tile.warps, tile.stages, **constants)
+    return _extended(recipe, variant)
+
+
+def _extended(recipe: Recipe, variant: Variant) -> Recipe:
+    parameters = extras.mask_parameters(variant, "i32", "u8")
+    if variant.blocks != "none":
+        parameters += (Parameter("sets_a_kv_head", "i32"),)
+    if variant.rope:
+        parameters += (*_indices("q_positions", "k_positions"), *_scalars("i64", "rope_first_log2", "rope_log2_ratio"))
+    captures: tuple[Parameter, ...] = ()
+    if variant.hooks:
+        from jitattn.backends.triton import hooks
+
+        captures, recipe = hooks.parameters(variant.hooks), replace(recipe, generated=hooks.source(variant.hooks))
+    constants = extras.constants(variant) | {
+        "rope": variant.rope,
+        "padded_pairs": padded(variant.head_dim // 2),
+        "hook_parameters": len(captures),
+    }
+    return replace(
+        recipe,
+        constants=(*recipe.constants, *constants.items()),
+        parameters=(*recipe.parameters, *parameters, *captures),
+    )
 
 
 def merge(variant: Variant, arch: str) -> Recipe:

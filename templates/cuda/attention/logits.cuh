@@ -50,6 +50,7 @@ struct RowEnd {
   float lse;
 
   DEVICE static RowEnd of(float base, float sum, float sink) {
+    if constexpr (!SOFTMAX) return {1, 0};
     const float top = fmaxf(base, sink), shrink = exp2_approx(base - top);
     const float total = fmaf(sum, shrink, exp2_approx(sink - top));
     return {total == 0 ? 0 : shrink * reciprocal_approx(total), (top + log2_approx(total)) * LN_2};

@@ -5,6 +5,7 @@
 // maximum and the rescaling of the output.
 // The scores survive the bet, so losing it costs a second pass, and no accuracy.
 #pragma once
+#include "attention/hooks.cuh"
 #include "attention/logits.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -43,7 +44,8 @@ template <Type WEIGHT> class RunningSoftmax {
  private:
   // The base stands this far above the maximum that it was made from. A whole number, so that the largest weight is a
   // power of two and rounds exactly. float16 has no range to spare below 1, so all its room lies above.
-  static constexpr float HEADROOM = WEIGHT == Type::bf16 ? 64 : 0;
+  // A hook's scores may be so large that the addition rounds up to twice the headroom, so they get half.
+  static constexpr float HEADROOM = WEIGHT != Type::bf16 ? 0 : SCORE_MOD ? 32 : 64;
 
   // A bound on one thread's weights in one block.
   // With bfloat16, it keeps what a later rescaling flushes to zero negligible.
@@ -85,4 +87,32 @@ template <Type WEIGHT> class RunningSoftmax {
   const float to_log2_;
   float base_[2];
   float sum_[2];  // of this thread's columns alone, until `finish`
+};
+
+// Without a softmax, the scores are the weights.
+template <Type WEIGHT> class PlainWeights {
+ public:
+  DEVICE explicit PlainWeights(float) {}
+
+  template <int KEYS> DEVICE void start(u32* weights, const float* scores) {
+    UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
+      weights[i / 2] = pack<WEIGHT>(hidden_as_zero(scores[i]), hidden_as_zero(scores[i + 1]));
+    }
+  }
+
+  template <int KEYS, int EARLY, int OUTPUTS, class Wait>
+  DEVICE void advance(u32* weights, const float* scores, float (&)[OUTPUTS], Wait wait_for_output) {
+    wait_for_output();
+    start<KEYS>(weights, scores);
+  }
+
+  DEVICE float base(int) const { return 0; }
+  DEVICE float sum(int) const { return 1; }
+};
+
+template <Type WEIGHT, bool NORMALISES = SOFTMAX> struct Weighing : RunningSoftmax<WEIGHT> {
+  using RunningSoftmax<WEIGHT>::RunningSoftmax;
+};
+template <Type WEIGHT> struct Weighing<WEIGHT, false> : PlainWeights<WEIGHT> {
+  using PlainWeights<WEIGHT>::PlainWeights;
 };

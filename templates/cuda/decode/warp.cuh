@@ -1,5 +1,6 @@
 // One warp's attention over its steps of one piece.
 #pragma once
+#include "attention/hooks.cuh"
 #include "decode/products.cuh"
 #include "decode/stream.cuh"
 
@@ -12,6 +13,7 @@ template <int OCTETS> class WarpAttention {
     load_queries();
     KeyStream stream(p_, memory, piece_, unit_.kv_head, first_key, stride);
     set_up_rows();
+    const int first_masked = MASK_MOD ? uniform(mask_start(p_, piece_.request_index)) : 0;
     ROLLED for (int key = first_key; key < piece_.keys.end; key += stride) {
       float scores[OCTETS][4];
       u32 weights[OCTETS][2];
@@ -20,6 +22,14 @@ template <int OCTETS> class WarpAttention {
         UNROLL for (int i = 0; i < 4; i++) scores[n][i] = rows_[n][i % 2].units.logit(scores[n][i]);
       }
       if (p_.alibi_slopes) subtract_distances(scores, key);
+      if constexpr (TRUE_SCORES) {
+        for_each_score(scores, key,
+                       [&](const HookedRow& row, float logit, int at) { return row.modified(p_, logit * LN_2, at); });
+      }
+      if (MASK_MOD && key + STEP_KEYS > first_masked) {
+        for_each_score(scores, key,
+                       [&](const HookedRow& row, float logit, int at) { return row.masked(p_, logit, at); });
+      }
       UNROLL for (int n = 0; n < OCTETS; n++) {
         UNROLL for (int j = 0; j < 2; j++) weigh(scores[n], n, j, key);
         UNROLL for (int i = 0; i < 2; i++) weights[n][i] =
@@ -36,6 +46,7 @@ template <int OCTETS> class WarpAttention {
   struct Row {
     Range visible;
     ScoreUnits units;
+    HookedRow hooked;
     float top = NO_KEY_YET, sum = 0;
   };
 
@@ -57,6 +68,10 @@ template <int OCTETS> class WarpAttention {
             ELEMENT == Type::bf16 && WIDENS ? from_lane(queries_[n].shrunk_by, row_index(0, j) * 4) : 1;
         rows_[n][j].units = ScoreUnits::of(p_, scale * shrunk_by);
         rows_[n][j].visible = piece_.request.visible_keys(p_, unit_.row(row_index(n, j)).token);
+        if constexpr (TRUE_SCORES || MASK_MOD) {
+          const QueryRow row = unit_.row(row_index(n, j));
+          rows_[n][j].hooked = {row.request, row.head, piece_.request.position(row.token)};
+        }
       }
     }
   }
@@ -74,13 +89,22 @@ template <int OCTETS> class WarpAttention {
     }
   }
 
+  template <class Hook> DEVICE void for_each_score(float (&scores)[OCTETS][4], int first_key, Hook hook) const {
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      UNROLL for (int i = 0; i < 4; i++) scores[n][i] =
+          hook(rows_[n][i % 2].hooked, scores[n][i], key_of(i, first_key));
+    }
+  }
+
   // Turns one row's two logits, j and j + 2, into weights.
   DEVICE void weigh(float (&scores)[4], int n, int j, int first_key) {
     Row& row = rows_[n][j];
     UNROLL for (int i = j; i < 4; i += 2) {
       const int key = key_of(i, first_key);
       scores[i] = row.visible.begin <= key && key < row.visible.end ? scores[i] : minus_infinity();
+      if constexpr (!SOFTMAX) scores[i] = hidden_as_zero(scores[i]);
     }
+    if constexpr (!SOFTMAX) return;  // all bases stay equal, so merging adds the pieces up
     const float top = fmaxf(row.top, lanes_max<4, WARP>(fmaxf(scores[j], scores[j + 2]))),
                 shrink = exp2_approx(row.top - top);
     UNROLL for (int i = j; i < 4; i += 2) {

@@ -1,6 +1,6 @@
 // One warp streams each tile's keys through their pipeline, and another its values.
 #pragma once
-#include "prefill/shared.cuh"
+#include "prefill/walk.cuh"
 
 // The next tile is claimed this many blocks before the end of the current one: late, since a tile that is claimed early
 // may be started late, but soon enough for its first loads to arrive in time.
@@ -14,6 +14,8 @@ DEVICE void stream_blocks(const Params& p, TileQueue& tiles, const Source& sourc
     const Tile& tile = tiles.peek(turn);
     const int blocks = tile.blocks, start = tile.request.k_start;
     BlockSource from{tile.cache_row, tile.kv_head, {start + tile.keys.begin, start + tile.keys.end}};
+    BlockWalk<Params> walk(p, tile, tile.keys.begin);
+    if constexpr (BLOCK_MASK) from.slots.begin = start + walk.key();
     auto pages = Kind::Load::look_up(p, from);
     ROLLED for (int left = blocks; left > 0; left--, item++) {
       __syncwarp();
@@ -21,7 +23,8 @@ DEVICE void stream_blocks(const Params& p, TileQueue& tiles, const Source& sourc
         tiles.ask_for_next();
       const typename Kind::Load load(p, source, from, pages);
       // A warp's loads return in order, so a look-up behind this block's copies would wait for them all.
-      from.slots.begin += BLOCK_KEYS;
+      walk.next();
+      from.slots.begin = BLOCK_MASK ? start + walk.key() : from.slots.begin + BLOCK_KEYS;
       pages = Kind::Load::look_up(p, from);
       Kind::deliver(load, buffers, pipe, item);
     }

@@ -2,7 +2,7 @@
 #pragma once
 #include "attention/edge.cuh"
 #include "attention/softmax.cuh"
-#include "prefill/shared.cuh"
+#include "prefill/walk.cuh"
 #include "ptx/copy.cuh"
 
 // The consumers take turns at issuing products, so that one's softmax runs while another has the tensor cores.
@@ -26,10 +26,10 @@ class TileAttention {
         queries_(queries),
         turn_{consumer},
         item_(item),
-        key_(uniform(tile.keys.begin)),
+        walk_(p, tile, uniform(tile.keys.begin)),
         scale_(p.scale * product_descale(p, tile.request_index, tile.kv_head)),
         units_(ScoreUnits::of(p, SOFTCAP ? scale_ : positive(scale_))),
-        softmax_(units_.to_log2) {}
+        softmax_(TRUE_SCORES ? 1 : units_.to_log2) {}
 
   // Leaves the output where the queries were, and returns the count of blocks for the next tile.
   DEVICE u32 run() {
@@ -40,11 +40,14 @@ class TileAttention {
     }
     const Range keys = find_visible_keys();
     if constexpr (MASK == Mask::local) {
-      while (key_ + BLOCK_KEYS <= keys.begin && item_ + 1 != end_item) skip_block();
+      while (walk_.key() + BLOCK_KEYS <= keys.begin && item_ + 1 != end_item) skip_block();
     }
     start();
-    ROLLED while (keys.end - key_ > NARROW_KEYS % BLOCK_KEYS) advance<BLOCK_KEYS>();
-    if (NARROW_KEYS < BLOCK_KEYS && key_ < keys.end) {
+    // Should a block mask's table change meanwhile, the count that the loaders go by must still hold.
+    ROLLED while (keys.end - walk_.key() > NARROW_KEYS % BLOCK_KEYS && !(BLOCK_MASK && item_ == end_item)) {
+      advance<BLOCK_KEYS>();
+    }
+    if (NARROW_KEYS < BLOCK_KEYS && walk_.key() < keys.end) {
       advance<NARROW_KEYS>();
       finish<NARROW_KEYS>();
     } else {
@@ -151,20 +154,40 @@ class TileAttention {
 
   template <int KEYS> DEVICE void adjust_scores() {
     UNROLL for (int i = 0; i < KEYS / 2; i++) scores_[i] = units_.capped(scores_[i]);
-    if ((MASK != Mask::local || key_ >= plain_keys_.begin) && key_ + KEYS <= plain_keys_.end) return;
-    if (negated() || p_.alibi_slopes) bias_scores<KEYS>();
-    hide_invisible<KEYS>(scores_, visible_, key_);
+    if constexpr (HOOKED) {
+      if (biased()) bias_scores<KEYS>();
+      apply_hooks<KEYS>();
+    }
+    if ((MASK != Mask::local || walk_.key() >= plain_keys_.begin) && walk_.key() + KEYS <= plain_keys_.end) return;
+    if (!HOOKED && biased()) bias_scores<KEYS>();
+    hide_invisible<KEYS>(scores_, visible_, walk_.key());
+  }
+
+  template <int KEYS> DEVICE void apply_hooks() {
+    const int first_key = walk_.key() + first_column();
+    if constexpr (TRUE_SCORES) {
+      const float to_true = SOFTCAP ? p_.softcap : positive(scale_);
+      UNROLL for (int i = 0; i < KEYS / 2; i++) {
+        scores_[i] = rows_[half_of(i)].modified(p_, scores_[i] * to_true, first_key + fragment_column(i));
+      }
+    }
+    if (!MASK_MOD || !walk_.needs_mask_hook()) return;
+    UNROLL for (int i = 0; i < KEYS / 2; i++) {
+      scores_[i] = rows_[half_of(i)].masked(p_, scores_[i], first_key + fragment_column(i));
+    }
   }
 
   // Rare enough to share one path, which the usual block jumps over.
   template <int KEYS> DEVICE void bias_scores() {
     UNROLL for (int half = 0; half < 2; half++) {
       const float slope = p_.alibi_slopes ? alibi_slope(p_, tile_.request_index, head(half)) / units_.to_log2 : 0;
-      subtract_distances<KEYS>(scores_, half, negated() ? -1 : 1, slope, tile_.request.position(token(half)) - key_);
+      subtract_distances<KEYS>(scores_, half, negated() ? -1 : 1, slope,
+                               tile_.request.position(token(half)) - walk_.key());
     }
   }
 
   DEVICE bool negated() const { return !SOFTCAP && scale_ < 0; }
+  DEVICE bool biased() const { return negated() || p_.alibi_slopes; }
 
   DEVICE void stage_output() {
     const int row = threadIdx.x / WARP % 4 * 16 + lane() % 16;
@@ -190,7 +213,12 @@ class TileAttention {
     const Range tokens{tile_.first_token_of(turn_.consumer), tile_.first_token_of(turn_.consumer + 1)};
     const Range any = request.keys_seen_by_any(p_, tokens), all = request.keys_seen_by_all(p_, tokens);
     UNROLL for (int half = 0; half < 2; half++) visible_[half] = request.visible_keys(p_, token(half));
-    plain_keys_ = {uniform(all.begin), uniform(negated() || p_.alibi_slopes ? 0 : all.end)};
+    plain_keys_ = {uniform(all.begin), uniform(biased() ? 0 : all.end)};
+    if constexpr (HOOKED) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        rows_[half] = {tile_.request_index, head(half), request.position(token(half))};
+      }
+    }
     return {uniform(any.begin), uniform(any.end)};
   }
 
@@ -204,7 +232,7 @@ class TileAttention {
 
   DEVICE void next_block() {
     item_++;
-    key_ += BLOCK_KEYS;
+    walk_.next();
   }
 
   const Params& p_;
@@ -213,14 +241,17 @@ class TileAttention {
   QueryBuffer& queries_;
   const TensorCoreTurn turn_;
 
-  u32 item_;          // the current block's number in the pipelines
-  int key_;           // and its first key
+  static constexpr bool HOOKED = TRUE_SCORES || MASK_MOD;
+
+  u32 item_;  // the current block's number in the pipelines
+  BlockWalk<Params> walk_;
+  HookedRow rows_[2];
   Range visible_[2];  // to this thread's two rows
   Range plain_keys_;  // these need neither mask nor bias in any row
 
   const float scale_;
   const ScoreUnits units_;
-  RunningSoftmax<WEIGHT> softmax_;
+  Weighing<WEIGHT> softmax_;
   float scores_[BLOCK_KEYS / 2], output_[OUTPUT_COLUMNS / 2];
   u32 weights_[BLOCK_KEYS / 4];
   RowEnd ends_[2];

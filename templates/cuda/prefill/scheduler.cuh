@@ -4,15 +4,15 @@
 // go request by request and head by head, so that the tiles running at one time share their keys in L2. The last few
 // heads of all requests are held back, and go longest tile first, so that all multiprocessors finish together.
 #pragma once
-#include "prefill/shared.cuh"
+#include "prefill/walk.cuh"
 
 // One request's tiles for one set of packed heads. They are counted back from its last token, so the one that is short
-// of queries is the first, which sees the fewest keys.
+// of queries is the first, which sees the fewest keys. Under a block mask they start at token 0, as its rows do.
 class RequestTiles {
  public:
   DEVICE RequestTiles(const Params& p, const Request& request) {
     count = request.q_length > p.decode_tokens ? ceil_div(request.q_length, TILE_TOKENS) : 0;
-    first_token_ = round_up(request.q_length, GROUP_TOKENS) - count * TILE_TOKENS;
+    first_token_ = BLOCK_MASK ? 0 : round_up(request.q_length, GROUP_TOKENS) - count * TILE_TOKENS;
     const int left = min(p.window_left, request.k_length),
               right = min(p.window_right, request.k_length + request.q_length);
     most_ = min(min(left + right, p.chunk ? p.chunk : request.k_length) + TILE_TOKENS, request.k_length);
@@ -105,13 +105,28 @@ class TileOrder {
 
 DEVICE int claim_tile(const Params& p) { return lane() == 0 ? atomicAdd(p.counters, 1) : 0; }
 
+// One lane finds the tile, but it takes all of them to count the blocks that a block mask leaves it.
+template <class P> DEVICE void post_tile(const P& p, TileOrder& order, int index, TileQueue& tiles, u32 turn) {
+  if constexpr (!BLOCK_MASK) {
+    order.find(index, [&](const Tile& tile) { tiles.post(turn, tile); });
+  } else {
+    order.find(index, [&](const Tile& tile) { tiles.draft(turn) = tile; });
+    Tile& tile = tiles.draft(turn);
+    const int blocks = BlockWalk<P>(p, tile, tile.keys.begin).count();
+    if (lane() == 0) {
+      tile.blocks = max(blocks, 1);
+      tiles.announce(turn);
+    }
+  }
+}
+
 DEVICE void schedule_tiles(const Params& p, Shared& shared) {
   // Even the first tile is claimed: beside the decode kernel, some thread blocks start only when that has finished.
   int claim = claim_tile(p);
   TileOrder order(p, gridDim.x);
   u32 turn = 0;
   for (; uniform(claim) < order.total; turn++) {
-    order.find(uniform(claim), [&](const Tile& tile) { shared.tiles.post(turn, tile); });
+    post_tile(p, order, uniform(claim), shared.tiles, turn);
     shared.tiles.wait_until_asked(turn);
     claim = claim_tile(p);
   }

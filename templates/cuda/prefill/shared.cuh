@@ -16,13 +16,15 @@ struct alignas(16) Tile {
   Request request;
   int request_index;
   int head;         // the first of its query heads
-  int first_token;  // negative in a request's first tile, if that has warpgroups with nothing to do
+  int first_token;  // may be negative, if the tile has warpgroups with nothing to do
   int blocks;       // at least 1; 0 says that there are no more tiles
-  Range keys;       // the first block starts at `keys.begin`
+  Range keys;       // blocks are counted from `keys.begin`
   int kv_head, cache_row;
 
   DEVICE int first_token_of(int consumer) const { return first_token + consumer * GROUP_TOKENS; }
-  DEVICE bool has_work_for(int consumer) const { return first_token_of(consumer) >= 0; }
+  DEVICE bool has_work_for(int consumer) const {
+    return BLOCK_MASK ? first_token_of(consumer) < request.q_length : first_token_of(consumer) >= 0;
+  }
 };
 
 // The scheduler's announcements. Nothing frees a slot: the scheduler is never more than one tile ahead of the key
@@ -34,10 +36,13 @@ class TileQueue {
     wanted_.init(1);
   }
 
+  DEVICE Tile& draft(u32 turn) { return tiles_[turn % SLOTS]; }
+  DEVICE void announce(u32 turn) { posted_[turn % SLOTS].arrive(); }
   DEVICE void post(u32 turn, const Tile& tile) {
-    tiles_[turn % SLOTS] = tile;
-    posted_[turn % SLOTS].arrive();
+    draft(turn) = tile;
+    announce(turn);
   }
+
   DEVICE const Tile& take(u32 turn) {
     posted_[turn % SLOTS].wait(turn / SLOTS % 2);
     return peek(turn);
