@@ -1,0 +1,107 @@
+// Barriers, and the steps that a warp takes together.
+#pragma once
+#include "machine.h"
+
+// An mbarrier, in the eight bytes of shared memory that the kernel gives it.
+struct Barrier {
+  int32_t bytes_due;
+  int16_t arrivals_due;
+  uint16_t arrivals : 15, parity : 1;
+
+  static Barrier& at(Block& block, u32 address) { return *reinterpret_cast<Barrier*>(block.at(address, 8)); }
+
+  void count(int arrived, int landed_bytes) {
+    arrivals_due -= arrived, bytes_due -= landed_bytes;
+    require(arrivals_due >= 0, "a barrier got too many arrivals, or was never initialised");
+    if (arrivals_due == 0 && bytes_due == 0) arrivals_due = arrivals, parity ^= 1;
+  }
+};
+
+inline Step mbarrier_step(const Opcode& op) {
+  const bool initialises = op.has("init");
+  const auto barrier = [base = op.slot(!initialises), offset = op.slot(1 + !initialises)](Thread& t) -> Barrier& {
+    return Barrier::at(*t.block, t.r[base] + t.r[offset]);
+  };
+  const int d = op.slot(0), last = op.slots.back();
+  if (initialises) return {[=](Thread& t) { barrier(t) = {0, int16_t(t.r[last]), uint16_t(t.r[last]), 0}; }};
+  if (op.has("arrive"))
+    return {[=, expects = op.has("expect_tx")](Thread& t) { barrier(t).count(1, -int(t.r[last]) * expects); }};
+  if (!op.starts("mbarrier.try_wait.parity")) return {};
+  return {[=](Thread& t) {
+    t.r[d] = 1;
+    if (barrier(t).parity == (t.r[last] & 1)) t.state = Thread::POLLING;
+  }};
+}
+
+inline void meet(Thread& t, int number, int threads, bool waits) {
+  Meeting& meeting = t.block->meetings[number];
+  if (waits) t.state = Thread::AT_MEETING, meeting.waiting.push_back(&t);
+  if (++meeting.arrived < threads) return;
+  for (Thread* each : meeting.waiting) each->state = Thread::RUNNING, each->r[each->vote_slot] = meeting.any;
+  for (Thread* each : meeting.waiting) each->vote_slot = DISCARDED;
+  meeting = {};
+}
+
+inline Step barrier_step(const Opcode& op) {
+  const int a = op.slot(0), b = op.slot(1), c = op.slot(2);
+  if (op.name() == "mbarrier") return mbarrier_step(op);
+  if (op.starts("bar.sync") || op.starts("bar.arrive")) {
+    return {[=, waits = op.has("sync")](Thread& t) { meet(t, u32(t.r[a]), u32(t.r[b ? b : THREAD_COUNT]), waits); }};
+  }
+  if (op.starts("bar.red.or")) {
+    return {[=](Thread& t) {
+      t.vote_slot = a, t.block->meetings[t.r[b]].any |= t.r[c] != 0;
+      meet(t, t.r[b], t.r[THREAD_COUNT], true);
+    }};
+  }
+  // A product ends for all four warps at once.
+  if (op.starts("wgmma.wait_group")) return {[](Thread& t) { meet(t, -1 - t.index / WARPGROUP, WARPGROUP, true); }};
+  if (op.starts("barrier.cluster.arrive")) return {[](Thread& t) { t.cluster_arrivals++, t.cluster->arrivals++; }};
+  if (op.starts("barrier.cluster.wait")) {
+    return {[](Thread& t) {
+      if (t.cluster->arrivals < t.cluster_arrivals * t.cluster->threads) t.state = Thread::POLLING;
+    }};
+  }
+  return {};
+}
+
+// Gives each lane `result(lane, inputs)` in slot `to`, where the inputs are all lanes' slot `from`.
+template <class Result> Step across_lanes(int to, int from, Result result) {
+  return {[=](Thread& first) {
+            u32 inputs[WARP];
+            for (int lane = 0; lane < WARP; lane++) inputs[lane] = (&first)[lane].r[from];
+            for (int lane = 0; lane < WARP; lane++) (&first)[lane].r[to] = result((&first)[lane], lane, inputs);
+          },
+          true};
+}
+
+inline Step warp_step(const Opcode& op) {
+  const int d = op.slot(0), a = op.slot(1);
+  if (op.starts("bar.warp.sync")) return {[](Thread&) {}, true};
+  if (op.starts("elect.sync")) return across_lanes(a, DISCARDED, [](Thread&, int lane, u32*) { return lane == 0; });
+  if (op.starts("shfl.sync") && !op.has("down")) {
+    return across_lanes(d, op.slot(2),
+                        [=, b = op.slot(3), c = op.slot(4), up = op.has("up"), butterfly = op.has("bfly")](
+                            Thread& t, int lane, u32* x) {
+                          require(u32(t.r[c]) == (up ? 0 : 31), "shuffles within segments are not emulated");
+                          const int by = t.r[b] % WARP, source = up ? lane - by : butterfly ? lane ^ by : by;
+                          t.r[a] = source >= 0;
+                          return x[source >= 0 ? source : lane];
+                        });
+  }
+  if (op.starts("vote.sync.any") || op.starts("vote.sync.ballot")) {
+    return across_lanes(d, a, [any = op.has("any")](Thread&, int, u32* x) {
+      u32 ballot = 0;
+      for (int lane = 0; lane < WARP; lane++) ballot |= u32(x[lane] != 0) << lane;
+      return any ? ballot != 0 : ballot;
+    });
+  }
+  if (op.starts("redux.sync.add") || op.starts("redux.sync.max.s32")) {
+    return across_lanes(d, a, [adds = op.has("add")](Thread&, int, u32* x) {
+      u32 total = x[0];
+      for (int lane = 1; lane < WARP; lane++) total = adds ? total + x[lane] : std::max<int>(total, x[lane]);
+      return total;
+    });
+  }
+  return {};
+}

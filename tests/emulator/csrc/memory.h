@@ -1,0 +1,134 @@
+// Loads, stores and copies. An asynchronous copy poisons its target at once and lands late, so a missing wait shows.
+#pragma once
+#include "barriers.h"
+
+// What tests/emulator/device.py leaves in a tensor map's place.
+struct TensorMap {
+  u64 sizes[5], byte_strides[4];
+  u32 box[5], rank, item_bytes, swizzle_bytes;
+  u64 address;
+};
+
+inline u32 swizzled(u32 address, u32 width) { return address ^ (address >> 7 & (width / 16 - 1)) << 4; }
+
+// Calls `move(shared, global)` for each 16 bytes of a box. `global` is null outside the tensor.
+template <class Move>
+void for_each_chunk(Thread& t, const TensorMap& map, std::array<int, 5> corner, u32 shared, Move move) {
+  require(map.rank == 5 && map.box[3] * map.box[4] == 1, "boxes of more than three axes are not emulated");
+  require(shared % 128 == 0, "a box is misaligned in shared memory");
+  for (u32 row = 0; row < map.box[1] * map.box[2]; row++) {
+    for (u32 column = 0; column < map.box[0]; column += 16 / map.item_bytes, shared += 16) {
+      const i64 at[5] = {corner[0] + i64(column), corner[1] + i64(row % map.box[1]), corner[2] + i64(row / map.box[1]),
+                         corner[3], corner[4]};
+      u64 address = map.address;
+      bool inside = true;
+      for (int axis = 0; axis < 5; axis++) {
+        inside &= u64(at[axis]) < map.sizes[axis];
+        address += at[axis] * (axis ? map.byte_strides[axis - 1] : map.item_bytes);
+      }
+      move(t.block->at(swizzled(shared, map.swizzle_bytes), 16), inside ? t.cluster->checked(address, 16) : nullptr);
+    }
+  }
+}
+
+inline Step box_step(const Opcode& op) {
+  const bool loads = op.starts("cp.async.bulk.tensor.5d.shared");
+  return {[loads, s = op.slots](Thread& t) {
+    const int first = loads ? 2 : 0;
+    const TensorMap map = *reinterpret_cast<TensorMap*>(t.cluster->checked(t.r[s[first]], 128));
+    std::array<int, 5> corner;
+    for (int axis = 0; axis < 5; axis++) corner[axis] = t.r[s[first + 1 + axis]];
+    const u32 shared = loads ? t.r[s[0]] + t.r[s[1]] : t.r[s[6]] + t.r[s[7]];
+    if (!loads) {
+      require(*std::min_element(corner.begin(), corner.end()) >= 0, "a box is stored at a negative coordinate");
+      return t.box_stores.push_back([=, &t] {
+        for_each_chunk(t, map, corner, shared, [](char* from, char* to) { to&& std::memcpy(to, from, 16); });
+      });
+    }
+    for_each_chunk(t, map, corner, shared, [](char* to, char*) { std::memset(to, POISON, 16); });
+    t.cluster->in_flight.push_back([=, &t, &landed = Barrier::at(*t.block, t.r[s[8]] + t.r[s[9]])] {
+      for_each_chunk(t, map, corner, shared,
+                     [](char* to, char* from) { from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16); });
+      landed.count(0, map.box[0] * map.box[1] * map.box[2] * map.item_bytes);
+    });
+  }};
+}
+
+inline void end_copy_groups(Thread& t, size_t left_running) {
+  for (; t.copy_groups.size() > left_running + 1; t.copy_groups.pop_front()) {
+    for (const Action& copy : t.copy_groups.front()) copy();
+  }
+}
+
+inline Step copy_step(const Opcode& op) {
+  const int a = op.slot(0), b = op.slot(1);
+  if (op.starts("cp.async.bulk.tensor.5d")) return box_step(op);
+  if (op.starts("cp.async.bulk.commit_group")) return {[](Thread&) {}};
+  if (op.starts("cp.async.bulk.wait_group")) {
+    return {[](Thread& t) {
+      for (const Action& store : t.box_stores) store();
+      t.box_stores.clear();
+    }};
+  }
+  if (op.has("commit_group")) return {[](Thread& t) { t.copy_groups.emplace_back(); }};
+  if (op.has("wait_group")) return {[=](Thread& t) { end_copy_groups(t, u32(t.r[a])); }};
+  if (op.has("wait_all")) return {[](Thread& t) { t.copy_groups.emplace_back(), end_copy_groups(t, 0); }};
+  if (op.starts("cp.async.mbarrier.arrive.noinc")) {
+    return {[=](Thread& t) {
+      t.cluster->in_flight.push_back(
+          [copies = std::move(t.copy_groups.back()), &landed = Barrier::at(*t.block, t.r[a] + t.r[b])] {
+            for (const Action& copy : copies) copy();
+            landed.count(1, 0);
+          });
+      t.copy_groups.back().clear();
+    }};
+  }
+  if (!op.has("cg") && !op.has("ca")) return {};
+  return {[s = op.slots, sized = op.has("sized")](Thread& t) {
+    const u32 bytes = t.r[s[4]], last = s.size() > 5 ? t.r[s[5]] : bytes, read = sized ? last : last ? 0 : bytes;
+    char* const to = t.block->at(t.r[s[0]] + t.r[s[1]], bytes);
+    const char* const from = read ? t.cluster->checked(t.r[s[2]] + t.r[s[3]], bytes) : to;
+    std::memset(to, POISON, bytes);
+    t.copy_groups.back().push_back([=] { std::memset(to, 0, bytes), std::memcpy(to, from, read); });
+  }};
+}
+
+inline Step access_step(const Opcode& op) {
+  if (op.has("local")) return {};
+  const bool loads = op.name() == "ld";
+  const int count = op.has("v4") ? 4 : op.has("v2") ? 2 : 1, bytes = op.types[0].bits / 8;
+  return {[=, s = op.slots, type = op.types[0], shared = op.has("shared") || op.has("shared::cta"),
+           parameter = op.has("param")](Thread& t) {
+    const u64 address = t.r[s[loads ? count : 0]] + t.r[s[loads ? count + 1 : 1]];
+    char* const place = shared      ? t.block->at(address, count * bytes)
+                        : parameter ? t.cluster->parameters + address
+                                    : t.cluster->checked(address, count * bytes);
+    for (int i = 0; i < count; i++) {
+      u64 value = 0;
+      if (loads) std::memcpy(&value, place + i * bytes, bytes), t.r[s[i]] = type.extended(value);
+      else std::memcpy(place + i * bytes, &t.r[s[2 + i]], bytes);
+    }
+  }};
+}
+
+inline Step memory_step(const Opcode& op) {
+  const int d = op.slot(0), a = op.slot(1), b = op.slot(2), c = op.slot(3);
+  if (op.name() == "ld" || op.name() == "st") return access_step(op);
+  if (op.starts("cp.async")) return copy_step(op);
+  if (op.name() == "atom" && op.has("u32") && (op.has("add") || op.has("inc"))) {
+    return {[=, adds = op.has("add")](Thread& t) {
+      u32 &word = *reinterpret_cast<u32*>(t.cluster->checked(t.r[a] + t.r[b], 4)), operand = t.r[c];
+      t.r[d] = word;
+      word = adds ? word + operand : word >= operand ? 0 : word + 1;
+    }};
+  }
+  if (op.name() == "cvta" && !op.has("local")) {
+    return {[=, sign = op.has("to") ? -1 : 1, shared = op.has("shared"), parameter = op.has("param")](Thread& t) {
+      t.r[d] = t.r[a] + sign * i64(shared ? t.block->shared : parameter ? t.cluster->parameters : nullptr);
+    }};
+  }
+  if (op.text == "mapa.u64") {
+    return {[=](Thread& t) { t.r[d] = t.r[a] + (t.cluster->blocks.at(u32(t.r[b])).shared - t.block->shared); }};
+  }
+  return {};
+}
