@@ -42,6 +42,7 @@ _library = tvm_ffi.load_module(str(_library_path()))
 load: Callable[..., int] = _library.load
 launch: Callable[..., None] = _library.launch
 signature: Callable[..., int] = _library.signature
+address: Callable[..., int] = _library.address
 
 # It never blocks, and handing over the GIL would cost more than the call.
 _library.signature.release_gil = False

@@ -15,9 +15,10 @@ template <class T> void append(std::string& key, const T* values, size_t count =
   key.append(reinterpret_cast<const char*>(values), count * sizeof(T));
 }
 
-void append_tensor(std::string& key, const DLTensor& tensor) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
-  const uint8_t facts[] = {uint8_t(address % 16), uint8_t(tensor.ndim), tensor.strides != nullptr};
+int64_t address(DLTensor* tensor) { return reinterpret_cast<uintptr_t>(tensor->data) + tensor->byte_offset; }
+
+void append_tensor(std::string& key, DLTensor& tensor) {
+  const uint8_t facts[] = {uint8_t(address(&tensor) & 15), uint8_t(tensor.ndim), tensor.strides != nullptr};
   append(key, &facts);
   append(key, &tensor.device);
   append(key, &tensor.dtype);
@@ -61,6 +62,9 @@ int64_t signature(ffi::PackedArgs args) {
 
 }  // namespace
 }  // namespace jitattn
+
+// For tensors that are not torch's. tvm-ffi 0.1.11 does not give Python their addresses.
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(address, jitattn::address);
 
 extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_signature(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   TVM_FFI_SAFE_CALL_BEGIN();

@@ -1,0 +1,247 @@
+"""CUDA-graph mode, and plans that follow each other with no wait."""
+
+import contextlib
+import logging
+
+import pytest
+import torch
+
+from jitattn import log
+from jitattn.api.planned.memory import Memory
+from tests.planned.batches import (
+    DECODE,
+    MLA,
+    PAGED,
+    RAGGED,
+    Batch,
+    flat,
+    ints,
+    latent_arguments,
+    latent_batch,
+    latent_inputs,
+    packed,
+    workspace,
+)
+from tests.planned.graphs import captured, refill
+from tests.planned.reference import verify
+from tests.support.backends import ON_GPU
+from tests.support.graphs import delay
+
+on_gpu = pytest.mark.parametrize(
+    "backend", [pytest.param(each, id=each.id, marks=each.marks) for each in ON_GPU], indirect=True
+)
+
+# Servers capture with the shortest keys. Then one request takes nearly all the rows, and then there are fewer.
+STEPS = (((4, 4), (4, 4), (4, 4)), ((1, 150), (11, 30), (0, 0)), ((2, 1), (0, 9), (3, 65)))
+ROWS, KEYS, POOL = 12, 180, 20
+
+
+def buffers(device, *sizes):
+    return [torch.full((size,), -1, dtype=torch.int32, device=device) for size in sizes]
+
+
+def for_graphs(kind, device="cpu", mask_bytes=64, **keywords):
+    if kind == "decode":
+        return DECODE(workspace(device), "NHD", True, False, *buffers(device, 4, POOL, 3))
+    if kind == "ragged":
+        return RAGGED(workspace(device), "NHD", True, *buffers(device, 4, 4), workspace(device, mask_bytes))
+    return PAGED(
+        workspace(device), "NHD", True, *buffers(device, 4, 4, POOL, 3), workspace(device, mask_bytes), **keywords
+    )
+
+
+def padded_inputs(batch, kind):
+    return (
+        (batch.q(ROWS), *batch.ragged(KEYS)) if kind == "ragged" else (batch.q(ROWS * (kind == "paged")), batch.cache())
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "feature"), [("ragged", "causal"), ("paged", "alibi"), ("paged", "mask"), ("decode", "scales")]
+)
+def test_a_replay_follows_each_new_plan(backend, monkeypatch, kind, feature):
+    wrapper, replay = for_graphs(kind, backend.device), None
+    settings = (
+        {} if kind == "decode" else {"causal": True, "pos_encoding_mode": "ALIBI" if feature == "alibi" else "NONE"}
+    )
+    scales = {"k_scale": 0.5, "v_scale": 2.0} if feature == "scales" else {}
+    for seed, lengths in enumerate(STEPS):
+        lengths = tuple((1, keys) for _, keys in lengths) if kind == "decode" else lengths
+        kv_dtype = torch.float8_e4m3fn if scales else None
+        batch = Batch(lengths, backend.device, pool=POOL, seed=seed, kv_dtype=kv_dtype)
+        masks = batch.random_masks() if feature == "mask" else None
+        mask = {} if not masks else {"packed_custom_mask": packed(masks)} if seed == 2 else {"custom_mask": flat(masks)}
+        batch.planned(kind, wrapper, **settings, **mask)
+        if replay is None:
+            inputs = padded_inputs(batch, kind)
+            run = lambda inputs=inputs: wrapper.run(*inputs, return_lse=True, **scales)  # noqa: E731
+            result, replay = captured(run, batch.device, monkeypatch)
+        refill(inputs, padded_inputs(batch, kind))
+        replay()
+        verify(batch, result, masks=masks, **settings, **scales)
+
+
+def test_a_replay_of_mla(backend, monkeypatch):
+    wrapper = MLA(workspace(backend.device), True, *buffers(backend.device, 3, 3, POOL, 2))
+    first, second = (latent_batch(((1, a), (1, b)), backend.device, pool=POOL) for a, b in ((1, 1), (90, 17)))
+    wrapper.plan(*latent_arguments(first))
+    inputs = latent_inputs(first)
+    result, replay = captured(lambda: wrapper.run(*inputs, return_lse=True), backend.device, monkeypatch)
+    wrapper.plan(*latent_arguments(second))
+    refill(inputs, latent_inputs(second))
+    replay()
+    verify(second, result, causal=True, sm_scale=0.04)
+
+
+def test_the_callers_buffers_are_filled_and_may_be_the_arguments():
+    given, batch = buffers("cpu", 4, 4, POOL, 3), Batch(STEPS[1])
+    wrapper = PAGED(workspace(), "NHD", True, *given)
+    with torch.inference_mode():
+        batch.planned("paged", wrapper)
+    tables = [batch.qo_indptr, batch.page_indptr, batch.indices, batch.last_page_len]
+    assert [buffer[: len(table)].tolist() for buffer, table in zip(given, tables, strict=True)] == [
+        table.tolist() for table in tables
+    ]
+    wrapper.plan(*given, 4, 2, 64, 16)
+    verify(batch, wrapper.run(*batch.inputs("paged")))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "settings", "complaint"),
+    [
+        (((4, 4), (4, 4)), {}, "2 requests, but CUDA-graph mode has fixed the batch size at 3"),
+        (((4, 4), (4, 4), (5, 5)), {}, "13 rows of q, but CUDA-graph mode allows 12"),
+        (((5, 5), (4, 4), (3, 3)), {}, "5 queries in a request, but CUDA-graph mode allows 4"),
+        (((1, 301), (1, 1), (1, 1)), {}, "301 keys in a request, but CUDA-graph mode allows 300"),
+        (((1, 300), (1, 17), (1, 1)), {}, "22 pages, but CUDA-graph mode allows 20, the size of paged_kv_indices_buf"),
+        (((4, 130), (0, 0), (0, 0)), {"custom_mask": torch.ones(520, dtype=torch.bool)}, "65 bytes of packed mask"),
+    ],
+)
+def test_a_plan_that_does_not_fit_raises_and_changes_nothing(lengths, settings, complaint):
+    batch = Batch(STEPS[0])
+    wrapper = batch.planned("paged", for_graphs("paged"), uniform_q_len=4, max_sequence_kv=300)
+    with pytest.raises(ValueError, match=complaint):
+        Batch(lengths, seed=1).planned("paged", wrapper, **settings)
+    verify(batch, wrapper.run(*batch.inputs("paged")))
+
+
+def test_bad_buffers():
+    with pytest.raises(ValueError, match="paged_kv_indices_buffer has type NoneType"):
+        DECODE(workspace(), use_cuda_graph=True)
+    with pytest.raises(ValueError, match=r"kv_indptr_buf has dtype torch\.int64"):
+        RAGGED(workspace(), "NHD", True, ints([0, 0]), ints([0, 0]).long())
+    with pytest.raises(ValueError, match="different numbers of requests"):
+        RAGGED(workspace(), "NHD", True, *buffers("cpu", 3, 4))
+    with pytest.raises(ValueError, match="needs custom_mask_buf"):
+        Batch(((1, 1),)).planned("ragged", RAGGED(workspace(), "NHD", True), custom_mask=torch.tensor([True]))
+
+
+@contextlib.contextmanager
+def as_if_capturing(wrapper, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(wrapper, "_on_gpu", True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        patch.setattr(Memory, "is_capturing", lambda _: True)
+        yield
+
+
+def test_a_capture_must_have_room_for_later_plans(monkeypatch):
+    batch = Batch(STEPS[0])
+    paged = batch.planned("paged", for_graphs("paged", max_total_num_rows=20))
+    with as_if_capturing(paged, monkeypatch):
+        with pytest.raises(ValueError, match="a later plan may have 20 rows"):
+            paged.run(*batch.inputs("paged"))
+        verify(batch, paged.run(batch.q(20), batch.cache()))
+        with pytest.raises(RuntimeError, match="plan cannot be captured"):
+            batch.planned("paged", paged)
+    ragged = batch.planned("ragged", for_graphs("ragged"))
+    with as_if_capturing(ragged, monkeypatch):
+        ragged.run(batch.q(), *batch.ragged(100))
+    Batch(STEPS[2]).planned("ragged", ragged)
+    with pytest.raises(ValueError, match="180 entries by kv_indptr, but CUDA-graph mode allows 100"):
+        Batch(STEPS[1]).planned("ragged", ragged)
+
+
+def test_a_setting_that_a_graph_cannot_follow_warns(monkeypatch, caplog):
+    monkeypatch.setattr(log, "_said", set())
+    batch = Batch(STEPS[0])
+    wrapper = batch.planned("paged", for_graphs("paged"), causal=True)
+    with as_if_capturing(wrapper, monkeypatch):
+        wrapper.run(*batch.inputs("paged"))
+    with caplog.at_level(logging.WARNING, "jitattn"):
+        Batch(STEPS[1]).planned("paged", wrapper, causal=True)
+        assert not caplog.text
+        batch.planned("paged", wrapper, causal=True, custom_mask=flat(batch.random_masks()))
+        assert "plan changed custom_mask" in caplog.text
+
+
+@contextlib.contextmanager
+def no_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@on_gpu
+@pytest.mark.parametrize("graph_mode", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_plans_run_ahead_of_the_gpu(backend, graph_mode, masked):
+    """The host's tables are pinned, and spoilt as soon as `plan` returns."""
+    wrapper = for_graphs("paged", "cuda") if graph_mode else PAGED(workspace("cuda"))
+    batches = [Batch(lengths, "cuda", pool=POOL, seed=seed) for seed, lengths in enumerate(STEPS)]
+    masks = [batch.random_masks() if masked else None for batch in batches]
+    inputs = [padded_inputs(batch, "paged") if graph_mode else batch.inputs("paged") for batch in batches]
+
+    def tables_of(batch, masks):
+        given = batch.arguments("paged") | ({"custom_mask": flat(masks)} if masks else {})
+        return {name: value.pin_memory() for name, value in given.items() if torch.is_tensor(value)}
+
+    for is_warm in (False, False, True):  # the first rounds load kernels and fill torch's pools
+        tables, results, reached = list(map(tables_of, batches, masks)), [], torch.cuda.Event()
+        torch.cuda.synchronize()
+        delay(200)
+        reached.record()
+        with no_waits() if is_warm else contextlib.nullcontext():
+            for batch, given, tensors in zip(batches, tables, inputs, strict=True):
+                results.append(batch.planned("paged", wrapper, causal=True, **given).run(*tensors, return_lse=True))
+                for table in given.values():
+                    table.zero_()
+        assert not is_warm or not reached.query(), "the host waited for the GPU"
+    for batch, result, each in zip(batches, results, masks, strict=True):
+        verify(batch, result, causal=True, masks=each)
+
+
+@on_gpu
+def test_a_run_on_another_stream_outlives_the_next_plan(backend):
+    first, second = Batch(STEPS[1], "cuda"), Batch(STEPS[2], "cuda")
+    wrapper, inputs, side = first.planned("paged"), first.inputs("paged"), torch.cuda.Stream()
+    wrapper.run(*inputs)
+    first.planned("paged", wrapper)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        delay(50)
+        out = wrapper.run(*inputs)
+    for _ in range(4):
+        second.planned("paged", wrapper)
+    torch.cuda.synchronize()
+    verify(first, out)
+
+
+@on_gpu
+def test_a_graph_of_an_ordinary_wrapper_keeps_its_plan(backend, monkeypatch):
+    first, second = Batch(STEPS[1], "cuda"), Batch(STEPS[2], "cuda")
+    wrapper, inputs = first.planned("paged"), first.inputs("paged")
+    out, replay = captured(lambda: wrapper.run(*inputs), "cuda", monkeypatch)
+    for _ in range(4):
+        second.planned("paged", wrapper)
+    replay()
+    verify(first, out)
+
+
+@on_gpu
+def test_tables_on_the_device(backend):
+    batch = Batch(device="cuda")
+    tables = {name: value.cuda() for name, value in batch.arguments("paged").items() if torch.is_tensor(value)}
+    verify(batch, batch.run("paged", **tables))
