@@ -15,6 +15,15 @@ DECODERS = {
     "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
+CLOSE = {"atol": 5e-5, "rtol": 1e-4}
+BATCHES = {
+    "unpadded": ("xxxxxxxxxxx", "xxxxxxxxxxx"),
+    "left": ("xxxxxxxxxxx", "...xxxxxxxx", "..........x"),
+    "right": ("xxxxxxxxxxx", "xxxxxxxx...", "x.........."),
+    "both": ("..xxxxxxxx.", "xxxxxxxx...", "....xxxxxxx"),
+    "short": ("xxx", ".xx"),  # the window fills up during generation
+}
+POSITIONS = torch.tensor([[*range(9), *range(1), *range(4)]])
 
 
 def build(family, kind=transformers.AutoModelForCausalLM, **fields):
@@ -24,6 +33,17 @@ def build(family, kind=transformers.AutoModelForCausalLM, **fields):
 
 def decoder(family, **fields):
     return build(family, **DECODER | DECODERS.get(family, {}) | fields)
+
+
+def bart():
+    halves = {"layers": 2, "attention_heads": 4, "ffn_dim": 32}
+    sizes = {f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in halves.items()}
+    return build("bart", transformers.AutoModelForSeq2SeqLM, vocab_size=97, d_model=64, init_std=0.15, **sizes)
+
+
+def modernbert():
+    tokens = TOKENS | {"cls_token_id": 1, "sep_token_id": 2}
+    return build("modernbert", transformers.AutoModel, **SIZES, **tokens, local_attention=4, initializer_range=0.5)
 
 
 def under(implementation, model):

@@ -43,7 +43,7 @@ def as_vllm(call, layout=LAYOUTS[0]):
         cache = vllm_s_cache(arguments["k"], arguments["v"], layout)
         arguments["k"], arguments["v"] = cache.transpose(1, 2).split(call.case.head_dim, dim=-1)
     neutral = dict.fromkeys(("scheduler_metadata", "dynamic_causal", "mask_mod", "aux_tensors"))
-    return arguments | neutral | {"window_size": list(call.case.window), "fa_version": 3}
+    return neutral | arguments | {"window_size": list(call.case.window), "fa_version": 3}
 
 
 def as_sglang(call):
@@ -66,6 +66,7 @@ def test_each_of_vllm_s_cache_layouts(backend, case, layout):
         replace(VLLM, window=(99, 0), sinks="bfloat16", alibi="per_head"),
         replace(VLLM, kv_dtype=FP8),
         replace(VLLM, lengths=SHORT, dtype=FP8, softcap=3.0),
+        replace(VLLM, lengths=SHORT, score_mod="linear", mask_mod="documents"),
         Case(LONG, causal=False, window=(30, 30), views="sliced"),  # an encoder's call
     ],
     (TORCH, CUDA),

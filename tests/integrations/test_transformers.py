@@ -8,41 +8,25 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-import jitattn
-from jitattn import log
 from jitattn.integrations.transformers import attention, masks
-from tests.integrations.models import DECODER, DECODERS, SIZES, TOKENS, WINDOW, batch, build, decoder, generated, under
+from tests.integrations.models import (
+    BATCHES,
+    CLOSE,
+    DECODER,
+    DECODERS,
+    POSITIONS,
+    SIZES,
+    WINDOW,
+    bart,
+    batch,
+    build,
+    decoder,
+    generated,
+    modernbert,
+    under,
+)
 
-CLOSE = {"atol": 5e-5, "rtol": 1e-4}
-BATCHES = {
-    "unpadded": ("xxxxxxxxxxx", "xxxxxxxxxxx"),
-    "left": ("xxxxxxxxxxx", "...xxxxxxxx", "..........x"),
-    "right": ("xxxxxxxxxxx", "xxxxxxxx...", "x.........."),
-    "both": ("..xxxxxxxx.", "xxxxxxxx...", "....xxxxxxx"),
-    "short": ("xxx", ".xx"),  # the window fills up during generation
-}
-POSITIONS = torch.tensor([[*range(9), *range(1), *range(4)]])
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def falls_back(caplog, monkeypatch):
-    """Expects a warning with this reason or, given None, that kernels serve every layer."""
-
-    @contextlib.contextmanager
-    def expect(reason):
-        monkeypatch.setattr(log, "_said", set())
-        before = jitattn.stats()["fallbacks"]
-        yield
-        assert (jitattn.stats()["fallbacks"] > before) == bool(reason), caplog.text
-        assert (reason or "") in caplog.text
-
-    return expect
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def assert_like_eager(model, inputs, where=...):
@@ -114,9 +98,7 @@ def test_an_encoder(padding, falls_back):
 
 @pytest.mark.parametrize("padding", ["unpadded", "left", "right", "both"])
 def test_an_encoder_with_a_two_way_window(padding, falls_back):
-    tokens = TOKENS | {"cls_token_id": 1, "sep_token_id": 2}
-    model = build("modernbert", transformers.AutoModel, **SIZES, **tokens, local_attention=4, initializer_range=0.5)
-    inputs = batch(*BATCHES[padding])
+    model, inputs = modernbert(), batch(*BATCHES[padding])
     with falls_back("both sides" if padding == "both" else None):
         assert_like_eager(model, inputs, inputs["attention_mask"].bool())
 
@@ -140,11 +122,8 @@ def test_a_vision_encoder_which_makes_no_mask(falls_back):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_cross_attention(cache, falls_back):
-    halves = {"layers": 2, "attention_heads": 4, "ffn_dim": 32}
-    sizes = {f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in halves.items()}
-    model = build("bart", transformers.AutoModelForSeq2SeqLM, vocab_size=97, d_model=64, init_std=0.15, **sizes)
     with falls_back(None):
-        assert_generates_like_eager(model, batch(*BATCHES["right"]), cache_implementation=cache)
+        assert_generates_like_eager(bart(), batch(*BATCHES["right"]), cache_implementation=cache)
 
 
 def test_chunks_are_served_until_the_cache_drops_the_first(falls_back):
@@ -234,6 +213,9 @@ def test_what_cannot_fall_back_raises():
         model(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
     with pytest.raises(ValueError, match="both or neither"):
         model(**inputs, cu_seq_lens_q=offsets)
+    with pytest.raises(ValueError, match="packed, but the cache is static"):
+        cache = transformers.StaticCache(model.config, max_cache_len=20)
+        model(batch("x" * 14)["input_ids"], position_ids=POSITIONS, past_key_values=cache)
     x = torch.randn(1, 1, 5, 16)
     with pytest.raises(ValueError, match="has 5 queries and 5 keys"):
         attention.attend(model, x, x, x, masks.make_mask(batch_size=1, q_length=4, kv_length=4))
@@ -259,17 +241,21 @@ def test_autocast():
     assert errors[0] < 2 * errors[1]
 
 
-def test_compiled_decoding_is_one_graph_for_all_steps():
-    model, inputs, graphs = decoder("llama", num_hidden_layers=1), batch(*BATCHES["left"]), []
+@pytest.mark.parametrize(
+    ("family", "fields"), [("llama", {"num_hidden_layers": 1}), ("gemma2", {"sliding_window": 14})], ids=["one", "two"]
+)
+def test_compiled_decoding_does_not_break_the_graph_with_either_number_of_masks(family, fields):
+    model, inputs, graphs = decoder(family, **fields), batch(*BATCHES["left"]), []
     config = transformers.CompileConfig(
         fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None
     )
     config._compile_all_devices = True
     torch.compiler.reset()
-    got = generated(model, inputs, cache_implementation="static", compile_config=config)
+    steps = 5 if family == "llama" else 2  # transformers compiles a sliding cache's step anew for its lengths
+    got = generated(model, inputs, steps, cache_implementation="static", compile_config=config)
     assert len(graphs) == 1
     assert "jitattn.attend" in graphs[0].code
-    assert_close(got, generated(under("eager", model), inputs), **CLOSE)
+    assert_close(got, generated(under("eager", model), inputs, steps), **CLOSE)
 
 
 def test_a_compiled_forward_pass_is_one_graph_and_drops_no_packing():
@@ -289,13 +275,6 @@ def test_a_compiled_forward_pass_with_padding_and_a_window():
     torch.compiler.reset()
     got = torch.compile(model, backend="eager")(**inputs).logits
     assert_close(got[:, -1], under("eager", model)(**inputs).logits[:, -1], **CLOSE)
-
-
-def test_padding_is_read_once_for_all_layers(monkeypatch):
-    reads, cut = [], masks._cut_padding
-    monkeypatch.setattr(masks, "_cut_padding", lambda *arguments: reads.append(cut(*arguments)))
-    generated(decoder("llama"), batch(*BATCHES["left"]), tokens=3, cache_implementation="static")
-    assert len(reads) == 3
 
 
 def test_a_pretrained_model_generates_the_same_tokens(falls_back):

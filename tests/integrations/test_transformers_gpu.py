@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import transformers
 
 import jitattn
 from tests.integrations.models import TOKENS, batch, build, generated, under
+from tests.integrations.variant import alone, hooks_for, with_hooks
 
 pytestmark = pytest.mark.gpu
 
@@ -89,8 +91,8 @@ def test_prefill_and_decoding_are_as_exact_as_eager(family):
 @pytest.mark.parametrize("family", MODELS)
 def test_generation_needs_no_other_kernel(family):
     model, inputs = real_model(family), padded(200)
-    alone = {name: tensor[:1] for name, tensor in inputs.items()}
-    for each, cache in ((inputs, "dynamic"), (inputs, "static"), (alone, "dynamic")):
+    single = {name: tensor[:1] for name, tensor in inputs.items()}
+    for each, cache in ((inputs, "dynamic"), (inputs, "static"), (single, "dynamic")):
         tokens, logits = generated(model, each, STEPS, cache_implementation=cache, disable_compile=True)
         assert tokens.shape[1] == 200 + STEPS
         assert logits.isfinite().all()
@@ -108,29 +110,72 @@ def test_packed_sequences_are_as_exact_as_eager():
     assert_as_exact_as_eager(got, apart(under("eager", model)), apart(model.float()))
 
 
-def test_a_forward_pass_waits_for_the_gpu_once():
-    model, inputs = real_model("llama"), padded(200)
-    stepped(model, inputs, static=False)
+def waits_of(run):
+    run()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            stepped(model, inputs, static=False)
+            run()
         finally:
             torch.cuda.set_sync_debug_mode("default")
     ours = [each for each in caught if Path(each.filename).is_relative_to(Path(jitattn.__file__).parent)]
-    assert sum("synchroniz" in str(each.message) for each in ours) == 1 + STEPS
+    return sum("synchroniz" in str(each.message) for each in ours)
 
 
-def test_a_step_over_a_static_cache_replays_in_a_graph():
+@pytest.mark.parametrize("family", MODELS)
+def test_a_forward_pass_waits_for_the_gpu_once(family):
+    model, inputs = real_model(family), padded(200)
+    for static in (False, True):
+        assert waits_of(partial(stepped, model, inputs, static)) == 1 + STEPS
+    ids, positions = inputs["input_ids"][:1], torch.tensor([[*range(150), *range(50)]], device=DEVICE)
+    for use_cache in (False, True):
+        assert waits_of(partial(model, ids, position_ids=positions, use_cache=use_cache)) == 1
+    offsets = torch.tensor([0, 150, 200])  # on the host
+    assert waits_of(partial(model, ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)) == 0
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_user_s_variant_is_as_exact_as_each_sequence_alone(family):
+    jitattn.configure(compile="allow")
+    model, tokens = real_model(family), MODELS[family].get("sliding_window", 0) + 200
+    hooks, inputs = hooks_for(2, tokens, DEVICE), padded(tokens)
+    with_hooks(hooks, model)
+    got = [torch.cat(stepped(model, inputs, static), 1) for static in (False, True)]
+    assert waits_of(partial(stepped, model, inputs, False)) == 1 + STEPS
+
+    def apart(model):
+        rows = inputs["input_ids"][0], inputs["input_ids"][1, 77:]
+        return torch.stack([alone(model, hooks, ids, row)[-100 - STEPS :] for row, ids in enumerate(rows)]).float()
+
+    plain, exact = apart(model), apart(model.float())
+    for each in got:
+        assert_as_exact_as_eager(*(logits.split((100, STEPS), 1) for logits in (each, plain, exact)))
+
+
+def test_a_user_s_variant_on_packed_sequences():
+    jitattn.configure(compile="allow")
+    model, hooks, ids = real_model("gpt_oss"), hooks_for(2, 200, DEVICE), padded(377)["input_ids"][:, 77:]
+    positions = torch.tensor([[*range(200), *range(1), *range(99)]], device=DEVICE)
+
+    def apart(model):
+        parts = [alone(model, hooks, part, row) for row in range(2) for part in ids[row].split((200, 1, 99))]
+        return torch.cat(parts).unflatten(0, (2, 300))
+
+    got = with_hooks(hooks, model)(ids, position_ids=positions).logits
+    assert_as_exact_as_eager(got, apart(model), apart(model.float()))
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_a_step_over_a_static_cache_replays_in_a_graph(tokens):
     model, ids = real_model("llama"), padded(200)["input_ids"][:1]
     cache = transformers.StaticCache(model.config, max_cache_len=256)
     model(ids[:, :190], past_key_values=cache)
-    model(ids[:, 190:191], past_key_values=cache)
-    plain, token, graph = copy.deepcopy(cache), ids[:, :1].clone(), torch.cuda.CUDAGraph()
+    model(ids[:, 190 : 190 + tokens], past_key_values=cache)
+    plain, token, graph = copy.deepcopy(cache), ids[:, :tokens].clone(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         logits = model(token, past_key_values=cache).logits
-    for each in ids[:, 191:195].split(1, 1):
+    for each in ids[:, 192:196].split(tokens, 1):
         token.copy_(each)
         graph.replay()
         torch.testing.assert_close(logits, model(each, past_key_values=plain).logits)

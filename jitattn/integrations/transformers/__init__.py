@@ -1,11 +1,8 @@
 """Importing this module registers `attn_implementation="jitattn"` with transformers."""
 
-from transformers import AttentionInterface, AttentionMaskInterface
-
 from jitattn.integrations.transformers.attention import attend
-from jitattn.integrations.transformers.masks import make_mask
+from jitattn.integrations.transformers.registering import install, register
 
-__all__: list[str] = []
+__all__ = ["register"]
 
-AttentionInterface.register("jitattn", attend)
-AttentionMaskInterface.register("jitattn", make_mask)
+install("jitattn", attend)

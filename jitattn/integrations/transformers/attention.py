@@ -1,14 +1,16 @@
 """The attention function, which each layer calls."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
-from jitattn.integrations.transformers import fallback
-from jitattn.integrations.transformers.masks import Mask
-from jitattn.integrations.transformers.packing import Packing, packing_by_positions, stated_packing
+from jitattn.integrations.transformers import fallback, positions, reading
+from jitattn.integrations.transformers.mask import Mask
+from jitattn.integrations.transformers.packing import Packing, stated_packing
+from jitattn.integrations.transformers.variants import UserVariant
 
 # Models pass on whatever keywords they were given, so unknown ones must be ignored. These change the result.
 _UNSERVED = {
@@ -30,32 +32,40 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    _variant: UserVariant | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, tokens, dim), and returns (batch, tokens, heads, dim) with the weights, if they are wanted.
 
     As under `eager`, a mask alone says what a query sees. `is_causal` and `sliding_window` count where there is none.
     """
+    mask = attention_mask if isinstance(attention_mask, Mask) else None
+    packing = _packing(mask, query, keywords)
     _check(attention_mask, query, key, keywords)
     if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, rotation leaves them in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     if query.shape[0] != key.shape[0]:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
-    mask = attention_mask if isinstance(attention_mask, Mask) else None
     window = mask.window if mask else _stated_window(module, keywords) if attention_mask is None else (-1, -1)
-    packing = _packing(mask, query, keywords)
     wants_weights = bool(keywords.get("output_attentions"))
+    if _variant:
+        _variant.check(module, attention_mask, packing, window, query.shape[2], key.shape[2])
 
     if reason := _refusal(attention_mask, dropout, position_bias, wants_weights):
         fallback.report(reason)
         terms = [position_bias, attention_mask.dense() if isinstance(attention_mask, Mask) else attention_mask]
         if packing or (mask is None and window != (-1, -1)):
             terms.append(fallback.visible_keys((-1, -1) if mask else window, packing, query, key))
+        hooks = None
+        if _variant:
+            places = positions.of_tokens(attention_mask, packing, keywords.get("position_ids"), query, key)
+            hooks = partial(_variant.applied, *places)
         return fallback.attend(
             query,
             key,
             value,
             [term for term in terms if term is not None],
+            hooks=hooks,
             scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
             softcap=softcap or 0.0,
             sinks=s_aux,
@@ -65,6 +75,8 @@ def attend(
 
     # Only with num_splits=0 may a decode step split its keys among multiprocessors.
     options = {"softmax_scale": scaling, "softcap": softcap, "sinks": s_aux, "window_size": window, "num_splits": 0}
+    if _variant:
+        options |= _variant.for_kernel(mask, packing, query, key)
     return _run(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask, packing, options), None
 
 
@@ -77,7 +89,7 @@ def _check(mask: object, query: Tensor, key: Tensor, keywords: dict[str, Any]) -
             )
     if isinstance(mask, Mask):
         unlimited = mask.window == (-1, -1) and mask.key_starts is None and mask.key_ends is None
-        if not unlimited and (mask.shape[3] != key.shape[2] or mask.shape[2] != query.shape[2]):
+        if not (unlimited or mask.refusal) and (mask.shape[3] != key.shape[2] or mask.shape[2] != query.shape[2]):
             raise ValueError(
                 f"The attention mask has shape {mask.shape}, but the layer has {query.shape[2]} queries and "
                 f"{key.shape[2]} keys. Pass an attention_mask that covers the cached tokens and the new ones."
@@ -96,15 +108,20 @@ def _stated_window(module: torch.nn.Module, keywords: dict[str, Any]) -> tuple[i
 
 
 def _packing(mask: Mask | None, query: Tensor, keywords: dict[str, Any]) -> Packing | None:
-    if stated := stated_packing(keywords, query.device):
-        if mask and (mask.key_starts is not None or mask.key_ends is not None):
+    stated = stated_packing(keywords, query.device)
+    if mask is None:
+        return stated
+    if mask.question or mask.may_be_packed:  # transformers looks for packing only in some models, never with a cache
+        reading.complete(mask, None if stated else keywords.get("position_ids"))
+    if stated:
+        if mask.key_starts is not None or mask.key_ends is not None:
             raise ValueError("cu_seq_lens_q is given with padding or a static cache. Pass one or the other.")
         return stated
-    if mask is None:
-        return None
-    if mask.may_be_packed:  # transformers looks for packing only in some models, and never with a cache
-        mask.packing = packing_by_positions(keywords.get("position_ids"), query.shape[0], query.shape[2])
-        mask.may_be_packed = False
+    if mask.packing and mask.shape[2] != mask.shape[3]:
+        raise ValueError(
+            "position_ids return to 0, so the batch is packed, but the cache is static or already holds tokens. "
+            "Pass a packed batch with no cache, or an empty dynamic one."
+        )
     return mask.packing
 
 

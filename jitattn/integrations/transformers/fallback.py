@@ -1,5 +1,7 @@
 """Attention under a dense mask, for what no kernel expresses. Tensors are (batch, heads, tokens, dim)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -37,13 +39,17 @@ def attend(
     value: Tensor,
     terms: list[Tensor],
     *,
+    hooks: Callable[[Tensor, Tensor], Tensor] | None,
     scale: float,
     softcap: float,
     sinks: Tensor | None,
     dropout: float,
     wants_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Each of `terms` is a boolean mask, or is added to the scores. Returns (batch, tokens, heads, dim)."""
+    """Each of `terms` is a boolean mask, or is added to the scores. Returns (batch, tokens, heads, dim).
+
+    `hooks` takes the scores and the visible pairs, and gives scores that are -inf where hidden.
+    """
     lowest, bias = torch.finfo(query.dtype).min, query.new_zeros(1, 1, 1, key.shape[2])
     for term in terms:
         bias = bias.where(term, lowest) if term.dtype == torch.bool else (bias + term.to(bias)).clamp(min=lowest)
@@ -51,13 +57,22 @@ def attend(
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
 
     weights = None
-    if softcap or sinks is not None or wants_weights:
+    if softcap or sinks is not None or wants_weights or hooks:
         scores = (query @ key.mT).float() * scale
         scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + bias
+        if hooks:
+            scores = hooks(scores, bias > lowest / 2)  # a bias may have lifted a hidden pair a little
         if sinks is not None:
             scores = torch.cat((scores, sinks.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)), -1)
-        weights = functional.dropout(scores.softmax(-1)[..., : key.shape[2]], dropout).to(value.dtype)
+        weights = _softmax(scores) if hooks else scores.softmax(-1)
+        weights = functional.dropout(weights[..., : key.shape[2]], dropout).to(value.dtype)
         out = weights @ value
     else:
         out = functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """As in a kernel, a query that sees nothing gives zeros."""
+    empty = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)

@@ -15,23 +15,30 @@ class Packing(NamedTuple):
     max_seqlen_k: int | None = None
 
 
-def packing_at(starts: Tensor) -> Packing | None:
+def packing_at(starts: Tensor, sequences: int) -> Packing | None:
     """`starts` is (batch, tokens), and true at the first token of each sequence. None if no row has a second."""
     rows, tokens = starts.shape
-    offsets = torch.cat((starts.flatten(), starts.new_ones(1))).nonzero().flatten().int()
-    return None if len(offsets) == rows + 1 else Packing(offsets, offsets, tokens, tokens)
+    if sequences == rows:
+        return None
+    numbers = torch.arange(1, sequences + 2, device=starts.device)  # `nonzero` would wait for the GPU
+    offsets = torch.searchsorted(starts.flatten().cumsum(0), numbers, out_int32=True)
+    return Packing(offsets, offsets, tokens, tokens)
 
 
-def packing_by_positions(positions: Tensor | None, rows: int, tokens: int) -> Packing | None:
-    """A sequence starts wherever the positions return to 0."""
+def starts_by_ids(sequence_ids: Tensor) -> Tensor:
+    return sequence_ids.diff(prepend=sequence_ids[:, :1] - 1) != 0
+
+
+def starts_by_positions(positions: Tensor | None, rows: int, tokens: int) -> Tensor | None:
+    """A sequence starts wherever the positions return to 0. A graph cannot count them, so it asserts that none does."""
     if positions is None or positions.shape not in ((1, tokens), (rows, tokens)):
         return None
-    if torch.compiler.is_compiling():  # a graph cannot count the sequences
-        message = "position_ids restart in a compiled model. Pass cu_seq_lens_q and cu_seq_lens_k with them."
+    if torch.compiler.is_compiling() or (positions.is_cuda and torch.cuda.is_current_stream_capturing()):
+        message = "position_ids restart in a compiled or captured model. Pass cu_seq_lens_q and cu_seq_lens_k too."
         torch._assert_async(positions[:, 1:].all(), message)
         return None
     first = torch.arange(tokens, device=positions.device) == 0
-    return packing_at(((positions == 0) | first).expand(rows, -1))
+    return ((positions == 0) | first).expand(rows, -1)
 
 
 def stated_packing(keywords: dict[str, Any], device: torch.device) -> Packing | None:
@@ -44,4 +51,9 @@ def stated_packing(keywords: dict[str, Any], device: torch.device) -> Packing | 
     # The bounds are optional, so one that is a tensor is not worth a wait.
     bounds = [keywords.get(name) for name in ("max_length_q", "max_length_k")]
     bounds = [None if isinstance(bound, Tensor) else bound for bound in bounds]
-    return Packing(queries.to(device, torch.int32), keys.to(device, torch.int32), *bounds)
+    return Packing(_moved(queries, device), _moved(keys, device), *bounds)
+
+
+def _moved(offsets: Tensor, device: torch.device) -> Tensor:
+    """A blocking copy from the host would wait for the GPU in every layer."""
+    return offsets.to(device, torch.int32, non_blocking=device.type == "cuda")

@@ -23,15 +23,30 @@ def rule_of(function: Callable[..., Any]) -> Rule | None:
     return _narrowed(Rule(), function)
 
 
+def sequence_ids_of(function: Any) -> Tensor | None:
+    """As `Rule.sequence_ids`, also where the function has parts that no kernel expresses."""
+    match _parts_of(function):
+        case "packed_sequence_mask_function", Tensor() as ids:
+            return ids
+        case "and_masks", parts:
+            return next((ids for ids in map(sequence_ids_of, parts) if ids is not None), None)
+    return None
+
+
+def _parts_of(function: Any) -> tuple[str | None, Any]:
+    """The function that made one of transformers' closures, and the first thing that the closure holds."""
+    if getattr(function, "__module__", None) != masking_utils.__name__ or not function.__closure__:
+        return None, None
+    return function.__qualname__.partition(".")[0], function.__closure__[0].cell_contents
+
+
 def _narrowed(rule: Rule | None, function: Any) -> Rule | None:
     if rule is None or function is masking_utils.bidirectional_mask_function:
         return rule
     if function is masking_utils.causal_mask_function:
         return rule._replace(right=0)
-    if getattr(function, "__module__", None) != masking_utils.__name__ or not function.__closure__:
-        return None
-    captured = function.__closure__[0].cell_contents
-    match function.__qualname__.partition(".")[0]:
+    maker, captured = _parts_of(function)
+    match maker:
         case "and_masks":
             for part in captured:
                 rule = _narrowed(rule, part)

@@ -1,6 +1,6 @@
 """vLLM's form of `flash_attn_varlen_func`, which needs no vLLM. The backend that calls it is in `backend`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -47,6 +47,8 @@ def flash_attn_varlen_func(
     num_splits: int = 0,
     *,
     s_aux: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     **keywords: Any,
 ) -> Any:
     """`jitattn.flash_attn_varlen_func` with vLLM's order, and its names for `page_table`, `qv` and `sinks`.
@@ -88,6 +90,8 @@ def flash_attn_varlen_func(
         sinks=s_aux,
         out=out,
         alibi_slopes=alibi_slopes,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         **keywords,
     )
     return result[:2] if wants_lse else result

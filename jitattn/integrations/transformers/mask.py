@@ -1,0 +1,71 @@
+"""What the layers of a model get in place of a dense mask."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor
+from transformers import masking_utils
+
+from jitattn.integrations.transformers.packing import Packing
+
+_NOT_A_TENSOR = (
+    "This model computes with its attention mask, but under jitattn the mask is no tensor. "
+    "Load the model with attn_implementation='sdpa' or 'eager'."
+)
+
+
+class Question(NamedTuple):
+    """What the host must learn from the device before a mask is complete."""
+
+    facts: Tensor  # a few integers
+    answer: Callable[..., None]  # takes the mask and those integers
+
+
+@dataclass(eq=False)
+class Mask:
+    """Stands in for the (batch, 1, queries, keys) tensor on its way through the model.
+
+    It is returned even for plain causal attention, where None would do for us: a model that applies masks by itself
+    would take None for no mask at all. Such a model raises when it touches this.
+    """
+
+    arguments: dict[str, Any]  # of the mask function
+    window: tuple[int, int] = (-1, -1)
+    chunk: int = 0
+    refusal: str | None = None  # why no kernel expresses it. Only `dense` then says what it is.
+    key_starts: Tensor | None = None  # each of these is (batch,), and None if it would cut nothing
+    key_ends: Tensor | None = None
+    query_ends: Tensor | None = None
+    packing: Packing | None = None
+    question: Question | None = None
+    may_be_packed: bool = False  # only the positions can tell, and only the layers get those
+    packed_by: Tensor | None = None  # the positions from which `packing` was read
+    places: Tensor | None = None  # for a user's hooks, as `positions.places` gives them
+    _dense: Tensor | None = None
+
+    ndim = 4
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.arguments["batch_size"], 1, self.arguments["q_length"], self.arguments["kv_length"]
+
+    def contiguous(self) -> "Mask":
+        return self
+
+    def dense(self) -> Tensor:
+        """The additive mask that `eager` would get."""
+        if self._dense is None:
+            arguments: dict[str, Any] = self.arguments | {"allow_is_bidirectional_skip": False}
+            self._dense = masking_utils.eager_mask(**arguments)
+        return self._dense
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_NOT_A_TENSOR} It asked for .{name}.")
+
+    def _refuse(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(_NOT_A_TENSOR)  # torch's operators would swallow a TypeError
+
+    __torch_function__ = classmethod(_refuse)
+    __getitem__ = __eq__ = __ne__ = __lt__ = __add__ = __mul__ = __rsub__ = __invert__ = _refuse
+    __hash__ = object.__hash__

@@ -1,0 +1,108 @@
+"""A user's own score_mod and mask_mod, on their way into a kernel or into the fallback."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from jitattn.integrations.transformers import positions
+from jitattn.integrations.transformers.mask import Mask
+from jitattn.integrations.transformers.packing import Packing
+from jitattn.integrations.transformers.positions import KEY_SHIFT, LAST, QUERY_SHIFT, ROW
+from jitattn.integrations.transformers.reading import has_cross_attention
+
+Hook: TypeAlias = Callable[..., Any]
+
+
+class UserVariant(NamedTuple):
+    name: str
+    score_mod: Hook | None
+    mask_mod: Hook | None
+
+    def check(
+        self, module: object, mask: object, packing: Packing | None, window: tuple[int, int], q: int, kv: int
+    ) -> None:
+        """Raises where nothing says which position a token has. `q` and `kv` count a row's queries and keys."""
+        if reason := _unknown_positions(getattr(module, "config", None), mask, packing, window, q, kv):
+            raise NotImplementedError(
+                f"attn_implementation={self.name!r} has hooks, which need each token's position, but {reason}. "
+                "Use attn_implementation='jitattn', which has none."
+            )
+
+    def for_kernel(self, mask: Mask | None, packing: Packing | None, query: Tensor, key: Tensor) -> dict[str, Any]:
+        """The hooks as keywords. They are the same graph whatever the batch and the cache, and so the same kernel."""
+        places = mask.places if mask and not packing else None
+        if places is None or places.device != query.device:
+            places = positions.places(mask, packing, query, key)
+            if mask and not packing:
+                mask.places = places
+        _, score_mod, mask_mod = self
+
+        def placed_score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
+            return score_mod(score, *_placed(places, b, h, q_idx, kv_idx))  # type: ignore[misc]
+
+        def placed_mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
+            return mask_mod(*_placed(places, b, h, q_idx, kv_idx))  # type: ignore[misc]
+
+        return {
+            "score_mod": None if score_mod is None else placed_score_mod,
+            "mask_mod": None if mask_mod is None else placed_mask_mod,
+        }
+
+    def applied(self, queries: Tensor, keys: Tensor, scores: Tensor, visible: Tensor) -> Tensor:
+        """For the fallback. Takes the tokens' positions, and gives the new scores with -inf for hidden pairs."""
+        from jitattn.hooks import running, tracing  # a model with no hooks need not import the tracer
+
+        tracing.bind(self.score_mod, () if self.mask_mod is None else (self.mask_mod,))  # refuses what kernels do
+        b, h = (torch.arange(count, dtype=torch.int32, device=scores.device) for count in scores.shape[:2])
+        indices = b.view(-1, 1, 1, 1), h.view(-1, 1, 1), queries.int()[:, None, :, None], keys.int()[:, None, None]
+        spoilt = torch.zeros_like(visible)
+        if self.mask_mod is not None:
+            kept, outside = running.run(self.mask_mod, *indices)
+            spoilt = _visible_among("mask_mod", outside, visible)
+            visible = (visible & kept) | spoilt
+        if self.score_mod is not None:
+            # Hidden pairs get a harmless score, or their NaN would reach the gradients.
+            changed, outside = running.run(self.score_mod, scores.where(visible, 1), *indices)
+            scores, spoilt = changed.float().expand_as(scores), spoilt | _visible_among("score_mod", outside, visible)
+        return scores.masked_fill(spoilt, torch.nan).where(visible, -torch.inf)
+
+
+def _placed(places: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> tuple[Tensor, ...]:
+    """Padding takes the position of the nearest token, so that a hook meets no index that is not real."""
+    last = places[b, LAST]
+    q_idx = torch.minimum(q_idx + places[b, QUERY_SHIFT], last).clamp(min=0)
+    return places[b, ROW], h, q_idx, torch.minimum(kv_idx + places[b, KEY_SHIFT], last)
+
+
+def _visible_among(name: str, outside: Tensor | None, visible: Tensor) -> Tensor:
+    """As in a kernel, a read outside a tensor raises on a CPU. Elsewhere that would take a wait, so it gives NaN."""
+    if outside is None:
+        return torch.zeros_like(visible)
+    outside = outside & visible
+    if outside.is_cpu and outside.any():
+        raise IndexError(
+            f"{name} reads outside a tensor. Make the tensor cover every visible pair, or clamp the index."
+        )
+    return outside
+
+
+def _unknown_positions(
+    config: Any, mask: object, packing: Packing | None, window: tuple[int, int], q: int, kv: int
+) -> str | None:
+    if has_cross_attention(config):
+        return "the model has cross-attention, which is not told where its queries stand"
+    if isinstance(mask, Mask):
+        if packing and mask.arguments.get("kv_offset"):
+            return "the batch is packed and the cache has dropped keys"
+        if mask.window[1] == 0 or mask.refusal:
+            return None
+        first_query = mask.arguments.get("q_offset", 0) - mask.arguments.get("kv_offset", 0)
+        if not isinstance(first_query, Tensor) and first_query + q == kv:
+            return None
+    elif q == kv or (mask is None and window == (-1, 0)):  # behind a window, a cache may have dropped keys
+        return None
+    elif mask is not None:
+        return "its mask is a 4-D tensor, which does not say where the cached keys stand"
+    return f"a layer has {q} queries for {kv} keys, and no mask that says where they stand among them"
