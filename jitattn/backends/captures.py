@@ -11,7 +11,12 @@ from jitattn.hooks.operations import Type
 from jitattn.problem import Layout
 
 _KINDS: dict[Type, Kind] = {"bool": "i32", "int32": "i32", "int64": "i64", "float32": "f32"}
-_ITEM_BYTES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "float16": 2, "bfloat16": 2, "int64": 8}
+ITEM_BYTES = {
+    **dict.fromkeys(("bool", "uint8", "int8"), 1),
+    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
+    **dict.fromkeys(("int32", "float32"), 4),
+    "int64": 8,
+}
 
 
 class Axis(NamedTuple):
@@ -49,7 +54,7 @@ def values(hooks: Hooks, layouts: Sequence[Layout], numbers: Sequence[float]) ->
     found = {f"number{index}": convert(*each) for index, each in enumerate(zip(numbers, hooks.numbers, strict=True))}
     for tensor, (shape, strides, dtype) in zip(axes(hooks), layouts, strict=True):
         for place, (axis, size, stride) in enumerate(zip(tensor, shape, strides, strict=True)):
-            stride = stride * _ITEM_BYTES.get(dtype, 4) if size > 1 else 0
+            stride = stride * ITEM_BYTES[dtype] if size > 1 and 0 not in shape else 0
             if size >= 2**31 and axis.size.kind == "i32":
                 raise ValueError(
                     f"A hook indexes axis {place} of a tensor of shape {shape} with torch.int32, which cannot reach "

@@ -1,8 +1,8 @@
-"""Facts about a graph's nodes that spare kernels work. Each function gives a set of nodes."""
+"""Facts about a graph's nodes that spare kernels work."""
 
 from collections.abc import Iterable
 
-from jitattn.hooks.graph import Hooks
+from jitattn.hooks.graph import Hooks, Node
 from jitattn.hooks.operations import INTEGERS, OPERATIONS
 
 
@@ -22,8 +22,26 @@ def depending_on(hooks: Hooks, argument: str) -> set[int]:
     return found
 
 
+def widens(hooks: Hooks, node: Node) -> bool:
+    return node[:2] == ("cast", "int64") and hooks.nodes[node.operands[0]].type == "int32"
+
+
+def slopes(hooks: Hooks) -> dict[int, int]:
+    """1 or -1 for the nodes that are kv_idx or its negative, plus something that is the same for all keys."""
+    per_key, found = depending_on(hooks, "kv_idx"), {}
+    for index, node in enumerate(hooks.nodes):
+        varying = [operand for operand in node.operands if operand in per_key]
+        is_linear = node.operation in ("add", "sub", "neg") or widens(hooks, node)
+        if node.operation == "kv_idx":
+            found[index] = 1
+        elif is_linear and len(varying) == 1 and varying[0] in found:
+            mirrors = node.operation in ("sub", "neg") and varying[0] == node.operands[-1]
+            found[index] = -found[varying[0]] if mirrors else found[varying[0]]
+    return found
+
+
 def exact(hooks: Hooks) -> set[int]:
-    """Those whose last bit matters, because they are later rounded or compared, as the logarithm of a T5 bucket is."""
+    """The nodes whose last bit matters, because they are later rounded or compared, as the logarithm of a T5 bucket is."""
     jumping = (
         node
         for node in hooks.nodes

@@ -77,6 +77,12 @@ class Hooks:
         return self.mask is not None
 
     @property
+    def results(self) -> dict[str, int]:
+        """The last node of each hook that is there."""
+        both = {"score_mod": self.score, "mask_mod": self.mask}
+        return {name: node for name, node in both.items() if node is not None}
+
+    @property
     def digest(self) -> str:
         return hashlib.sha256(self._json.encode()).hexdigest()[:12]
 

@@ -154,6 +154,8 @@ def lowered(
         return Scalar(_applied(name, COMPARISONS[name], to_common, args, kwargs), dtype)
 
     formula = ARITHMETIC[name]
+    if dtype in (torch.float16, torch.bfloat16) and (formula is ARITHMETIC["floordiv"] or kwargs.get("rounding_mode")):
+        raise Untraceable(f"uses {name} on {dtype}, which torch rounds differently on each device. Use .float() first.")
 
     def convert(operand: Any) -> Value:
         is_wide = dtype.is_floating_point and formula in _WIDE_NUMBERS and not isinstance(operand, Scalar)

@@ -47,7 +47,7 @@ class Operation:
 
 def _comparison(sign: str, spellings: str) -> Operation:
     form = f"{{0}} {sign} {{1}}"
-    return Operation(2, NUMBERS, form, form, spellings, compares=True, jumps=True, keeps_nan=False)
+    return Operation(2, NUMBERS, form, f"hook_truth({form})", spellings, compares=True, jumps=True, keeps_nan=False)
 
 
 def _rounding(name: str, spellings: str) -> Operation:
@@ -101,8 +101,8 @@ OPERATIONS: dict[str, Operation] = {
     "log2": _library("log2", fast=("__log2f({0})", "tl.log2({0})")),
     "log10": _library("log10"),
     "log1p": _library("log1p"),
-    "sin": _library("sin"),
-    "cos": _library("cos"),
+    "sin": _library("sin", fast=("__sinf(hook::reduced({0}))", "tl.sin({0})")),
+    "cos": _library("cos", fast=("__cosf(hook::reduced({0}))", "tl.cos({0})")),
     "erf": _library("erf"),
     "tanh": _library("tanh", fast=("tanh_approx({0})", "tanh({0})")),
     "sqrt": Operation(1, FLOAT, "sqrtf({0})", "tl.sqrt({0})", "sqrt", ("__fsqrt_rn({0})", "tl.sqrt_rn({0})")),

@@ -31,6 +31,12 @@ hook_library, hook_library_of_two = (by_numpy, by_numpy) if INTERPRETED else (by
 
 
 @triton.jit
+def hook_truth(comparison):
+    """The interpreter takes a comparison of scalars for a number, which `~` would then not make false."""
+    return tl.where(comparison, True, False) if INTERPRETED else comparison
+
+
+@triton.jit
 def hook_mul(a, b):
     """A product that is rounded before anything is added to it."""
     return a * b if INTERPRETED else hook_library_of_two("mul_rn", a, b)
@@ -100,23 +106,20 @@ def hook_wrapped(index, size):
 
 @triton.jit
 def hook_is_inside(index, size):
-    return unsigned(index) < unsigned(size)
-
-
-@triton.jit
-def hook_advanced(address, index, stride):
-    return address + index.to(tl.int64) * stride
+    return hook_truth(unsigned(index) < unsigned(size))
 
 
 @triton.jit
 def hook_load(address, is_inside, dtype: tl.constexpr):
     """Outside the tensor no memory is touched, and a float is NaN: 0x7FFF is one in both 16-bit formats."""
     if dtype == tl.int1:
-        value = tl.load(address, is_inside, 0) != 0
+        value = hook_truth(tl.load(address, is_inside, 0) != 0)
     elif dtype == tl.float32:
         value = tl.load(address.to(tl.pointer_type(tl.int32)), is_inside, 0x7FFFFFFF).to(dtype, bitcast=True)
     elif dtype == tl.float16 or dtype == tl.bfloat16:
         value = widen(tl.load(address.to(tl.pointer_type(tl.int16)), is_inside, 0x7FFF).to(dtype, bitcast=True))
     else:
-        value = tl.load(address.to(tl.pointer_type(dtype)), is_inside, 0).to(tl.int64 if dtype == tl.int64 else tl.int32)
+        value = tl.load(address.to(tl.pointer_type(dtype)), is_inside, 0).to(
+            tl.int64 if dtype == tl.int64 else tl.int32
+        )
     return value

@@ -62,7 +62,7 @@ def serve(entry, device, batches, query_lengths, key_lengths):
 
 def never_running(prepare):
     """A runner would allocate on the GPU. All its kernels are obtained before it is returned."""
-    return lambda problem: prepare(problem) and (lambda _: None)
+    return lambda problem: prepare(problem) and (lambda *_: None)
 
 
 @pytest.fixture

@@ -1,58 +1,42 @@
-"""A graph of hooks as CUDA functions. templates/cuda/hooks/ has what they call."""
+"""A graph of hooks as CUDA functions. Each of `score_mod` and `mask_mod` comes as three:
+
+- `score_mod(p, score, b, h, q_idx, first_key, offset = 0)` gives the new score for the key `first_key + offset`, and
+  is safe for any indices;
+- `score_mod_is_inside(p, b, h, q_idx, first_key, last_key)` says whether that run of keys may use the third;
+- `score_mod_inside(p, score, b, h, q_idx, first_key, offset)` gives what the first does, in fewer instructions.
+"""
 
 import functools
-import math
-import struct
 
 from jitattn.backends import captures
-from jitattn.backends.emitting import Emitter
+from jitattn.backends.cuda.hook_runs import CheckEmitter, UncheckedEmitter
+from jitattn.backends.cuda.hook_statements import CudaEmitter
+from jitattn.backends.emitting import Function
 from jitattn.compiler.recipe import Parameter
-from jitattn.hooks.graph import Hooks, Node
-from jitattn.hooks.operations import Operation, Type
+from jitattn.hooks.graph import Hooks
 
-_TYPES: dict[Type, str] = {"bool": "bool", "int32": "int", "int64": "i64", "float32": "float"}
-_SIGNATURE = "(const Params& p, float score, int b, int h, int q_idx, int kv_idx)"
-
-
-class _CudaEmitter(Emitter):
-    def statement(self, variable: str, expression: str) -> str:
-        return f"[[maybe_unused]] const auto {variable} = {expression};"
-
-    def parameter(self, name: str) -> str:
-        return f"p.{name}"
-
-    def constant(self, node: Node) -> str:
-        if node.type != "float32":  # C++ has no literal for the least integer
-            value = int(node.literal or 0)
-            return f"{_TYPES[node.type]}({value})" if value > -(2**63) else f"i64({value + 1}) - 1"
-        if math.isfinite(float(node.literal or 0)):
-            return f"{node.literal}f"
-        return f"__uint_as_float({struct.unpack('I', struct.pack('f', float(node.literal or 0)))[0]:#x})"
-
-    def form(self, operation: Operation, exact: bool) -> str:
-        return operation.exact[0] if exact and operation.exact else operation.cuda
-
-    def cast(self, value: str, type: Type) -> str:
-        return f"{_TYPES[type]}({value})"
-
-    def where(self, condition: str, chosen: str, otherwise: str) -> str:
-        return f"{condition} ? {chosen} : {otherwise}"
-
-    def helper(self, name: str, *arguments: str) -> str:
-        return f"hook::{name}({', '.join(arguments)})"
-
-    def load(self, address: str, dtype: str, is_inside: str) -> str:
-        return self.helper(f"load_{dtype}", address, is_inside)
+_RUN = "int b, int h, int q_idx, int first_key"
 
 
 def parameters(hooks: Hooks) -> tuple[Parameter, ...]:
     return captures.parameters(hooks, "const char")
 
 
+def _definition(signature: str, function: Function) -> str:
+    body = "".join(f"  {statement}\n" for statement in function.statements)
+    return f"\nDEVICE {signature} {{\n{body}  return {function.result};\n}}\n"
+
+
 @functools.cache
 def source(hooks: Hooks) -> str:
-    lines = ['#include "hooks/loads.cuh"', '#include "hooks/operations.cuh"']
-    for name, (statements, score) in _CudaEmitter(hooks).functions().items():
-        body = (f"  {statement}" for statement in (*statements, f"return {score};"))
-        lines += ["", f"DEVICE float {name}{_SIGNATURE} {{", *body, "}"]
-    return "\n".join([*lines, ""])
+    text = '#include "hooks/loads.cuh"\n#include "hooks/spans.cuh"\n'
+    for name, result in hooks.results.items():
+        checker = CheckEmitter(hooks, result)
+        check, unchecked = Function([], "false"), Function([], f"{name}(p, score, b, h, q_idx, first_key, offset)")
+        if checker.saves_work:
+            check, unchecked = checker.check(), UncheckedEmitter(hooks, result).hook(result)
+        checked = CudaEmitter(hooks).hook(result)
+        text += _definition(f"float {name}(const Params& p, float score, {_RUN}, int offset = 0)", checked)
+        text += _definition(f"bool {name}_is_inside(const Params& p, {_RUN}, int last_key)", check)
+        text += _definition(f"float {name}_inside(const Params& p, float score, {_RUN}, int offset)", unchecked)
+    return text

@@ -5,7 +5,7 @@ import math
 import struct
 
 from jitattn.backends import captures
-from jitattn.backends.emitting import Emitter
+from jitattn.backends.emitting import Emitter, Flag, Step
 from jitattn.compiler.recipe import Parameter
 from jitattn.hooks.graph import Hooks, Node
 from jitattn.hooks.operations import ARGUMENTS, Operation, Type
@@ -41,8 +41,10 @@ class _TritonEmitter(Emitter):
     def helper(self, name: str, *arguments: str) -> str:
         return f"hook_{name}({', '.join(arguments)})"
 
-    def load(self, address: str, dtype: str, is_inside: str) -> str:
-        return self.helper("load", address, is_inside, _dtype(dtype))
+    def load(self, index: int, steps: list[Step], is_inside: Flag) -> str:
+        tensor, dtype = self._tensor(index)
+        address = " + ".join((tensor, *(f"{place}.to(tl.int64) * {stride}" for place, _, stride in steps)))
+        return self.helper("load", address, is_inside or self._literal(True, "bool"), _dtype(dtype))
 
 
 def parameters(hooks: Hooks) -> tuple[Parameter, ...]:
@@ -53,7 +55,8 @@ def parameters(hooks: Hooks) -> tuple[Parameter, ...]:
 def source(hooks: Hooks) -> str:
     signature = ", ".join((*ARGUMENTS, *(parameter.name for parameter in parameters(hooks))))
     lines = []
-    for name, (statements, score) in _TritonEmitter(hooks).functions().items():
+    for name, result in hooks.results.items():
+        statements, score = _TritonEmitter(hooks).hook(result)
         body = (f"    {statement}" for statement in (*statements, f"return tl.broadcast({score}, score)[0]"))
         lines += ["", "", "@triton.jit", f"def {name}({signature}):", *body]
     return "\n".join([*lines, ""])

@@ -1,4 +1,4 @@
-// All the assembly of the hooks. None of it is volatile, so equal calls merge, and unused ones vanish.
+// All the assembly of the hooks.
 #pragma once
 #include "ptx/math.cuh"
 
@@ -11,21 +11,38 @@ __device__ float __nv_sinf(float), __nv_cosf(float), __nv_erff(float), __nv_tanh
 
 namespace hook {
 
+using u8 = unsigned char;
+using i8 = signed char;
+
+// Hides how a value came about. The compiler would otherwise move a key's constant offset into the part of a sum that
+// is fixed for the row, and then keep 64 such parts in registers.
+DEVICE int opaque(int x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
+DEVICE const char* opaque(const char* x) {
+  asm("" : "+l"(x));
+  return x;
+}
+
 // A predicated load. For `wanted ? *address : otherwise`, the compiler would branch around every single one.
-#define LOAD_IF(NAME, T, SUFFIX, REGISTER)                                         \
-  DEVICE T NAME(const char* address, bool wanted, T otherwise) {                   \
-    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." SUFFIX " %0, [%1]; }" \
-        : "+" REGISTER(otherwise)                                                  \
-        : "l"(address), "r"(int(wanted)));                                         \
-    return otherwise;                                                              \
+template <class T> DEVICE auto load_if(bool wanted, const T* address, decltype(+T()) otherwise);
+
+#define LOAD_IF(T, SUFFIX, REGISTER)                                                       \
+  template <> DEVICE auto load_if(bool wanted, const T* address, decltype(+T()) otherwise) { \
+    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." SUFFIX " %0, [%1]; }"     \
+        : "+" REGISTER(otherwise)                                                          \
+        : "l"(address), "r"(int(wanted)));                                                 \
+    return otherwise;                                                                      \
   }
-LOAD_IF(load_u8, int, "u8", "r")
-LOAD_IF(load_s8, int, "s8", "r")
-LOAD_IF(load_u16, int, "u16", "r")
-LOAD_IF(load_s16, int, "s16", "r")
-LOAD_IF(load_s32, int, "s32", "r")
-LOAD_IF(load_s64, i64, "s64", "l")
-LOAD_IF(load_f32, float, "f32", "f")
+LOAD_IF(u8, "u8", "r")
+LOAD_IF(i8, "s8", "r")
+LOAD_IF(u16, "u16", "r")
+LOAD_IF(short, "s16", "r")
+LOAD_IF(int, "s32", "r")
+LOAD_IF(i64, "s64", "l")
+LOAD_IF(float, "f32", "f")
 #undef LOAD_IF
 
 // Unlike fminf and fmaxf, they keep a NaN.

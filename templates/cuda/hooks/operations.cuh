@@ -47,7 +47,18 @@ template <class T> DEVICE T integer_pow(T base, T exponent) {
   return result;
 }
 
-DEVICE float div(float a, float b) { return __fdiv_rn(a, b); }
+// Rounds as IEEE division does, for divisors below 2^126. __fdiv_rn would branch to a subroutine at every score.
+DEVICE float div(float a, float b) {
+  const float guess = reciprocal_approx(b), inverse = fmaf(fmaf(-b, guess, 1), guess, guess);
+  const float near = __fmul_rn(a, inverse), quotient = fmaf(fmaf(-b, near, a), inverse, near);
+  return quotient == quotient ? quotient : a * guess;  // a zero or an infinity makes NaN of the corrections
+}
+
+// The same angle between -pi and pi, where __sinf and __cosf are good. sinf would take local memory for this.
+DEVICE float reduced(float angle) {
+  const double turns = angle * 0.15915494309189535;
+  return (turns - rint(turns)) * 6.283185307179586;
+}
 
 DEVICE float as_float16(float x) { return from_float16(pack<Type::f16>(x, 0)); }
 DEVICE float as_bfloat16(float x) { return __uint_as_float(pack<Type::bf16>(0, x)); }

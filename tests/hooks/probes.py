@@ -1,0 +1,181 @@
+"""Evaluates hooks apart from attention, for a grid of pairs: by `run`, and through the text of either emitter."""
+
+import ctypes
+import itertools
+import struct
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from jitattn.backends import captures
+from jitattn.backends.cuda import hooks as cuda_hooks
+from jitattn.backends.triton import hooks as triton_hooks
+from jitattn.backends.triton import interpreter
+from jitattn.compiler import nvrtc
+from jitattn.compiler.recipe import Parameter, Recipe
+from jitattn.compiler.source import TEMPLATES, Source
+from jitattn.hooks.running import run
+from jitattn.problem import Layout
+
+B = 1
+RUN = 4  # keys that the CUDA text checks at once
+
+
+class Grid(NamedTuple):
+    """Results are (heads, queries, keys)."""
+
+    heads: int = 2
+    first_query: int = 0
+    queries: int = 16
+    first_key: int = 0
+    keys: int = 16
+
+    def indices(self):
+        starts, counts = (B, 0, self.first_query, self.first_key), (1, self.heads, self.queries, self.keys)
+        b, h, q, kv = (torch.arange(count).add(start).int() for start, count in zip(starts, counts, strict=True))
+        return b.view(1, 1, 1), h.view(-1, 1, 1), q.view(1, -1, 1), kv.view(1, 1, -1)
+
+    def scores(self):
+        return torch.randn(self.heads, self.queries, self.keys, generator=torch.Generator().manual_seed(0))
+
+
+def name_of(bound):
+    (name,) = bound.hooks.results
+    return name
+
+
+def by_run(bound, grid):
+    scores = grid.scores()
+    if bound.score_mod:
+        result, outside = run(bound.score_mod, scores, *grid.indices())
+    else:
+        kept, outside = run(*bound.mask_mods, *grid.indices())
+        result = scores.where(kept, -torch.inf)
+    result = result.float().expand_as(scores)
+    return result if outside is None else result.masked_fill(outside, torch.nan)
+
+
+def by_scalars(hook, grid):
+    """What a score_mod means: plain torch, on one pair at a time."""
+    scores = grid.scores()
+    pairs = itertools.product(*(index.flatten() for index in grid.indices()))
+    each = (hook(score.clone(), *map(torch.clone, pair)) for score, pair in zip(scores.flatten(), pairs, strict=True))
+    return torch.tensor([float(result) for result in each]).view_as(scores)
+
+
+def values_of(bound):
+    layouts = [Layout(each.shape, each.stride(), str(each.dtype).removeprefix("torch.")) for each in bound.tensors]
+    pointers = {f"captured{index}": tensor for index, tensor in enumerate(bound.tensors)}
+    return pointers, captures.values(bound.hooks, layouts, bound.numbers)
+
+
+_C_TYPES = {"pointer": "const char*", "i32": "int", "i64": "i64", "f32": "float"}
+_HEADERS = '#include "hooks/loads.cuh"\n#include "hooks/spans.cuh"\n'
+_DEVICE_PROBE = """
+extern "C" __global__ void probe{number}(const Params p, float* scores, int h, int q) {{
+  const int key = threadIdx.x;
+  float& score = scores[key];
+  if ({name}_is_inside(p, {b}, h, q, key, key + {run})) score = {name}_inside(p, score, {b}, h, q, key, {run});
+  else score = {name}(p, score, {b}, h, q, key, {run});
+}}
+"""
+_HOST_PROBE = """
+extern "C" int probe{number}(const Params& p, const int* grid, float* checked, float* unchecked, const Region* allowed) {{
+  regions = allowed, faults = 0;
+  int runs_inside = 0;
+  for (int h = 0; h < grid[0]; h++)
+    for (int row = 0; row < grid[2]; row++)
+      for (int column = 0; column < grid[4]; column += {run}) {{
+        const int q = grid[1] + row, first = grid[3] + column;
+        const bool inside = {name}_is_inside(p, {b}, h, q, first, first + {run} - 1);
+        runs_inside += inside;
+        for (int offset = 0; offset < {run}; offset++, checked++, unchecked++) {{
+          *checked = {name}(p, *checked, {b}, h, q, first, offset);
+          *unchecked = inside ? {name}_inside(p, *unchecked, {b}, h, q, first, offset) : *checked;
+        }}
+      }}
+  return faults ? -1 : runs_inside;
+}}
+"""
+
+
+def cuda_probe(bound, probe=_DEVICE_PROBE):
+    fields = " ".join(f"{_C_TYPES[each.kind]} {each.name};" for each in cuda_hooks.parameters(bound.hooks))
+    parts = [f"struct Params {{ const void* counters; {fields} }};", cuda_hooks.source(bound.hooks)]
+    parts.append(probe.format(number=bound.number, name=name_of(bound), b=B, run=RUN))
+    return "\n".join((f"namespace graph{bound.number} {{", *parts, "}\n"))
+
+
+def compile_cuda(probes):
+    folder = TEMPLATES / "cuda"
+    headers = tuple((str(path.relative_to(folder)), path.read_text()) for path in folder.rglob("*.cuh"))
+    recipe = Recipe("probe", "cuda", "sm_90a", "", "", (), (), 32, flags=("-std=c++17", "--use_fast_math"))
+    return nvrtc.compile_source(Source(recipe, _HEADERS + probes, headers))
+
+
+class HostBuild:
+    """The CUDA text of some hooks, built by g++. Undefined behaviour traps, and a stray read is counted."""
+
+    def __init__(self, bounds, folder):
+        self._numbers = {bound.hooks: bound.number for bound in bounds}
+        probes = {bound.number: cuda_probe(bound, _HOST_PROBE) for bound in bounds}
+        (folder / "probes.cc").write_text(_HEADERS + "".join(probes.values()))
+        options = ["-std=c++20", "-shared", "-fPIC", "-ffp-contract=off", "-fsanitize-undefined-trap-on-error"]
+        options += ["-fsanitize=signed-integer-overflow,shift,integer-divide-by-zero"]
+        options += [f"-I{Path(__file__).with_name('host')}", f"-I{TEMPLATES / 'cuda'}"]
+        subprocess.run(["g++", *options, "probes.cc", "-o", "probes.so"], cwd=folder, check=True)
+        self._library = ctypes.CDLL(str(folder / "probes.so"))
+
+    def __call__(self, bound, grid):
+        return self.with_runs_inside(bound, grid)[0]
+
+    def with_runs_inside(self, bound, grid):
+        pointers, values = values_of(bound)
+        values |= {name: tensor.data_ptr() for name, tensor in pointers.items()}
+        counters, parameters = torch.zeros(2), cuda_hooks.parameters(bound.hooks)
+        layout = "".join({"pointer": "P", "i32": "i", "i64": "q", "f32": "f"}[each.kind] for each in parameters)
+        block = struct.pack(f"P{layout}", counters.data_ptr(), *(values[each.name] for each in parameters))
+        regions = [end for tensor in (counters, *bound.tensors) if tensor.numel() for end in _extent(tensor)]
+        arrays = [torch.tensor(grid, dtype=torch.int32), grid.scores(), grid.scores(), torch.tensor([*regions, 0, 0])]
+        probe = self._library[f"probe{self._numbers[bound.hooks]}"]
+        runs_inside = probe(block, *(ctypes.c_void_p(array.data_ptr()) for array in arrays))
+        assert runs_inside >= 0, "the hook read memory outside its tensors"
+        torch.testing.assert_close(arrays[2], arrays[1], rtol=0, atol=0, equal_nan=True)
+        return arrays[1], runs_inside
+
+
+def _extent(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+_TRITON_PROBE = """
+@triton.jit
+def probe(scores, first_query, first_key, {names}):
+    rows, columns = tl.arange(0, {rows})[:, None], tl.arange(0, {grid.keys})[None, :]
+    b, h, q_idx = tl.full([], {b}, tl.int32), rows // {grid.queries}, first_query + rows % {grid.queries}
+    scores += rows * {grid.keys} + columns
+    is_real = h < {grid.heads}
+    tl.store(scores, {name}(tl.load(scores, is_real), b, h, q_idx, first_key + columns, {names}), is_real)
+"""
+
+
+def triton_probe(bound, grid, arch="sm_80"):
+    own = (Parameter("scores", "pointer", "fp32"), Parameter("first_query", "i32"), Parameter("first_key", "i32"))
+    parameters = triton_hooks.parameters(bound.hooks)
+    names, rows = ", ".join(each.name for each in parameters), 1 << (grid.heads * grid.queries - 1).bit_length()
+    probe = _TRITON_PROBE.format(names=names, name=name_of(bound), grid=grid, rows=rows, b=B)
+    library = [(TEMPLATES / "triton" / name).read_text() for name in ("floats.py", "hook_operations.py")]
+    text = "\n".join((*library, triton_hooks.source(bound.hooks), probe))
+    return Source(Recipe("probe", "triton", arch, "", "probe", (), own + parameters, 128, generated=text), text, ())
+
+
+def by_triton(bound, grid):
+    source, (pointers, values), scores = triton_probe(bound, grid), values_of(bound), grid.scores()
+    with mock.patch.object(interpreter, "render", lambda _: source):
+        kernel = interpreter.InterpretedKernel(source.recipe, ("scores", *pointers))
+    kernel.bind((1, 1, 1), values | grid._asdict())(scores, *pointers.values())
+    return scores

@@ -1,0 +1,136 @@
+"""The CUDA text, built for the host, and the Triton text, interpreted, give what torch gives."""
+
+import random
+
+import pytest
+import torch
+
+from jitattn.compiler.triton import run_compiler
+from jitattn.hooks.operations import OPERATIONS
+from jitattn.hooks.tracing import bind
+from tests.hooks import programs
+from tests.hooks.probes import RUN, Grid, HostBuild, by_run, by_triton, compile_cuda, cuda_probe, triton_probe
+
+PAIRS = [(dtype, dtype) for dtype in programs.DTYPES]
+PAIRS += [
+    (torch.uint8, torch.int8),
+    (torch.int32, torch.int64),
+    (torch.int64, torch.float16),
+    (torch.bool, torch.int32),
+]
+PAIRS += [(torch.bfloat16, torch.float16)]
+
+
+def table(expressions, first, second):
+    expressions = list(programs.accepted(expressions, first, second))
+    return expressions, bind(programs.by_head(expressions, first, second), ())
+
+
+def exact_table(first, second):
+    are_integers = not (first.is_floating_point or second.is_floating_point)
+    return table(programs.EXACT + programs.EXACT_FOR_INTEGERS * are_integers, first, second)
+
+
+def approximate_table(is_compared):
+    """A result that is then compared takes the slower forms."""
+    form = "torch.where((x := {}) == 12345, 0, x)" if is_compared else "{}"
+    return table(map(form.format, programs.APPROXIMATE), torch.float32, torch.float32)
+
+
+def random_hook(seed):
+    hook = programs.random_hook(seed)
+    return bind(None, (hook,)) if seed % 2 else bind(hook, ())
+
+
+SEEDS = range(int(__import__("os").environ.get("N", 24)))
+
+
+@pytest.fixture(scope="module")
+def by_cuda(tmp_path_factory):
+    tables = [*(exact_table(*pair) for pair in PAIRS), *map(approximate_table, (False, True))]
+    bounds = [*(bound for _, bound in tables), *map(random_hook, SEEDS)]
+    bounds += [bind(programs.random_lookup(seed), ()) for seed in SEEDS]
+    return HostBuild(bounds, tmp_path_factory.mktemp("host"))
+
+
+@pytest.fixture(params=["cuda", "triton"])
+def emitted(request):
+    return by_triton if request.param == "triton" else request.getfixturevalue("by_cuda")
+
+
+def differing(expressions, found, wanted, tolerance=0.0):
+    close = torch.isclose(found, wanted, rtol=tolerance, atol=tolerance / 10, equal_nan=True)
+    return [
+        f"{expression} at {(~same).nonzero()[0].tolist()}: {some[~same][0]}, not {others[~same][0]}"
+        for expression, same, some, others in zip(expressions, close, found, wanted, strict=True)
+        if not same.all()
+    ]
+
+
+@pytest.mark.parametrize(("first", "second"), PAIRS, ids=str)
+def test_exact_operations_on_edge_values(emitted, first, second):
+    expressions, bound = exact_table(first, second)
+    grid = Grid(heads=len(expressions))
+    assert not (faults := differing(expressions, emitted(bound, grid), by_run(bound, grid))), faults
+
+
+@pytest.mark.parametrize("is_compared", [False, True])
+def test_approximate_operations_on_edge_values(emitted, is_compared):
+    expressions, bound = approximate_table(is_compared)
+    grid = Grid(heads=len(expressions))
+    assert not (faults := differing(expressions, emitted(bound, grid), by_run(bound, grid), 2e-6)), faults
+
+
+def test_the_tables_hold_every_operation():
+    tables = [*(exact_table(*pair) for pair in PAIRS), approximate_table(False)]
+    assert {node.operation for _, bound in tables for node in bound.hooks.nodes} >= set(OPERATIONS)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_hooks(emitted, seed):
+    bound, grid = random_hook(seed), Grid(first_query=-3)
+    text = (bound.score_mod or bound.mask_mods[0]).__doc__
+    assert differing("01", emitted(bound, grid), by_run(bound, grid), 1e-6) == [], text
+
+
+def test_a_run_of_keys_goes_unchecked_only_if_it_is_inside(by_cuda):
+    """The probe fails on a stray read, and on any difference between the two ways."""
+    inside = runs = 0
+    extremes = [0, 1, -1, 3, 9, -4, 2**31 - 1, 2**31 - 6, -(2**31), 5 - 2**31]
+    for seed in SEEDS:
+        hook, choose = programs.random_lookup(seed), random.Random(seed).choice
+        for attempt in range(8):
+            bound = bind(hook, ())
+            grid = Grid(
+                2, choose([0, -5, 2**31 - 16, -(2**31)] if attempt else [0]), 16, choose([0, 0, 2**31 - 16]), 16
+            )
+            found, runs_inside = by_cuda.with_runs_inside(bound, grid)
+            assert differing("01", found, by_run(bound, grid)) == [], hook.__doc__
+            inside, runs = inside + runs_inside, runs + found.numel() // RUN
+            hook.__globals__["numbers"] = [choose(extremes) for _ in range(4)]
+    assert 0.1 < inside / runs < 0.9
+
+
+TABLES = [programs.edge_values(dtype) for dtype in programs.DTYPES]
+
+
+def every_load(score, b, h, q_idx, kv_idx):
+    for each in TABLES:
+        score = score + each[b] + each[q_idx].float() + each[q_idx - kv_idx] + each[q_idx.long() * kv_idx]
+    return score + q_idx.byte() + q_idx.char() + q_idx.short() + (q_idx.long() << kv_idx) + q_idx.long() // kv_idx
+
+
+def to_compile():
+    tables = [exact_table(torch.int32, torch.int32), exact_table(torch.float32, torch.float32)]
+    return [*(bound for _, bound in (*tables, *map(approximate_table, (False, True)))), bind(every_load, ())]
+
+
+def test_the_cuda_text_compiles():
+    text = "".join(cuda_probe(bound) for bound in (*to_compile(), *map(random_hook, range(4))))
+    assert compile_cuda(text).artifact.binary
+
+
+@pytest.mark.parametrize(("number", "arch"), list(enumerate(["sm_80", "sm_90a", "sm_120a", "sm_80", "sm_100a"])))
+def test_the_triton_text_compiles(number, arch):
+    source = triton_probe(to_compile()[number], Grid(heads=1, queries=8), arch)
+    assert "ld.global" in run_compiler(source.recipe, source.text).ptx
