@@ -26,13 +26,13 @@ def attend(q, k, v, scale, window=(-1, -1), chunk=0, softcap=0.0, qv=None, maske
 def _place(request, tensor, offsets, lengths, bound):
     """The request's rows. A length above the bound is cut off, as it is by a grid."""
     start, stop = (0, tensor.shape[1]) if offsets is None else offsets[request : request + 2].tolist()
-    length = min(stop - start if lengths is None else int(lengths[request]), bound)
+    length = min(stop - start if lengths is None else int(lengths[request]), stop if bound is None else bound)
     return (request, slice(length)) if offsets is None else slice(start, start + length)
 
 
 def forward(
     q, k, v, *, qv, cu_seqlens_q, max_seqlen_q, softmax_scale, causal, window_size, attention_chunk, softcap,
-    num_splits, sm_margin, cu_seqlens_k=None, max_seqlen_k=None, seqused_q=None, seqused_k=None, page_table=None,
+    num_splits, sm_margin=0, cu_seqlens_k=None, max_seqlen_k=None, seqused_q=None, seqused_k=None, page_table=None,
     cache_batch_idx=None, cache_leftpad=None, q_descale=None, k_descale=None, v_descale=None,
 ):  # fmt: skip
     batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
@@ -62,8 +62,8 @@ def forward(
     return out.to(torch.bfloat16 if q.itemsize == 1 else q.dtype), lse.transpose(-1, -2).contiguous()
 
 
-def flash_attn_varlen_func(q, k, v, *, page_table=None, return_softmax_lse=False, **keywords):
-    out, lse = forward(q, k, v, **keywords)  # the real one drops the page table too
+def flash_attn_varlen_func(q, k, v, *, attention_chunk=0, page_table=None, return_softmax_lse=False, **keywords):
+    out, lse = forward(q, k, v, attention_chunk=attention_chunk, **keywords)  # the real one drops the page table too
     return (out, lse, None, None) if return_softmax_lse else out
 
 

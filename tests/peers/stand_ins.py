@@ -7,6 +7,7 @@ import functools
 import math
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ def _flash_attn(monkeypatch):
     if getattr(build, "name", "") == "fa3_fwd_interface":
         _register_fa3_fwd(build.module)
     else:
-        build = flash_builds.Build("plain_flash", plain_flash, "return_softmax_lse", False, frozenset())
+        build = flash_builds.described("plain_flash", plain_flash, None)
     monkeypatch.setattr(flash_builds, "find", lambda: build)
 
 
@@ -62,7 +63,9 @@ def _flashinfer(monkeypatch):
     prefill = pytest.importorskip("flashinfer.prefill")
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory=False, **named: empty(*shape, **named))
-    monkeypatch.setattr(prefill, "determine_attention_backend", lambda *_, **__: "fa3")
+    for name in ("device", "Event", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     kernels = SimpleNamespace(plan=lambda *_: (), paged_run=_paged_run)
     monkeypatch.setattr(prefill, "get_batch_prefill_module", lambda *_, **__: kernels)
 
@@ -80,7 +83,9 @@ def _paged_run(*arguments):
         keys, values = (each.float()[pages[first:last]].flatten(0, 1)[:count] for each in (k, v))
         window = (left, 0 if mask_mode else -1)
         rows, natural = plain_flash.attend(q[start:stop], keys, values, scale, window, 0, softcap, masked=-5e4)
-        out[start:stop], lse[start:stop] = rows, natural / math.log(2)
+        out[start:stop] = rows
+        if lse is not None:
+            lse[start:stop] = natural / math.log(2)
 
 
 def _xformers(monkeypatch):

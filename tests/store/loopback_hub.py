@@ -93,6 +93,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if found := re.fullmatch(r"(?:/kernels)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path):
             return self.resolve(*found.groups())
+        if self.path.startswith(("/api/organizations/", "/api/kernels/")):
+            self.server.requests.append(self.path)
+            if self.server.fault == "silent":
+                return self.server.stopped.wait()
         if found := re.fullmatch(r"/api/organizations/(.+)/overview", self.path):
             return self.reply(200, {"name": found[1], "trustedKernelPublisher": True})
         found = re.match(r"/api/kernels/([^/]+/[^/]+)/(revision|tree)/([^/?]+)/?([^?]*)", self.path)

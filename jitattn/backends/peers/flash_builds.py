@@ -45,7 +45,7 @@ def find() -> Build | str:
 def _find(lockfile: Path, may_download: bool) -> Build | str:
     try:
         module = _from_hub(lockfile, may_download)
-        build = installed() if module is None else _described(REPOSITORY, module, None)
+        build = installed() if module is None else described(REPOSITORY, module, None)
     except Exception as error:  # the client, its transport and the build's own code each have their errors
         build = installed()
         instead = "No build is installed" if isinstance(build, str) else f"Using {build.name}"
@@ -87,12 +87,13 @@ def _downloaded(revision: str) -> Any:
 
 def _locked_commit(lockfile: Path) -> str:
     """The file has had two forms, and each release of the client reads only one."""
-    for entry in json.loads(lockfile.read_text()):
-        if entry.get("repo_id") == REPOSITORY:
-            return str(entry["sha"])
-        if entry.get("dependency", {}).get("repo-id") == REPOSITORY:
-            return str(entry["lock"]["commit"])
-    raise ValueError(f"{lockfile} does not lock it.")
+    with contextlib.suppress(ValueError, LookupError, AttributeError, TypeError):
+        for entry in json.loads(lockfile.read_text(encoding="utf-8-sig")):
+            if entry.get("repo_id") == REPOSITORY:
+                return str(entry["sha"])
+            if entry.get("dependency", {}).get("repo-id") == REPOSITORY:
+                return str(entry["lock"]["commit"])
+    raise ValueError(f"{lockfile} does not lock it. Write it again with `kernels lock`")
 
 
 @functools.cache
@@ -100,14 +101,14 @@ def installed() -> Build | str:
     failures = []
     for name, config in _INSTALLED.items():
         try:
-            return _described(name, importlib.import_module(name), config)
+            return described(name, importlib.import_module(name), config)
         except Exception as error:  # a build for another torch fails in many ways
             first_line = str(error).strip().partition("\n")[0]
             failures.append(f"{name}: {first_line}")
     return f"no build of FlashAttention-3 loads ({'; '.join(failures)}). Run `pip install kernels`, or install one"
 
 
-def _described(name: str, module: ModuleType, config: str | None) -> Build:
+def described(name: str, module: ModuleType, config: str | None) -> Build:
     keywords = inspect.signature(module.flash_attn_varlen_func).parameters
     keyword = "return_softmax_lse" if "return_softmax_lse" in keywords else "return_attn_probs"
     for needed in (keyword, "attention_chunk"):  # of all that is passed, these came last

@@ -20,7 +20,7 @@ from jitattn.variant import Variant
 _TAKES = ("softcap", "k_descale", "v_descale")
 _MOST_DECODE_ROWS = 8  # its Hopper kernels are for prefill, and take several times as long to decode
 _MOST_TILE_ROWS = 128
-_MASKED = -5e4  # its minus infinity, for a score that is not scaled yet
+_MASKED = -5e4  # its minus infinity in 0.6, for a score that is not scaled yet
 _LN_2 = math.log(2)
 
 
@@ -73,7 +73,9 @@ def _attend(problem: Problem, operands: Operands[Tensor], q: Tensor, requests: l
     # It splits keys only so far as to fill each multiprocessor twice, with tiles of float32 results.
     tiles = 2 * problem.device.multiprocessors * variant.group_size if problem.num_splits != 1 else 0
     workspace = q.new_empty(2**20 + tiles * _MOST_TILE_ROWS * (variant.head_dim + 1) * 4, dtype=torch.uint8)
-    backend = "fa2" if max(counts) <= _MOST_DECODE_ROWS else "auto"
+    # Never "auto", which from 0.7 on can mean cuDNN, with other needs of layout and workspace.
+    on_hopper = problem.device.arch == "sm_90a" and q.dtype == k.dtype and max(counts) > _MOST_DECODE_ROWS
+    backend = "fa3" if on_hopper else "fa2"
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend)
     wrapper.plan(
         _offsets(counts),

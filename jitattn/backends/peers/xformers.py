@@ -25,7 +25,7 @@ def library() -> ModuleType | str:
     if not hasattr(fmha, "flash"):
         return "this xformers has no attention without the mslk package. Run `pip install xformers==0.0.35`"
     if not getattr(fmha.common, "_built_with_cuda", True):  # it would then refuse every tensor on a GPU
-        return "the extension of xformers does not load. Install its build for the CUDA release of your torch"
+        return "the extension of xformers does not load. Its wheel needs CUDA 12's libcudart on LD_LIBRARY_PATH"
     return fmha
 
 

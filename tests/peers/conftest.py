@@ -1,0 +1,1 @@
+from tests.store.conftest import host, hub  # noqa: F401
