@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from jitattn.api import describe
 from jitattn.bench.cases import Case
 
 CHECKED_ROWS = 64
@@ -20,8 +21,9 @@ class Layout:
     def __init__(self, case: Case, device: str) -> None:
         self.device = device
         self.cu_q, self.cu_k = _offsets(case.q_lens, device), _offsets(case.kv_lens, device)
+        self.arch = describe.device_of(self.cu_q.device).arch
         self.kv_lens = self.cu_k.diff()
-        # Sinks up to e^10 outweigh any case's keys, so a contender that drops them fails the check.
+        # The largest sinks weigh as much as thousands of keys, so a contender that drops them fails the check.
         self.sinks = torch.linspace(10, 0, case.heads, device=device).to(case.dtype) if case.sinks else None
         self.slopes = torch.logspace(-0.5, -8, case.heads, base=2, device=device) if case.alibi else None
         if not case.page:

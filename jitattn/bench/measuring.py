@@ -20,7 +20,8 @@ Call: TypeAlias = Callable[[Inputs], Tensor]
 Contender: TypeAlias = Callable[[Case, Layout], Call | None]
 
 OURS = "jitattn"
-ROTATED_BYTES, MOST_DRAWS, GRAPH_SECONDS = 200e6, 1024, 1e-3
+ROTATED_BYTES, GRAPH_SECONDS = 200e6, 1e-3
+MOST_DRAWS, MOST_STORED_BYTES = 1024, 2e9
 MOST_ERROR, MOST_FP8_ERROR = 0.01, 0.08
 
 
@@ -42,7 +43,8 @@ def _draws(case: Case, layout: Layout) -> list[Inputs]:
     if layout.device == "cpu":
         return [Inputs(case, layout)]
     # More input than L2 holds, so that no call finds its keys there.
-    draws = [Inputs(case, layout) for _ in range(min(MOST_DRAWS, max(2, int(ROTATED_BYTES / case.traffic) + 1)))]
+    count = min(ROTATED_BYTES / case.traffic + 1, MOST_DRAWS, MOST_STORED_BYTES / case.stored)
+    draws = [Inputs(case, layout) for _ in range(max(2, int(count)))]
     # A replay has a fixed cost of several microseconds, which a short graph would charge to its calls.
     seconds = max(case.flops / 800e12, case.traffic / 4e12, 4e-6)
     return draws * math.ceil(GRAPH_SECONDS / (seconds * len(draws)))
@@ -75,7 +77,7 @@ def measure(
             row[name] = Result(error=off_by, first_call_s=round(seconds, 2))
         except Exception as problem:  # each library has errors of its own, and the others still have a time to give
             row[name] = Result(failed=f"{type(problem).__name__}: {' '.join(str(problem).split())}"[:400])
-    for name, us in timing.medians(replays, rounds, rest).items():
+    for name, us in timing.medians(replays, rounds, 0 if device == "cpu" else rest).items():
         row[name].us = round(us, 2)
     return row
 

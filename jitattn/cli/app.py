@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jitattn.cli import bundle, cache, doctor, hub, lock, show, warmup
+from jitattn.cli import bench, bundle, cache, doctor, hub, lock, show, warmup
 
 
 def _group(summary: str, **commands: Callable[..., None]) -> typer.Typer:
@@ -23,11 +23,12 @@ def _group(summary: str, **commands: Callable[..., None]) -> typer.Typer:
 
 
 app = _group(
-    "Build, pin, publish and inspect attention kernels.",
+    "Build, pin, publish, inspect and time attention kernels.",
     warmup=warmup.warmup,
     lock=lock.lock,
     show=show.show,
     doctor=doctor.doctor,
+    bench=bench.bench,
 )
 app.add_typer(
     _group("Carry kernels in one file.", create=bundle.create, install=bundle.install, verify=bundle.verify),

@@ -3,20 +3,19 @@
 import functools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import jitattn
+from jitattn.bench.timing import HOST_CALLS, host_time
 
-ROUNDS, CALLS = 10, 200  # few enough calls that the driver's queue never fills
+CALLS = 10 * HOST_CALLS
 
 
 def _draw(*shape: int) -> torch.Tensor:
@@ -44,18 +43,6 @@ def starting() -> dict[str, float]:
     return {"first call, empty cache (s)": cold, "first call, cached (s)": cached, "one kernel (KB)": largest / 1e3}
 
 
-def _host_us(calls: Sequence[Callable[[], object]]) -> float:
-    """The median over rounds of the host's time a call, with an idle GPU at the start of each."""
-    rounds = []
-    for first in range(0, len(calls), CALLS):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for call in calls[first : first + CALLS]:
-            call()
-        rounds.append((time.perf_counter() - began) / CALLS * 1e6)
-    return statistics.median(rounds)
-
-
 def calling() -> dict[str, float]:
     q, k, v = _draw(1, 128, 32, 128), _draw(1, 128, 8, 128), _draw(1, 128, 8, 128)
     heads_first = [t.transpose(1, 2) for t in (q, k, v)]
@@ -73,15 +60,15 @@ def calling() -> dict[str, float]:
     times = {}
     for name, call in repeated.items():
         call()
-        times[f"host, {name} (us)"] = _host_us([call] * (ROUNDS * CALLS))
+        times[f"host, {name} (us)"] = host_time([call] * CALLS, "cuda")
 
-    longest = 128 + ROUNDS * CALLS
+    longest = 128 + CALLS
     pools = _draw(longest, 32, 128), _draw(longest, 8, 128), _draw(longest, 8, 128)
     unseen = [
         functools.partial(jitattn.flash_attn_varlen_func, *(t[:n] for t in pools), starts, starts, 78, 78, causal=True)
         for n in range(longest, 128, -1)
     ]
-    return times | {"host, ragged with new shapes (us)": _host_us(unseen)}
+    return times | {"host, ragged with new shapes (us)": host_time(unseen, "cuda")}
 
 
 def memory() -> dict[str, float]:

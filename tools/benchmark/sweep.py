@@ -1,0 +1,106 @@
+"""Time a grid of lengths, batches and group sizes, and list the points where jitattn falls off."""
+
+import argparse
+import itertools
+import math
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jitattn.bench import measuring
+from jitattn.bench.building import build_ahead
+from jitattn.bench.cases import PEAKS, Case
+from jitattn.bench.measuring import OURS
+from tools.benchmark import lines
+from tools.benchmark.run import Run, add_options
+
+KEYS, BATCHES = (128, 512, 2048, 8192, 32768, 131072), (1, 8, 64, 512)
+GRID_GROUPS = (1, 4, 16)
+KV_HEADS, MOST_QUERIES = 4, 8192  # a longer prefill is its last chunk, as in a server
+MOST_KEYS = {"decode": 2**20, "prefill": 2**17}  # of all requests, for memory and for time
+ROUNDS, REST_SECONDS = 3, 0.005
+
+LEAST_SPEED = 0.9
+MOST_GROWTH = 4 / 3  # of the time over the floor, from one point to the next larger
+MOST_OVER_FLOOR, LAUNCH_US = 2.5, 10.0
+
+
+class Point(NamedTuple):
+    kind: str
+    batch: int
+    keys: int
+    group: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}-b{self.batch}-k{self.keys}-g{self.group}"
+
+    def case(self) -> Case:
+        queries, page = (1, 16) if self.kind == "decode" else (min(self.keys, MOST_QUERIES), 0)
+        lengths = (queries,) * self.batch, (self.keys,) * self.batch
+        return Case(str(self), *lengths, heads=KV_HEADS * self.group, kv_heads=KV_HEADS, page=page)
+
+
+def points() -> list[Point]:
+    """All lengths and batches for three group sizes, and every group size for one decode and one prefill."""
+    grid = map(Point._make, itertools.product(MOST_KEYS, BATCHES, KEYS, GRID_GROUPS))
+    groups = (Point(*shape, group) for shape in [("decode", 64, 2048), ("prefill", 8, 2048)] for group in range(1, 17))
+    return sorted({point for point in (*grid, *groups) if point.batch * point.keys <= MOST_KEYS[point.kind]})
+
+
+def _next_smaller(point: Point, among: Sequence[Point]) -> Iterator[Point]:
+    for axis in ("batch", "keys", "group"):
+        size = getattr(point, axis)
+        line = [other for other in among if other < point and other._replace(**{axis: size}) == point]
+        if line:
+            yield max(line)
+
+
+def cliffs(times: Mapping[Point, Mapping[str, float]], card: str) -> list[str]:
+    """`times` has each contender's. Growth needs only the floors' ratios, so an unknown card takes an H100's."""
+    ours = {point: us[OURS] for point, us in times.items() if OURS in us}
+    floors = {point: point.case().floor(card if card in PEAKS else next(iter(PEAKS))) or math.nan for point in ours}
+    found = []
+    for point, us in ours.items():
+        if (speed := measuring.speed(times[point])) and speed < LEAST_SPEED:
+            peer = min(times[point], key=times[point].__getitem__)
+            found.append(f"{point}: {speed:.2f} of the speed of {peer}")
+        if card in PEAKS and us > MOST_OVER_FLOOR * floors[point] + LAUNCH_US:
+            found.append(f"{point}: {us / floors[point]:.1f} times the floor")
+        for other in _next_smaller(point, list(ours)):
+            slower, larger = us / ours[other], floors[point] / floors[other]
+            if slower > MOST_GROWTH * larger:
+                found.append(f"{point}: {slower:.2f} times as long as {other}, for {larger:.2f} times the floor")
+    return found
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m tools.benchmark.sweep", description=__doc__)
+    add_options(parser)
+    parser.add_argument("--seconds", type=float, default=100.0, help="start no point after this long, builds included")
+    args = parser.parse_args(arguments)
+    deadline = time.monotonic() + args.seconds
+    run = Run(parser, args)
+    if not (cases := {point: run.adapted(point.case()) for point in points() if run.wants(str(point))}):
+        parser.error(f"--cases matches no point. They have names such as {points()[0]}")
+    build_ahead(cases.values(), run.arch)
+
+    times: dict[Point, dict[str, float]] = {}
+    for point in sorted(cases, key=lambda point: cases[point].flops):  # so that a short run leaves out the fewest
+        if time.monotonic() > deadline:
+            break
+        case = cases[point]
+        run.keep_row(case, row := measuring.measure(case, run.contenders, run.device, ROUNDS, REST_SECONDS))
+        print(lines.describe(case, row, run.card), flush=True)
+        times[point] = measuring.times(row)
+
+    run.keep("cliffs", found := cliffs(dict(sorted(times.items())), run.card))
+    run.keep("not run", left := [str(point) for point in cases if point not in times])
+    print(run.card, *sorted(run.failures), f"{len(found)} cliffs in {len(times)} points", *found, sep="\n")
+    if left:
+        print(f"Out of time for {len(left)} points. Run them with --cases '^({'|'.join(left)})$'")
+    return run.ours_failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
