@@ -11,8 +11,9 @@ from jitattn.backends import torch as torch_backend
 from tests.planned.batches import Batch, ints, offsets, packed, workspace
 from tests.planned.dlpack import RUN, Caller, Offset, call_as_from_c
 from tests.planned.graphs import captured, refill
+from tests.planned.marks import not_interpreted, on_gpu, skip_unserved
 from tests.planned.reference import verify
-from tests.planned.test_graphs import POOL, ROWS, STEPS, on_gpu
+from tests.planned.test_graphs import POOL, ROWS, STEPS
 from tests.support.graphs import delay
 
 both_kinds = pytest.mark.parametrize("kind", ["ragged", "paged"])
@@ -20,13 +21,16 @@ both_kinds = pytest.mark.parametrize("kind", ["ragged", "paged"])
 
 @both_kinds
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
+@not_interpreted
 def test_each_size_is_read_from_its_own_axis(backend, lengths, kind, layout):
     batch = Batch(lengths, backend.device, layout=layout)
     verify(batch, Caller(batch, kind).plan().run(mask=1), causal=True)
 
 
 @both_kinds
+@not_interpreted
 def test_rope_and_its_offsets_are_applied(backend, lengths, kind):
+    skip_unserved(backend, "ROPE_LLAMA")
     batch = Batch(lengths, backend.device)
     given = {
         "q_rope_offset": ints(range(500, 500 + 3 * sum(batch.queries), 3), batch.device),
@@ -78,6 +82,7 @@ def test_the_plans_lengths_rule():
     )
 
 
+@not_interpreted
 def test_each_run_takes_the_kernel_for_its_own_arguments(backend, lengths):
     caller = Caller(Batch(lengths, backend.device), "paged").plan(causal=True)
     for dtype, mask, window in ((torch.float16, 0, -1), (torch.float16, 1, 3), (torch.bfloat16, 1, -1)):
@@ -87,6 +92,7 @@ def test_each_run_takes_the_kernel_for_its_own_arguments(backend, lengths):
 
 
 @both_kinds
+@not_interpreted
 def test_a_custom_mask(backend, lengths, kind):
     batch = Batch(lengths, backend.device)
     masks = batch.random_masks()
@@ -115,6 +121,7 @@ def with_offsets(arguments):
 
 
 @both_kinds
+@not_interpreted
 def test_byte_offsets_and_null_strides(backend, lengths, kind):
     batch = Batch(lengths, backend.device)
     caller = Caller(batch, kind)
@@ -139,6 +146,7 @@ def test_nothing_is_copied(monkeypatch):
     assert [each.data_ptr() for each in (*operands[:4], operands.page_table)] == [each.data_ptr() for each in wanted]
 
 
+@not_interpreted
 def test_a_replay_follows_each_new_plan(backend, monkeypatch):
     callers = [Caller(Batch(lengths, backend.device, pool=POOL), "paged", rows=ROWS) for lengths in STEPS]
     first, indices = callers[0].plan(), torch.zeros(POOL, dtype=torch.int32, device=backend.device)

@@ -23,13 +23,9 @@ from tests.planned.batches import (
     workspace,
 )
 from tests.planned.graphs import captured, refill
+from tests.planned.marks import not_interpreted, on_gpu
 from tests.planned.reference import verify
-from tests.support.backends import ON_GPU
 from tests.support.graphs import delay
-
-on_gpu = pytest.mark.parametrize(
-    "backend", [pytest.param(each, id=each.id, marks=each.marks) for each in ON_GPU], indirect=True
-)
 
 # Servers capture with the shortest keys. Then one request takes nearly all the rows, and then there are fewer.
 STEPS = (((4, 4), (4, 4), (4, 4)), ((1, 150), (11, 30), (0, 0)), ((2, 1), (0, 9), (3, 65)))
@@ -59,6 +55,7 @@ def padded_inputs(batch, kind):
 @pytest.mark.parametrize(
     ("kind", "feature"), [("ragged", "causal"), ("paged", "alibi"), ("paged", "mask"), ("decode", "scales")]
 )
+@not_interpreted
 def test_a_replay_follows_each_new_plan(backend, monkeypatch, kind, feature):
     wrapper, replay = for_graphs(kind, backend.device), None
     settings = (

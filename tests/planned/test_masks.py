@@ -7,6 +7,7 @@ import torch
 
 import jitattn
 from tests.planned.batches import DECODES, Batch, flat, packed
+from tests.planned.marks import on_gpu
 from tests.planned.reference import verify
 
 
@@ -84,9 +85,9 @@ def test_kernels_are_told_exactly_the_first_hidden_key(device, form):
         assert batch.planned("ragged", **given_as(form, masks, device))._attention.batch.mask.starts.tolist() == wanted
 
 
-@pytest.mark.gpu
+@on_gpu
 def test_bits_past_2_to_the_32(backend):
-    if backend.device != "cuda" or backend.name == "torch":
+    if backend.name == "torch":
         pytest.skip("takes too long")
     batch = Batch(((65_544, 65_544), (3, 70)), "cuda", heads=1, kv_heads=1)
     small = Batch(((3, 70),), "cuda", heads=1, kv_heads=1)

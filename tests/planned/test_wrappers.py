@@ -7,12 +7,8 @@ import torch
 
 import jitattn
 from tests.planned.batches import DECODE, DECODES, FP8, PAGED, RAGGED, Batch, ints, workspace
+from tests.planned.marks import not_interpreted, skip_unserved
 from tests.planned.reference import verify
-from tests.support.backends import NATIVE
-
-natively = pytest.mark.parametrize(
-    "backend", [pytest.param(each, id=each.id, marks=each.marks) for each in NATIVE], indirect=True
-)
 
 SETTINGS = {
     "full": {},
@@ -28,6 +24,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_settings(backend, lengths, name):
+    skip_unserved(backend, **SETTINGS[name])
     batch = Batch(lengths, backend.device, heads=6)  # the slopes of six heads take both of their formulas
     verify(batch, batch.run("paged", **SETTINGS[name]), **SETTINGS[name])
 
@@ -39,7 +36,7 @@ def test_layouts(backend, lengths, kind, layout):
     verify(batch, batch.run(kind, **{} if kind == "decode" else {"causal": True}), causal=True)
 
 
-@natively
+@not_interpreted
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 @pytest.mark.parametrize(("page_size", "form"), [(1, "no_axis"), (1, "pair_no_axis"), (2, "whole"), (19, "pair")])
 def test_forms_of_the_cache(backend, lengths, layout, page_size, form):
@@ -55,22 +52,23 @@ def test_forms_of_the_cache(backend, lengths, layout, page_size, form):
     verify(batch, batch.planned("paged", causal=True).run(batch.q(), forms[form]), causal=True)
 
 
-@natively
+@not_interpreted
 @pytest.mark.parametrize("kind", ["ragged", "paged"])
 def test_values_of_another_size(backend, lengths, kind):
     batch = Batch(lengths, backend.device, head_dim=192, head_dim_v=128)
     verify(batch, batch.run(kind, causal=True), causal=True)
 
 
-@natively
+@not_interpreted
 @pytest.mark.parametrize("name", ["window", "rope", "signed_alibi"])
 def test_decode_settings(backend, name):
     batch, settings = Batch(DECODES, backend.device), SETTINGS[name].copy()
     settings.pop("causal", None)
+    skip_unserved(backend, **settings)
     verify(batch, batch.run("decode", **settings), **settings)
 
 
-@natively
+@not_interpreted
 @pytest.mark.parametrize("is_causal", [None, False])
 def test_several_tokens_a_request_in_decoding(backend, is_causal):
     batch = Batch(((3, 40), (3, 3), (3, 17)), backend.device)
@@ -80,6 +78,7 @@ def test_several_tokens_a_request_in_decoding(backend, is_causal):
 @pytest.mark.parametrize("kind", ["ragged", "paged"])
 def test_rope_offsets(backend, lengths, kind):
     batch, settings = Batch(lengths, backend.device), {"causal": True, "pos_encoding_mode": "ROPE_LLAMA"}
+    skip_unserved(backend, **settings)
     offsets = {
         "q_rope_offset": torch.randint(100_000, (sum(batch.queries),), generator=batch.random).int().to(batch.device),
         "k_rope_offset": ints(range(99_000, 99_000 + len(lengths)), batch.device),
@@ -88,7 +87,7 @@ def test_rope_offsets(backend, lengths, kind):
     verify(batch, result, **settings, **offsets)
 
 
-@natively
+@not_interpreted
 @pytest.mark.parametrize("mode", ["NONE", "ALIBI"])
 def test_sinks(backend, lengths, mode):
     batch, settings = Batch(lengths, backend.device), {"causal": True, "pos_encoding_mode": mode}
@@ -97,7 +96,7 @@ def test_sinks(backend, lengths, mode):
     verify(batch, result, sinks=sinks, **settings)
 
 
-@natively
+@not_interpreted
 @pytest.mark.parametrize("kind", ["ragged", "paged"])
 @pytest.mark.parametrize(("dtype", "kv_dtype"), [(torch.float16, None), (torch.bfloat16, FP8), (FP8, FP8)], ids=str)
 def test_scales_count_for_any_dtype_and_anew_at_each_run(backend, lengths, kind, dtype, kv_dtype):
@@ -107,14 +106,14 @@ def test_scales_count_for_any_dtype_and_anew_at_each_run(backend, lengths, kind,
         verify(batch, wrapper.run(*batch.inputs(kind), return_lse=True, **scales), causal=True, **scales)
 
 
-@natively
+@not_interpreted
 def test_scales_as_tensors(backend):
     batch = Batch(DECODES, backend.device, kv_dtype=FP8)
     scales = {"k_scale": (batch.normal(4, 2).abs() + 0.1).to(batch.device), "v_scale": torch.tensor(2.0)}
     verify(batch, batch.planned("decode").run(*batch.inputs("decode"), return_lse=True, **scales), **scales)
 
 
-@natively
+@not_interpreted
 def test_fp8_queries_give_either_16_bit_output(backend, lengths):
     batch = Batch(lengths, backend.device, dtype=FP8)
     wrapper = batch.planned("paged", causal=True, o_data_type=torch.float16)
@@ -126,7 +125,7 @@ def test_fp8_queries_give_either_16_bit_output(backend, lengths):
     assert given.equal(out)
 
 
-@natively
+@not_interpreted
 def test_the_lse_of_eight_equal_keys_is_three(backend):
     batch = Batch(((1, 8),), backend.device)
     q, cache = batch.inputs("paged")
@@ -188,7 +187,7 @@ def test_pages_may_start_anywhere_in_a_longer_list():
     verify(batch, batch.run("decode", indptr=batch.page_indptr + 3, indices=torch.cat((junk, batch.indices, junk))))
 
 
-@natively
+@not_interpreted
 @pytest.mark.parametrize("lengths", [(), ((0, 0),), ((0, 4),), ((2, 0),)], ids=str)
 @pytest.mark.parametrize("mode", ["NONE", "ALIBI"])
 def test_empty_batches(backend, lengths, mode):
@@ -202,7 +201,7 @@ def test_empty_batches(backend, lengths, mode):
     assert lse.cpu().equal(torch.full((rows, 4), -math.inf))
 
 
-@natively
+@not_interpreted
 @pytest.mark.parametrize("how", ["batch_invariant", "disable_split_kv", "fixed_split_size"])
 def test_unsplit_keys_give_the_bits_of_flash_attn_with_kvcache(backend, how):
     batch = Batch(((1, 3000), (1, 70)), backend.device)

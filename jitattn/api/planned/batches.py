@@ -1,8 +1,8 @@
 """Puts a checked batch on the device. Kernels schedule themselves, so that is all that a plan does."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,6 +72,8 @@ class Planner:
         self._buffers, self._most_rows = buffers, most_rows
         self._bounds: Bounds | None = None
         self._size = None if buffers is None else _checked_size(buffers, device)
+        self._table: Tensor | None = None
+        self._parts: Sequence[Tensor] = ()
         self._kv_end = 0
         self._most_kv_end: int | None = None
 
@@ -140,10 +142,13 @@ class Planner:
     def _store_lengths(self, lengths: Lengths) -> tuple[Tensor, ...]:
         queries, storage, keys, last_page_len = lengths
         parts = [queries.offsets, storage.offsets, keys, keys - queries.counts]
-        if self._buffers is not None and last_page_len is not None:
+        if self._buffers is not None and last_page_len is not None:  # only for the caller's buffer
             parts.append(last_page_len)
-        table = self.memory.upload("lengths", np.concatenate(parts, dtype=np.int32, casting="same_kind"))
-        qo_indptr, kv_indptr, key_counts, shifts, *last = table.split_with_sizes([part.size for part in parts])
+        sizes = [part.size for part in parts]
+        table = self.memory.upload("lengths", parts, sum(sizes), torch.int32)
+        if table is not self._table:  # making views takes as long as the upload, so a fixed table's are made once
+            self._table, self._parts = table, table.split_with_sizes(sizes)
+        qo_indptr, kv_indptr, key_counts, shifts, *last = self._parts
         if self._buffers is not None:
             for (_, buffer), values in zip(self._buffers, (qo_indptr, kv_indptr, key_counts, *last), strict=False):
                 if buffer is not None:

@@ -77,7 +77,7 @@ def store(
     else:
         send(packed, buffer[: len(packed)])
     starts = _first_hidden_keys(buffer[: len(packed)], source.first_bits, lengths, keys)
-    first_bits = memory.upload("first_bits", source.first_bits)
+    first_bits = memory.upload("first_bits", [source.first_bits], source.first_bits.size, torch.int64)
     return CustomMask(buffer, first_bits, keys, shifts, memory.store("mask_starts", starts, torch.int32))
 
 

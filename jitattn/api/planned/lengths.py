@@ -1,5 +1,9 @@
-"""A batch's lengths, read and checked on the host. NumPy does that several times as fast as torch."""
+"""A batch's lengths, read and checked on the host.
 
+NumPy does that several times as fast as torch, and its `argmax` and `count_nonzero` as its `max` and `any`.
+"""
+
+import functools
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -48,7 +52,8 @@ def check_index_tensor(name: str, given: object, size: int | None = None) -> Ten
 
 def on_host(name: str, given: object, size: int | None = None) -> Integers:
     """A copy. It waits for the GPU if the tensor is there."""
-    return check_index_tensor(name, given, size).numpy(force=True).astype(np.int64)
+    tensor = check_index_tensor(name, given, size)
+    return (tensor if tensor.is_cpu else tensor.cpu()).numpy().astype(np.int64)
 
 
 def spans(name: str, indptr: object, batch: int | None = None) -> Spans:
@@ -56,7 +61,7 @@ def spans(name: str, indptr: object, batch: int | None = None) -> Spans:
     if not offsets.size:
         raise ValueError(f"{name} is empty, but must have one entry more than there are requests.")
     counts = offsets[1:] - offsets[:-1]
-    if counts.min(initial=0) < 0:
+    if np.count_nonzero(counts < 0):
         at = int((counts < 0).argmax())
         raise ValueError(
             f"{name} falls from {offsets[at]} to {offsets[at + 1]} at entry {at + 1}, but must never decrease. "
@@ -74,6 +79,7 @@ def query_spans(name: str, indptr: object, batch: int | None = None) -> Spans:
     return queries
 
 
+@functools.lru_cache(maxsize=64)
 def even_spans(name: str, batch: int, each: int) -> Spans:
     if batch * each > _LARGEST_OFFSET:
         raise ValueError(f"{name} gives {batch} requests {each} entries each, but their sum must be below 2**31.")
@@ -82,18 +88,19 @@ def even_spans(name: str, batch: int, each: int) -> Spans:
 
 def with_last_pages(queries: Spans, pages: Spans, page_size: int, name: str, last_page_len: object) -> Lengths:
     """The entry of a request without pages means nothing."""
-    last, has_pages = on_host(name, last_page_len, pages.counts.size), pages.counts > 0
-    if (wrong := ((last < 1) | (last > page_size)) & has_pages).any():
+    last = on_host(name, last_page_len, pages.counts.size)
+    unused = (page_size - last) * (pages.counts > 0)
+    if np.count_nonzero(wrong := unused.view(np.uint64) >= page_size):  # as unsigned, the negative ones too
         at = int(wrong.argmax())
         raise ValueError(
             f"{name}[{at}] is {last[at]}, but must be from 1 to page_size, {page_size}. A full page is not 0."
         )
-    return Lengths(queries, pages, ((pages.counts - 1) * page_size + last) * has_pages, last)
+    return Lengths(queries, pages, pages.counts * page_size - unused, last)
 
 
 def with_stated_keys(queries: Spans, pages: Spans, page_size: int, name: str, stated: object) -> Lengths:
     keys, room = on_host(name, stated, pages.counts.size), pages.counts * page_size
-    if (wrong := (keys < 0) | (keys > room)).any():
+    if np.count_nonzero(wrong := (keys < 0) | (keys > room)):
         at = int(wrong.argmax())
         raise ValueError(
             f"{name}[{at}] is {keys[at]}, but must be from 0 to {room[at]}, which {pages.name} has room for."
@@ -120,7 +127,7 @@ def check_repeats(name: str, stated: object, known: Spans) -> None:
 
 
 def longest(name: str, counts: Integers) -> int:
-    if (most := int(counts.max(initial=0))) >= LARGEST_LIMIT:
+    if (most := int(counts[counts.argmax()]) if counts.size else 0) >= LARGEST_LIMIT:
         raise ValueError(f"By {name}, a request has {most} tokens, but must have fewer than {LARGEST_LIMIT}.")
     return most
 

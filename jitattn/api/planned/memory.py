@@ -1,8 +1,9 @@
 """The device memory of a wrapper, and the way of host values into it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
@@ -10,13 +11,15 @@ from torch import Tensor
 _MOST_CONSTANTS = 1024
 
 
-def send(source: Tensor, target: Tensor) -> None:
-    """Copies in the order of the current stream, and does not wait for it. The source may change at once.
+def _pinned(shape: Any, dtype: torch.dtype) -> Tensor:
+    """Each upload has its own. torch's allocator hands the memory out again only when the copy from it has finished."""
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
-    Each copy has pinned memory of its own. torch's allocator hands that out again only when the copy has finished.
-    """
+
+def send(source: Tensor, target: Tensor) -> None:
+    """Copies in the order of the current stream, and does not wait for it. The source may change at once."""
     if target.is_cuda and source.is_cpu:
-        source = torch.empty(source.shape, dtype=target.dtype, device="cpu", pin_memory=True).copy_(source)
+        source = _pinned(source.shape, target.dtype).copy_(source)
     target.copy_(source, non_blocking=target.is_cuda)
 
 
@@ -33,7 +36,7 @@ class Memory:
 
     def __init__(self, device: torch.device, fixed: bool) -> None:
         self.device, self.fixed, self._on_gpu = device, fixed, device.type == "cuda"
-        self.unused: list[Tensor] = []  # what the latest plan allocated, until its first run
+        self.unused: list[Tensor] = []  # what the latest plan allocated on a GPU, until its first run
         self._kept: dict[str, Tensor] = {}
         self._constants: dict[Hashable, Tensor] = {}
 
@@ -41,21 +44,27 @@ class Memory:
         return self._on_gpu and torch.cuda.is_current_stream_capturing()
 
     def store(self, name: str, source: Tensor, dtype: torch.dtype) -> Tensor:
-        if not self.fixed:
-            target = torch.empty(source.shape, dtype=dtype, device=self.device)
-            if self._on_gpu:
-                self.unused.append(target)
-        elif name in self._kept:
-            target = self._kept[name]
-        else:
-            with torch.inference_mode(False):  # or only plans in inference mode could write to it
-                target = self._kept[name] = torch.empty(source.shape, dtype=dtype, device=self.device)
+        target = self._target(name, source.numel(), dtype)
         send(source, target)
         return target
 
-    def upload(self, name: str, values: npt.NDArray[Any]) -> Tensor:
-        source = torch.from_numpy(values)
-        return self.store(name, source, source.dtype)
+    def upload(self, name: str, parts: Sequence[npt.NDArray[Any]], size: int, dtype: torch.dtype) -> Tensor:
+        """Joins the parts in one tensor. As `store`, but NumPy writes straight to the pinned memory."""
+        target = self._target(name, size, dtype)
+        staging = _pinned(size, dtype) if self._on_gpu else torch.empty(size, dtype=dtype, device="cpu")
+        np.concatenate(parts, out=staging.numpy())
+        return target.copy_(staging, non_blocking=self._on_gpu)
+
+    def _target(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
+        if not self.fixed:
+            target = torch.empty_strided((size,), (1,), dtype=dtype, device=self.device)
+            if self._on_gpu:
+                self.unused.append(target)
+            return target
+        if name not in self._kept:
+            with torch.inference_mode(False):  # or only plans in inference mode could write to it
+                self._kept[name] = torch.empty(size, dtype=dtype, device=self.device)
+        return self._kept[name]
 
     def note_first_run(self) -> None:
         """A server may plan on one stream and run on another. The next plan must not get this memory too early."""

@@ -1,0 +1,214 @@
+"""Measures the plan/run wrappers against their limits, and exits with 1 if one is missed.
+
+    python -m tools.plan_run_benchmark [--device cpu]
+
+On a CPU the cases shrink, the host's times leave the backend out, and no limit is judged.
+"""
+
+import argparse
+import contextlib
+import functools
+import random
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import jitattn
+from jitattn.backends import torch as torch_backend
+from jitattn.bench import measuring, timing
+from jitattn.bench.cases import Case
+from jitattn.bench.inputs import Inputs, Layout
+
+PAGE = 16
+RUN_CASES = (
+    Case("decode 1 x 4k", (1,), (4096,), page=PAGE),
+    Case("decode 32 x 4k", (1,) * 32, (4096,) * 32, page=PAGE),
+    Case("decode 256 x 1k", (1,) * 256, (1024,) * 256, page=PAGE),
+    Case("prefill 4 x 2k", (2048,) * 4, (2048,) * 4, page=PAGE),
+    Case("mixed", (1,) * 31 + (512,), (4096,) * 32, page=PAGE),
+    Case("MLA 32 x 4k", (1,) * 32, (4096,) * 32, heads=128, kv_heads=1, dim=64, dim_v=512, page=64, mla=True),
+)
+HOST_CASE = Case("decode", (1,) * 8, (256,) * 8, page=PAGE)
+PLAN_CASE = Case("256 requests", (1,) * 256, tuple(random.Random(0).choices(range(1, 8192), k=256)), page=PAGE)
+TREE_CASE = Case("16 drafts over 4k keys, 32 requests", (16,) * 32, (4096 + 16,) * 32, page=PAGE)
+
+MOST_RUN_RATIO, MOST_HOST_RATIO, MOST_PLAN_US, MOST_TREE_RATIO = 1.03, 1.0, 150.0, 1.10
+
+
+class Line(NamedTuple):
+    name: str
+    us: float
+    baseline_us: float | None
+    limit: float | None  # of the ratio to the baseline, or else of the time
+
+    @property
+    def figure(self) -> float:
+        return self.us / (self.baseline_us or 1)
+
+
+def shrunk(case: Case, device: str) -> Case:
+    if device != "cpu":
+        return case
+    queries = tuple(min(n, 16) for n in case.q_lens[-4:])
+    return replace(case, q_lens=queries, kv_lens=tuple(n // 16 for n in case.kv_lens[-4:]))
+
+
+def planner(case: Case, layout: Layout, wrapper: Any = None, **settings: Any) -> tuple[Any, Callable[[], None]]:
+    """A wrapper and the call that plans it, with the lengths on the host and the pages on the device."""
+    workspace, pages = torch.empty(0, device=layout.device), settings.pop("pages", layout.pages)
+    cu_q, indptr, last = layout.cu_q.cpu(), layout.page_indptr.cpu(), layout.last_page_len.cpu()
+    sizes = case.heads, case.kv_heads, case.dim, case.page
+    if case.mla:
+        wrapper = jitattn.BatchMLAPagedAttentionWrapper(workspace)
+        given = cu_q, indptr, pages, layout.kv_lens.cpu(), case.heads, case.dim_v, case.dim, case.page, True, case.scale
+    elif case.name.startswith("decode"):
+        wrapper, given = wrapper or jitattn.BatchDecodeWithPagedKVCacheWrapper(workspace), (indptr, pages, last, *sizes)
+    else:
+        wrapper = wrapper or jitattn.BatchPrefillWithPagedKVCacheWrapper(workspace)
+        given, settings = (cu_q, indptr, pages, last, *sizes), {"causal": True} | settings
+    plan = functools.partial(wrapper.plan, *given, q_data_type=case.dtype, **settings)
+    plan()
+    return wrapper, plan
+
+
+def through_run(case: Case, layout: Layout, **settings: Any) -> measuring.Call:
+    wrapper, _ = planner(case, layout, **settings)
+    if case.mla:
+        return lambda x: wrapper.run(x.qv, x.q, x.v_pages[:, :, 0], x.k_pages[:, :, 0])
+    return lambda x: wrapper.run(x.q, (x.k_pages, x.v_pages))
+
+
+def through_kvcache(case: Case, layout: Layout) -> measuring.Call:
+    """In its fastest form: with dense queries where the lengths allow, and with both bounds."""
+    given = {
+        "page_table": layout.table,
+        "cache_seqlens": layout.kv_lens,
+        "causal": True,
+        "max_seqlen_k": max(case.kv_lens),
+    }
+    if not case.uniform:
+        given |= {"cu_seqlens_q": layout.cu_q, "max_seqlen_q": max(case.q_lens)}
+
+    def shaped(q: Tensor | None) -> Tensor | None:
+        return q.unflatten(0, (len(case.q_lens), -1)) if case.uniform and q is not None else q
+
+    return lambda x: jitattn.flash_attn_with_kvcache(shaped(x.q), x.k_pages, x.v_pages, qv=shaped(x.qv), **given)
+
+
+def run_on_the_device(device: str) -> Iterator[Line]:
+    for case in RUN_CASES:
+        row = measuring.measure(shrunk(case, device), {"run": through_run, "kvcache": through_kvcache}, device)
+        if failures := {name: result.failed for name, result in row.items() if result.failed}:
+            sys.exit(f"{case.name}: {failures}")
+        us = measuring.times(row)
+        yield Line(f"run, {case.name}", us["run"], us["kvcache"], MOST_RUN_RATIO)
+
+
+def host_times(steps: dict[str, Callable[[], object]], device: str) -> dict[str, float]:
+    for step in steps.values():
+        step()
+    rounds = {
+        name: functools.partial(timing.host_time, [step] * timing.HOST_CALLS, device) for name, step in steps.items()
+    }
+    return timing.medians(rounds, rounds=41, rest=0)
+
+
+def run_on_the_host(device: str) -> Iterator[Line]:
+    layout = Layout(HOST_CASE, device)
+    x, (wrapper, _) = Inputs(HOST_CASE, layout), planner(HOST_CASE, layout)
+    q, k, v, dense_q, whole = x.q, x.k_pages, x.v_pages, x.q[:, None], torch.stack((x.k_pages, x.v_pages), 1)
+    table, lengths, attend = layout.table, layout.kv_lens, jitattn.flash_attn_with_kvcache
+    pairs = {
+        "K and V apart": (
+            lambda: wrapper.run(q, (k, v)),
+            lambda: attend(dense_q, k, v, page_table=table, cache_seqlens=lengths, causal=True),
+        ),
+        "one tensor, which both must unbind": (
+            lambda: wrapper.run(q, whole),
+            lambda: attend(dense_q, *whole.unbind(1), page_table=table, cache_seqlens=lengths, causal=True),
+        ),
+    }
+    without_backend = mock.patch.object(torch_backend, "prepare", lambda _: lambda *_: None)
+    with without_backend if device == "cpu" else contextlib.nullcontext():
+        for name, (run, kvcache) in pairs.items():
+            us = host_times({"run": run, "kvcache": kvcache}, device)
+            yield Line(f"run on the host, {name}", us["run"], us["kvcache"], MOST_HOST_RATIO)
+    jitattn.configure()  # forgets the plans that have no backend
+
+
+def plans(device: str) -> Iterator[Line]:
+    decode, prefill = replace(PLAN_CASE, name="decode"), PLAN_CASE
+    layout, workspace = Layout(PLAN_CASE, device), torch.empty(0, device=device)
+    buffers = (torch.empty_like(each) for each in (layout.page_indptr, layout.pages, layout.last_page_len))
+    for_graphs = jitattn.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", True, True, *buffers)
+    steps = {
+        "decode": planner(decode, layout)[1],
+        "decode in CUDA-graph mode": planner(decode, layout, for_graphs)[1],
+        f"decode, {len(layout.pages)} pages on the host": planner(decode, layout, pages=layout.pages.cpu())[1],
+        "prefill": planner(prefill, layout)[1],
+    }
+    for name, us in host_times(steps, device).items():
+        yield Line(f"plan for 256 requests, {name}", us, None, MOST_PLAN_US)
+    for name, plan in steps.items():
+        check_no_wait(name, plan, device)
+
+
+def check_no_wait(name: str, plan: Callable[[], None], device: str) -> None:
+    if device != "cpu":
+        torch.cuda._sleep(200_000_000)  # a tenth of a second
+        plan()
+        if torch.cuda.current_stream().query():
+            sys.exit(f"plan waited for the GPU: {name}")
+        torch.cuda.synchronize()
+
+
+def draft_tree(device: str) -> Iterator[Line]:
+    case = shrunk(TREE_CASE, device)
+    layout, drafts, rng = Layout(case, device), case.q_lens[0], random.Random(0)
+    tree = torch.eye(drafts, dtype=torch.bool)
+    for token in range(1, drafts):
+        tree[token] |= tree[rng.randrange(token)]
+    seen = torch.cat((tree.new_ones(drafts, case.kv_lens[0] - drafts), tree), 1).to(device)
+    mask = seen.flatten().repeat(len(case.q_lens))
+    calls = {"tree": through_run(case, layout, custom_mask=mask), "causal": through_run(case, layout)}
+    draws = [Inputs(case, layout) for _ in range(2)]  # each is far larger than L2
+
+    x, keys = draws[0], case.kv_lens[0]
+    last = (each.float().transpose(0, 1) for each in (x.q[-drafts:], x.k[-keys:], x.v[-keys:]))
+    wanted = torch.nn.functional.scaled_dot_product_attention(*last, attn_mask=seen, enable_gqa=True).transpose(0, 1)
+    errors = {name: float((call(x)[-drafts:] - wanted).norm() / wanted.norm()) for name, call in calls.items()}
+    if not errors["tree"] < measuring.MOST_ERROR < errors["causal"]:
+        sys.exit(f"The tree must match float32, and causal must not, but their errors are {errors}.")
+
+    steps = {name: [functools.partial(call, x) for x in draws * 4] for name, call in calls.items()}
+    us = timing.medians({name: timing.recorded(each, device) for name, each in steps.items()})
+    yield Line(f"tree against causal, {case.name}", us["tree"], us["causal"], MOST_TREE_RATIO)
+    plan = planner(case, layout, custom_mask=mask)[1]
+    check_no_wait("a tree", plan, device)
+    yield Line("plan for that tree", timing.host_time([plan] * 20, device), None, None)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    device, missed = parser.parse_args().device, False
+    print("A CPU, with shrunken cases" if device == "cpu" else torch.cuda.get_device_name())
+    for measure in (run_on_the_host, plans, run_on_the_device, draft_tree):
+        for line in measure(device):
+            text = f"{line.name:62}{line.us:9.1f} µs"
+            if line.baseline_us:
+                text += f" against {line.baseline_us:.1f}, ratio {line.figure:.3f}"
+            if line.limit and device != "cpu":
+                missed |= line.figure > line.limit
+                text += f", limit {line.limit:g}: {'MISSED' if line.figure > line.limit else 'met'}"
+            print(text, flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
