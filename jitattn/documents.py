@@ -117,9 +117,14 @@ def check_format(found: object, newest: int, origin: str) -> None:
         raise InputError(f"{origin} has format {found}, but this release reads up to {newest}. Upgrade jitattn.")
 
 
-def toml_pairs(table: Mapping[str, object]) -> list[str]:
+def _toml_value(value: object) -> str:
     """Numbers, booleans, ASCII strings and lists of them are spelled alike in JSON and TOML."""
-    return [f"{key} = {json.dumps(value)}" for key, value in table.items()]
+    is_quoting = isinstance(value, str) and '"' in value and "'" not in value and value.isprintable()
+    return f"'{value}'" if is_quoting else json.dumps(value)
+
+
+def toml_pairs(table: Mapping[str, object]) -> list[str]:
+    return [f"{key} = {_toml_value(value)}" for key, value in table.items()]
 
 
 def toml_tables(name: str, tables: Iterable[Mapping[str, object]]) -> str:

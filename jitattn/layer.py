@@ -7,9 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jitattn.errors import InputError
-from jitattn.variant import DType, Variant, mask_for
+from jitattn.hooks.custom_mask import with_custom_mask
+from jitattn.hooks.graph import Hooks
+from jitattn.variant import Blocks, DType, Variant, mask_for
 
 FP8: DType = "float8_e4m3fn"
+
+# Few layers have these, so a table names them only if it must.
+_ORDINARY = {"softmax": True, "rope": False, "custom_mask": False, "block_mask": "none", "hooks": ""}
 
 
 def looks_absorbed(head_dim: int, head_dim_v: int) -> bool:
@@ -30,6 +35,15 @@ class Layer:
     sinks: bool = False
     alibi: bool = False
     qv: bool = False  # absorbed MLA: the values are part of the keys, and head_dim counts them
+    softmax: bool = True
+    rope: bool = False  # the plan/run wrappers rotate its keys as they are read
+    custom_mask: bool = False  # some of its calls through those wrappers have one
+    block_mask: Blocks = "none"
+    hooks: str = ""  # their graph, as JSON
+
+    @property
+    def graph(self) -> Hooks | None:
+        return Hooks.from_json(self.hooks) if self.hooks else None
 
     def __str__(self) -> str:
         dims = f"{self.head_dim}" + (f"/{self.head_dim_v}" if self.head_dim_v != self.head_dim else "")
@@ -42,6 +56,11 @@ class Layer:
             self.sinks and "sinks",
             self.alibi and "ALiBi",
             self.qv and "absorbed MLA",
+            not self.softmax and "no softmax",
+            self.rope and "RoPE",
+            self.custom_mask and "custom masks",
+            {"none": "", "shared": "a block mask", "per_head": "a block mask for each head"}[self.block_mask],
+            (graph := self.graph) and f"hooks {graph.digest}",
         )
         return ", ".join(str(part) for part in parts if part)
 
@@ -49,7 +68,7 @@ class Layer:
         table = dataclasses.asdict(self) | {"window": list(self.window)}
         if self.qv == looks_absorbed(self.head_dim, self.head_dim_v):
             del table["qv"]
-        return table
+        return {key: value for key, value in table.items() if (key, value) not in _ORDINARY.items()}
 
     def shard(self, ranks: int) -> "Layer":
         """One rank's part under tensor parallelism. Where KV heads are fewer than ranks, servers replicate them."""
@@ -77,18 +96,21 @@ class Entry:
         served = {"arch": list(self.arch), "dtype": self.dtype, "kv_dtype": self.kv_dtype}
         table = layer.table() | served | {"page_size": list(self.page_size)}
         if defaults:
-            return table | {"qv": layer.qv, "tp": 1}
+            return _ORDINARY | table | {"qv": layer.qv, "tp": 1}
         return {key: value for key, value in table.items() if key not in usual or value != usual[key]}
 
     def variants(self) -> Iterator[Variant]:
         """Servers also call a layer with no mask, for a prefix or a decode step, and on fresh, unpaged keys."""
         layer = self.layer
         left, right = layer.window
-        masks = {mask_for(left, 0 if layer.causal else right, layer.chunk), "full"}
+        masks = sorted({mask_for(left, 0 if layer.causal else right, layer.chunk), "full"})
+        masking = list(itertools.product(masks, [layer.graph]))
+        if layer.custom_mask:  # it takes the place of the causal mask, and the window's left side stays
+            masking.append((mask_for(left, -1, 0), with_custom_mask(layer.graph)))
         forms = {(self.dtype, self.dtype, 0)}
         for page_size in (0, *self.page_size):
             forms |= {(self.dtype, self.kv_dtype, page_size), (self.kv_dtype, self.kv_dtype, page_size)}
-        for mask, (dtype, kv_dtype, page_size) in itertools.product(sorted(masks), sorted(forms)):
+        for (mask, hooks), (dtype, kv_dtype, page_size) in itertools.product(masking, sorted(forms)):
             yield Variant(
                 dtype=dtype,
                 kv_dtype=kv_dtype,
@@ -99,4 +121,8 @@ class Entry:
                 softcap=layer.softcap > 0,
                 page_size=page_size,
                 qv=layer.qv,
+                hooks=hooks,
+                softmax=layer.softmax,
+                blocks="shared" if layer.block_mask == "per_head" and layer.heads == 1 else layer.block_mask,
+                rope=layer.rope,
             )

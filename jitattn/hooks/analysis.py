@@ -41,7 +41,7 @@ def slopes(hooks: Hooks) -> dict[int, int]:
 
 
 def exact(hooks: Hooks) -> set[int]:
-    """The nodes whose last bit matters, because they are later rounded or compared, as the logarithm of a T5 bucket is."""
+    """The nodes whose last bit matters, as they are later rounded or compared, like a T5 bucket's logarithm."""
     jumping = (
         node
         for node in hooks.nodes

@@ -83,6 +83,20 @@ class Builder:
         tensor = self._tensors.setdefault((source, (dtype, len(indices))), len(self._tensors))
         return self.add(Node("load", CARRIERS[dtype], tuple(index.index for index in indices), tensor))
 
+    def include(self, hooks: Hooks) -> tuple[Value | None, Value | None]:
+        """Adds a finished graph, and gives its score and its mask."""
+        values: list[Value] = []
+        for name, type, sources, literal in hooks.nodes:
+            operands = tuple(values[source] for source in sources)
+            if name == "load":
+                values.append(self.load((hooks, literal), hooks.tensors[int(literal or 0)][0], operands))
+            elif name == "number":
+                values.append(self.number((hooks, literal), type))
+            else:
+                values.append(self.add(Node(name, type, tuple(operand.index for operand in operands), literal)))
+        score, mask = (None if result is None else values[result] for result in (hooks.score, hooks.mask))
+        return score, mask
+
     def _in_order(self, waiting: list[int]) -> dict[int, int]:
         """Numbers the nodes depth first, so that the order of a hook's statements does not change its graph."""
         places: dict[int, int] = {}

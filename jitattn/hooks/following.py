@@ -22,14 +22,19 @@ from jitattn.hooks.reader import Reader, Untraceable
 from jitattn.hooks.watching import Captured, Watcher
 
 # Their results depend on their arguments alone, so the reader can call them.
-_PURE = (abs, bool, callable, divmod, float, getattr, hasattr, int, isinstance, issubclass, len, max, min, pow, round)
-_PURE_TOO = (str, super, type, torch.device, torch.finfo, torch.iinfo)
+_PURE = (
+    *(abs, bool, divmod, float, int, len, max, min, pow, round, str),
+    *(callable, getattr, hasattr, isinstance, issubclass, super, type),
+    *(torch.device, torch.finfo, torch.iinfo),
+)
 _PURE_METHODS = ("get", "keys", "values", "items", "index", "count", "bit_length", "is_integer", "numel", "item")
 _PURE_OWNERS = (dict, list, tuple, int, float)
 
 # They do no more than call methods of their arguments, so they can be given stand-ins.
-_TRANSPARENT = (all, any, dict, enumerate, filter, iter, list, map, next, print, range, reversed, slice, sorted, sum)
-_TRANSPARENT_TOO = (tuple, zip, functools.partial, functools.reduce, itertools.pairwise, itertools.product)
+_TRANSPARENT = (
+    *(all, any, dict, enumerate, filter, iter, list, map, next, print, range, reversed, slice, sorted, sum, tuple, zip),
+    *(functools.partial, functools.reduce, itertools.pairwise, itertools.product),
+)
 
 _TORCH_OPERATIONS = ("torch", "torch._C._nn", "torch._C._special", "torch.functional", "torch.nn.functional")
 _TORCH_FOLLOWED = ("torch.nn.modules.", "torch.nn.attention.")
@@ -82,7 +87,7 @@ class Follower(Watcher):
         if function is len and len(args) == 1 and isinstance(args[0], Traced):
             return args[0].shape[0]
         is_numpy = type(function).__name__ == "ufunc" and len(args) == function.nin and not kwargs
-        if function in (*_PURE, *_PURE_TOO) or module == "math" or is_numpy:
+        if function in _PURE or module == "math" or is_numpy:
             leaves = tree_leaves((args, kwargs))
             step = self.spelled_call(self.reader.constant(function), args, kwargs)
             if step and (function in (type, getattr) or is_numpy or Captured in map(type, leaves)):
@@ -90,7 +95,7 @@ class Follower(Watcher):
             if (module == "math" or is_numpy) and any(isinstance(leaf, Traced) for leaf in leaves):
                 raise Untraceable(f"gives a traced value to {label}. Use torch's function in its place.")
             return function(*args, **kwargs)
-        if function in (*_TRANSPARENT, *_TRANSPARENT_TOO) or _is_pure_operator(function, module):
+        if function in _TRANSPARENT or _is_pure_operator(function, module):
             return function(*args, **kwargs)
         if module in _TORCH_OPERATIONS:
             return self._tracer.create_proxy("call_function", function, args, kwargs)

@@ -44,6 +44,9 @@ _MAKERS: dict[str, int | tuple[int, str]] = {
 # On a GPU, these take a Python number as float32 even beside a 16-bit operand.
 _WIDE_NUMBERS = {ARITHMETIC[name] for name in ("add", "sub", "rsub", "mul", "div", "leaky_relu", "softplus")}
 
+# These give the same whether an integer wraps before them or after.
+_MODULAR = {ARITHMETIC[name] for name in ("add", "sub", "rsub", "mul", "and", "or", "xor")}
+
 _SELECTIONS: dict[str, Callable[..., tuple[Any, Any, Any]]] = {
     "where": lambda condition, input, other: (condition, input, other),
     "Tensor.where": lambda input, condition, other: (condition, input, other),
@@ -90,6 +93,17 @@ def converted(builder: Builder, operand: Any, dtype: torch.dtype) -> Value:
     return _narrowed(builder.add(constant(kind(operand), carrier)), dtype)
 
 
+def _fitting(builder: Builder, name: str, dtype: torch.dtype, operand: Any) -> Value:
+    """torch would wrap an integer that is too large, and so make a window of sys.maxsize one of -1."""
+    if python_type(operand) is int and not dtype.is_floating_point and dtype != torch.bool:
+        least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        if type(operand) is Captured:
+            operand._seen_.watcher.reader.require(f"{least} <= {operand._seen_.variable} <= {most}")
+        if not least <= (value := operand._seen_.value if type(operand) is Captured else operand) <= most:
+            raise Untraceable(f"gives {value} to {name}, which computes in {dtype}. Convert the tensor with .long().")
+    return converted(builder, operand, dtype)
+
+
 def _example(operand: Any) -> Any:
     """A captured number's example is 1, since the trace must serve all its values."""
     if isinstance(operand, Scalar):
@@ -108,7 +122,7 @@ def _result_dtype(name: str, function: Callable[..., Any], args: tuple[Any, ...]
     named = {key: "cpu" if key == "device" else _example(value) for key, value in kwargs.items()}
     try:
         example = function(*map(_example, args), **named)
-    except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+    except (RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
         raise Untraceable(f"uses {name} in a way that torch refuses: {str(error).splitlines()[0]}") from None
     if not isinstance(example, Tensor) or example.ndim:
         raise Untraceable(f"uses {name} for something other than a scalar. A hook computes one pair at a time.")
@@ -132,7 +146,7 @@ def lowered(
 ) -> Scalar:
     """`name` is one of NAMES."""
     dtype = _result_dtype(name, function, args, kwargs)
-    to_result = functools.partial(converted, builder, dtype=dtype)
+    to_result = functools.partial(_fitting, builder, name, dtype)
     if name in _CASTS:
         return Scalar(to_result(args[0]), dtype)
     if name in _MAKERS:
@@ -150,7 +164,7 @@ def lowered(
         examples = [_example(operand) for operand in (*args, *kwargs.values())]
         common = torch.result_type(examples[0], examples[-1])
         common = torch.int32 if common == torch.bool else common
-        to_common = functools.partial(converted, builder, dtype=common)
+        to_common = functools.partial(_fitting, builder, name, common)
         return Scalar(_applied(name, COMPARISONS[name], to_common, args, kwargs), dtype)
 
     formula = ARITHMETIC[name]
@@ -158,7 +172,8 @@ def lowered(
         raise Untraceable(f"uses {name} on {dtype}, which torch rounds differently on each device. Use .float() first.")
 
     def convert(operand: Any) -> Value:
-        is_wide = dtype.is_floating_point and formula in _WIDE_NUMBERS and not isinstance(operand, Scalar)
-        return converted(builder, operand, torch.float32 if is_wide else dtype)
+        if dtype.is_floating_point and formula in _WIDE_NUMBERS and not isinstance(operand, Scalar):
+            return converted(builder, operand, torch.float32)
+        return converted(builder, operand, dtype) if formula in _MODULAR else to_result(operand)
 
     return Scalar(_narrowed(_applied(name, formula, convert, args, kwargs), dtype), dtype)

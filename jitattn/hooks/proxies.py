@@ -22,6 +22,7 @@ class Rows(NamedTuple):
 
     tensor: Captured
     indices: tuple[Value, ...]
+    is_view: bool = True  # torch copies only for an index that is a tensor
 
 
 class _SomeDevice(str):
@@ -104,36 +105,36 @@ class Traced(fx.Proxy):
         raise Untraceable("looks a traced value up in a dict or a set. Keep tables in tensors.")
 
 
-def _in_place(name: str) -> Callable[[Traced, object], Any]:
-    return lambda self, other: self.tracer.create_proxy("call_method", f"{name}_", (self, other), {})
+def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[Traced, object], Traced]:
+    """As in torch, `score += bias` keeps the dtype, and changes the value under all its names."""
+
+    def method(self: Traced, other: object) -> Traced:
+        if isinstance(self.held, Rows) and self.held.is_view:
+            raise Untraceable(f"changes {self.held.tensor._seen_.label} in place, but a hook may only read.")
+        result = operation(self, other)
+        if not torch.can_cast(result.dtype, self.dtype):
+            raise Untraceable(f"puts {result.dtype} into {self.dtype} in place, which torch refuses.")
+        self.held = Scalar(converted(self.tracer.builder, result.held, self.dtype), self.dtype)
+        return self
+
+    return method
 
 
-IN_PLACE = {
-    **{name: name for name in ("add", "sub", "mul", "pow")},
-    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
-    "truediv": "div",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    "lshift": "bitwise_left_shift",
-    "rshift": "bitwise_right_shift",
-}
-for _operator, _method in IN_PLACE.items():
-    setattr(Traced, f"__i{_operator}__", _in_place(_method))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    setattr(Traced, f"__i{_name}__", _in_place(getattr(operator, f"__{_name}__")))
 
 
 class Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(self) -> None:
         super().__init__(fx.Graph())
         self.builder = Builder()
-        self._tensors: list[Traced] = []
 
     def argument(self, name: str) -> Traced:
         value = self.builder.argument(name)
         return Traced(Scalar(value, getattr(torch, value.type)), self)
 
     def tensor(self, captured: Captured) -> Traced:
-        self._tensors.append(Traced(Rows(captured, ()), self))
-        return self._tensors[-1]
+        return Traced(Rows(captured, ()), self)
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
         is_method = kind == "call_method"
@@ -142,28 +143,20 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             raise Untraceable(f"has more operations than the limit of {MAX_NODES}. Put its values in a tensor.")
         if target is operator.getitem:
             return self.indexed(*args)
-        if target is torch.nn.functional.embedding and not any(map(_is_given, (*args[3:4], kwargs.get("max_norm")))):
+        if target is torch.nn.functional.embedding and not any((*args[3:4], kwargs.get("max_norm"))):
             return self.indexed(args[1], args[0])
-        if is_method and name.endswith("_") and name[:-1] in NAMES:
-            return self._in_place(name[:-1], args, kwargs)
+        if name.endswith("_") and name[:-1] in NAMES:
+            raise Untraceable(f"uses {name}, which works in place. Use {name[:-1]}.")
+        if name in ("item", "tolist"):
+            raise Untraceable(f"uses {name}, which would wait for the GPU. Compute with the tensor's element as it is.")
         if (plain := name.removeprefix("special_")) not in NAMES:
-            raise Untraceable(f"uses {name}, which kernels do not have. docs/variants.md lists what a hook may use.")
+            raise Untraceable(f"uses {name}, which kernels do not have. A hook is made of elementwise operations.")
         if plain in ("relu", "leaky_relu", "silu"):
             args, kwargs = _not_in_place(plain, args, kwargs)
         operands = tuple(self.scalar(argument, name) for argument in args)
         named = {key: self.scalar(argument, name) for key, argument in kwargs.items()}
         function = getattr(Tensor, name) if is_method else target
         return Traced(lowered(self.builder, plain, function, is_method, operands, named), self)
-
-    def _in_place(self, name: str, args: Any, kwargs: Any) -> Traced:
-        changed: Traced = args[0]
-        if any(changed is tensor for tensor in self._tensors):
-            raise Untraceable(f"uses {name}_ on a tensor that it captures, but a hook may only read.")
-        result = self.create_proxy("call_method", name, args, kwargs)
-        if not torch.can_cast(result.dtype, changed.dtype):
-            raise Untraceable(f"uses {name}_ to put {result.dtype} into {changed.dtype}, which torch refuses.")
-        changed.held = Scalar(converted(self.builder, result.held, changed.dtype), changed.dtype)
-        return changed
 
     def scalar(self, operand: Any, use: str) -> Any:
         """Reads the element of a tensor whose axes are all indexed. Passes on all that is not traced."""
@@ -188,7 +181,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         if len(keys) > rows.ndim:
             raise Untraceable(f"gives {len(keys)} indices to {label}, which has {rows.ndim} axes to index.")
         indices = tuple(self._index(label, self.scalar(index, f"the index of {label}")) for index in keys)
-        return Traced(Rows(rows.held.tensor, rows.held.indices + indices), self)
+        is_view = rows.held.is_view and not any(isinstance(index, Traced) for index in keys)
+        return Traced(Rows(rows.held.tensor, rows.held.indices + indices, is_view), self)
 
     def _index(self, label: str, index: Any) -> Value:
         if isinstance(index, Scalar) and index.dtype in (torch.int32, torch.int64):
@@ -198,10 +192,6 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             return converted(self.builder, index, torch.int32 if is_small else torch.int64)
         found = index.dtype if isinstance(index, Scalar) else repr(index)
         raise Untraceable(f"indexes {label} with {found}, but an index must be an int, torch.int32 or torch.int64.")
-
-
-def _is_given(argument: object) -> bool:
-    return argument is not None
 
 
 def _not_in_place(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:

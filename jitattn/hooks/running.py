@@ -18,8 +18,13 @@ _CONJUNCTIONS = {"and", "rand", "bitwise_and", "logical_and"}
 _DISJUNCTIONS = {"or", "ror", "bitwise_or", "logical_or"}
 _QUOTIENTS = {"floordiv", "rfloordiv", "floor_divide", "div", "divide"}
 _REMAINDERS = {"mod", "rmod", "remainder", "fmod"}
-_IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")}
-_IN_PLACE |= {f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
+
+# torch reports some of the augmented assignments under the name of a method.
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_METHODS = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv", "floor_divide": "floordiv", "remainder": "mod"}
+_IN_PLACE = {f"__i{name}__": getattr(Tensor, f"__{name}__") for name in _OPERATORS}
+_IN_PLACE |= {f"{method}_": _IN_PLACE[f"__i{name}__"] for method, name in (_METHODS | {"pow": "pow"}).items()}
+_IN_PLACE["__idiv__"] = _IN_PLACE["__itruediv__"]
 
 
 class _Pairs(Tensor):
@@ -46,7 +51,7 @@ def run(hook: Callable[..., Any], *arguments: Tensor) -> tuple[Tensor, Tensor | 
     result = hook(*(_pairs(argument, None) for argument in arguments))
     if isinstance(result, _Pairs):
         return result.each, result.outside
-    return torch.as_tensor(result, device=arguments[0].device), None
+    return _tensor(result, arguments[0].device), None
 
 
 def _pairs(each: Tensor, outside: Tensor | None, indexed: tuple[Any, ...] = ()) -> _Pairs:
@@ -69,7 +74,18 @@ def _outside_of(operand: object) -> Tensor | None:
 def _each(operand: Any, device: torch.device) -> Any:
     if isinstance(operand, _Pairs):
         return operand.each
-    return operand.to(device)[None] if isinstance(operand, Tensor) else operand
+    return _tensor(operand, device) if isinstance(operand, Tensor) else operand
+
+
+def _tensor(scalar: Any, device: torch.device) -> Tensor:
+    """With one axis. A number is filled in, since a copy from the host cannot be captured in a CUDA graph."""
+    if isinstance(scalar, _Pairs):
+        return scalar.each
+    if not isinstance(scalar, Tensor):
+        return torch.full((1,), scalar, device=device)
+    if scalar.device.type == "cpu" and device.type != "cpu":  # the hook has made it
+        return torch.full((1,), scalar.item(), dtype=scalar.dtype, device=device)
+    return torch.atleast_1d(scalar)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _apply(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,8 +96,8 @@ def _apply(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
     if name == "embedding":
         return _index(args[1], (args[0],))
-    if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
-        return _in_place(getattr(Tensor, f"__{name[3:]}" if name in _IN_PLACE else name[:-1]), args, kwargs)
+    if name in _IN_PLACE:
+        return _in_place(_IN_PLACE[name], *args)
 
     operands = (*args, *kwargs.values())
     device = next(operand.each.device for operand in operands if isinstance(operand, _Pairs))
@@ -108,7 +124,7 @@ def _outside_after(function: Any, name: str, args: Any, kwargs: dict[str, Any], 
         return None
 
     def truth(operand: Any) -> Tensor:
-        return torch.as_tensor(_each(operand, result.device), device=result.device).bool()
+        return _tensor(operand, result.device).bool()
 
     def marks(operand: Any) -> Tensor:
         return truth(False) if (found := _outside_of(operand)) is None else found
@@ -125,13 +141,13 @@ def _outside_after(function: Any, name: str, args: Any, kwargs: dict[str, Any], 
     return outside
 
 
-def _in_place(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Pairs:
+def _in_place(function: Any, changed: Tensor, other: Any) -> _Pairs:
     """The scalar changes, and the tensor that holds its values stays as it is."""
-    result: _Pairs = _apply(function, args, kwargs)
-    if not isinstance(args[0], _Pairs):
-        return _pairs(result.each.to(args[0].dtype), result.outside)
-    args[0].each, args[0].outside = result.each.to(args[0].dtype), result.outside
-    return args[0]
+    result: _Pairs = _apply(function, (changed, other), {})
+    if not isinstance(changed, _Pairs):
+        return _pairs(result.each.to(changed.dtype), result.outside)
+    changed.each, changed.outside = result.each.to(changed.dtype), result.outside
+    return changed
 
 
 def _divide(function: Any, name: str, each: list[Any], named: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
@@ -142,7 +158,7 @@ def _divide(function: Any, name: str, each: list[Any], named: dict[str, Any]) ->
     if dtype.is_floating_point or (not isinstance(divisor, Tensor) and 0 < divisor < 128):
         return function(*operands, **named), None
     device = (dividend if isinstance(dividend, Tensor) else divisor).device
-    dividend, divisor = (torch.as_tensor(operand, device=device).to(dtype) for operand in (dividend, divisor))
+    dividend, divisor = (_tensor(operand, device).to(dtype) for operand in (dividend, divisor))
     negates = (divisor == -1) & dtype.is_signed
     safe = torch.where(negates | (divisor == 0), 1, divisor)
     result = function(*((safe, dividend) if name in ("rfloordiv", "rmod") else (dividend, safe)), **named)
@@ -154,7 +170,7 @@ def _index(rows: Tensor, keys: tuple[Any, ...]) -> _Pairs:
     keys = tuple(_pairs(key.each, key.outside) if isinstance(key, _Pairs) else key for key in keys)  # it may yet change
     if len(keys) < table.ndim:
         return _pairs(table, None, keys)
-    indices = [torch.as_tensor(_each(key, table.device), device=table.device).long() for key in keys]
+    indices = [_tensor(key, table.device).long() for key in keys]
     beyond = [(index < -size) | (index >= size) for index, size in zip(indices, table.shape, strict=True)]
     outside = _any((*beyond, *map(_outside_of, keys)))
     if not table.numel():

@@ -71,8 +71,8 @@ def bind(score_mod: Hook | None, mask_mods: tuple[Hook, ...]) -> Bound:
         trace = None
     trace = trace or _trace(score_mod, mask_mods, keeps_identity=True)
     if (captured := trace.read(score_mod, *mask_mods)) is None:
-        names = _names_of(score_mod, mask_mods)
-        raise TypeError(f"{names} depends on something that differs each time it is read. Read it outside the hook.")
+        which = _names_of(score_mod, mask_mods)
+        raise TypeError(f"{which} depends on something that differs each time it is read. Read it outside the hook.")
     if len(_traces) >= _MOST_KINDS:
         _traces.clear()
     _traces[kinds] = (trace, *known)[:_MOST_TRACES_OF_A_KIND]

@@ -92,8 +92,9 @@ def _settling(function: Callable[..., Any]) -> Callable[..., Any]:
     """Python takes only a real value from these methods."""
 
     def method(self: Captured, *rest: str) -> Any:
-        watcher = self._seen_.watcher
-        return watcher.settle(watcher.spelled_call(watcher.reader.constant(function), (self, *rest), {}))
+        watcher, variable, _, _ = self._seen_
+        arguments = ", ".join((variable, *map(watcher.reader.constant, rest)))
+        return watcher.settle(f"{watcher.reader.constant(function)}({arguments})")
 
     return method
 
@@ -115,17 +116,15 @@ for _name, _form in {"neg": "-{}", "pos": "+{}", "invert": "~{}", "abs": "abs({}
     setattr(Captured, f"__{_name}__", _computing(_form))
 for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
     setattr(Captured, f"__{_name}__", _computing(f"{{0}} {_sign} {{1}}"))
-for _name, _sign in {
-    **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"},  # noqa: PIE800
-    **{"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"},  # noqa: PIE800
-}.items():
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+for _name, _sign in (_ARITHMETIC | {"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}).items():
     setattr(Captured, f"__{_name}__", _computing(f"{{0}} {_sign} {{1}}"))
     setattr(Captured, f"__r{_name}__", _computing(f"{{1}} {_sign} {{0}}"))
 
 
 def number_type(value: object) -> type | None:
     """bool, int or float. NumPy's scalars count."""
-    if isinstance(value, bool) or (type(value).__module__, type(value).__name__) == ("numpy", "bool"):
+    if isinstance(value, bool) or (type(value).__module__ == "numpy" and type(value).__name__ in ("bool", "bool_")):
         return bool
     return int if isinstance(value, numbers.Integral) else float if isinstance(value, numbers.Real) else None
 
@@ -197,9 +196,10 @@ class Watcher(ABC):
             return items if type(value) is tuple else f"list({items})"
         return None
 
-    def spelled_call(self, function: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def spelled_call(self, function: str, args: Any, kwargs: dict[str, Any]) -> str | None:
         spelled = [self.spelled(argument) for argument in (*args, *kwargs.values())]
         if None in spelled:
             return None
-        forms = ["{}"] * len(args) + [f"**{{{{{self.reader.constant(name)}: {{}}}}}}" for name in kwargs]
-        return f"{function}({''.join(form.format(item) + ', ' for form, item in zip(forms, spelled, strict=True))})"
+        names = map(self.reader.constant, kwargs)
+        spelled[len(args) :] = [f"**{{{name}: {item}}}" for name, item in zip(names, spelled[len(args) :], strict=True)]
+        return f"{function}({''.join(f'{item}, ' for item in spelled)})"

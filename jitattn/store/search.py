@@ -209,7 +209,8 @@ class Store:
 
         def differences(other: Recipe) -> list[str]:
             ours, theirs = ({"arch": each.arch, **dict(each.constants)} for each in (recipe, other))
-            return [f"{name} ({theirs.get(name)}, not {ours[name]})" for name in ours if ours[name] != theirs.get(name)]
+            found = [f"{key} ({theirs.get(key)}, not {ours[key]})" for key in ours if ours[key] != theirs.get(key)]
+            return found + ["its generated functions"] * (other.generated != recipe.generated)
 
         stored = itertools.islice(itertools.chain.from_iterable(self.places), _MAX_COMPARED)
         kin = [kernel.recipe for kernel in stored if kernel.recipe.template == recipe.template]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jitattn import documents, settings, store
 from jitattn.errors import JitAttnError
+from jitattn.hooks.custom_mask import with_custom_mask
 from jitattn.layer import FP8, Entry, Layer
 from jitattn.log import warn_once
 from jitattn.problem import Problem
@@ -26,6 +27,8 @@ def note(problem: Problem) -> None:
 def entry_of(problem: Problem) -> Entry:
     variant, arch = problem.variant, problem.device.arch
     causal = problem.window_right == 0
+    is_custom = (problem.window_right, problem.chunk, variant.blocks) == (-1, 0, "none")
+    is_custom = is_custom and variant.hooks == with_custom_mask(None)
     layer = Layer(
         heads=problem.heads,
         kv_heads=problem.kv_heads,
@@ -38,6 +41,11 @@ def entry_of(problem: Problem) -> Entry:
         sinks=problem.layouts.sinks is not None,
         alibi=problem.layouts.alibi_slopes is not None,
         qv=variant.qv,
+        softmax=variant.softmax,
+        rope=variant.rope,
+        custom_mask=is_custom,
+        block_mask=variant.blocks,
+        hooks=variant.hooks.to_json() if variant.hooks and not is_custom else "",
     )
     pages = (variant.page_size,) if variant.page_size else ()
     return Entry(layer, (arch,) if arch else (), variant.dtype, variant.kv_dtype, pages)

@@ -11,7 +11,7 @@ from jitattn.compiler.recipe import Recipe
 from jitattn.errors import InputError, StoreError
 from jitattn.layer import Entry
 from jitattn.log import warn_once
-from jitattn.problem import AppendOperands, Operands
+from jitattn.problem import EXTRA_TENSORS, AppendOperands, Operands
 from jitattn.store import Found, Store
 from jitattn.store.cache import Cache
 from jitattn.store.kernel_file import KernelFile
@@ -114,7 +114,12 @@ def run(
 def operands_of(recipe: Recipe) -> tuple[str, ...]:
     """The tensors of a launch, in the order in which the backends pass them."""
     tensors = {each.name for each in recipe.parameters if each.kind in ("pointer", "tensor_map")}
-    return AppendOperands._fields if tensors <= set(AppendOperands._fields) else (*Operands._fields, "partials")
+    if tensors <= set(AppendOperands._fields):
+        return AppendOperands._fields
+    constants = dict(recipe.constants)
+    is_extended = recipe.generated or constants.get("rope") or not constants.get("softmax", True)
+    captured = (each.name for each in recipe.parameters if each.name in tensors and each.name.startswith("captured"))
+    return (*Operands._fields, "partials", *(EXTRA_TENSORS if is_extended else ()), *captured)
 
 
 def _load(recipes: Sequence[Recipe]) -> None:

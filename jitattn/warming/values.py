@@ -7,6 +7,7 @@ from typing import Any
 
 from jitattn import devices, documents
 from jitattn.errors import InputError
+from jitattn.hooks.graph import Hooks
 from jitattn.layer import FP8
 from jitattn.variant import DType
 
@@ -76,6 +77,21 @@ def _window(value: object) -> tuple[int, int]:
     return whole(-1)(value[0]), whole(-1)(value[1])
 
 
+def _block_mask(value: object) -> str:
+    word = re.sub(r"[\s-]", "_", str(value).strip().lower())
+    if word not in ("none", "shared", "per_head"):
+        raise ValueError("must be none, shared or per_head")
+    return word
+
+
+def _hooks(value: object) -> str:
+    """In the one spelling that a graph has, whatever its spaces and the order of its keys."""
+    try:
+        return Hooks.from_json(str(value), "This").to_json() if str(value).strip() else ""
+    except InputError as error:
+        raise ValueError(f"must be a string of JSON, as JITATTN_RECORD writes it. {str(error).rstrip('.')}") from None
+
+
 PARSERS: dict[str, Callable[[object], Any]] = {
     "heads": whole(1, 2**16),
     "kv_heads": whole(1, 2**16),
@@ -88,6 +104,11 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "sinks": _flag,
     "alibi": _flag,
     "qv": _flag,
+    "softmax": _flag,
+    "rope": _flag,
+    "custom_mask": _flag,
+    "block_mask": _block_mask,
+    "hooks": _hooks,
     "arch": _arch,
     "dtype": dtype,
     "kv_dtype": _kv_dtype,

@@ -32,6 +32,10 @@ def _layer(chosen: dict[str, Any]) -> Layer:
         raise InputError(f"window is {list(layer.window)}, which looks ahead. Add causal = false, or make its right 0.")
     if layer.qv and layer.head_dim <= layer.head_dim_v:
         raise InputError(f"With qv, head_dim counts the values too, so it must exceed head_dim_v, {layer.head_dim_v}.")
+    if layer.rope and layer.qv:
+        raise InputError("rope is true, but absorbed MLA (qv) is never rotated as it is read.")
+    if layer.block_mask != "none" and not ((graph := layer.graph) and graph.hides_keys):
+        raise InputError(f"block_mask is {layer.block_mask}, but hooks has no mask_mod. JITATTN_RECORD writes both.")
     return layer
 
 

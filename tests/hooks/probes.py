@@ -83,8 +83,8 @@ extern "C" __global__ void probe{number}(const Params p, float* scores, int h, i
 }}
 """
 _HOST_PROBE = """
-extern "C" int probe{number}(const Params& p, const int* grid, float* checked, float* unchecked, const Region* allowed) {{
-  regions = allowed, faults = 0;
+extern "C" int probe{number}(const Params& p, const int* grid, float* checked, float* unchecked, const Region* own) {{
+  regions = own, faults = 0;
   int runs_inside = 0;
   for (int h = 0; h < grid[0]; h++)
     for (int row = 0; row < grid[2]; row++)

@@ -56,7 +56,7 @@ def _defined(text, **names):
 
 
 def accepted(expressions, first, second):
-    """Those that torch can compute for these dtypes, but for the rounded quotients of 16-bit floats."""
+    """Those that torch can compute for these dtypes, but for those that tracing refuses."""
     names = {
         "torch": torch,
         "functional": functional,
@@ -65,6 +65,8 @@ def accepted(expressions, first, second):
     }
     is_narrow = {first, second} & {torch.float16, torch.bfloat16}
     for expression in expressions:
+        if first == torch.uint8 and "-3" in expression:
+            continue
         if is_narrow and ("//" in expression or "rounding_mode" in expression):
             continue
         try:

@@ -30,6 +30,18 @@ def test_warm_up_file():
     assert plan.read([str(FIXTURES / "1.warmup.toml")], {}) == [ENTRY]
 
 
+def test_warm_up_file_with_hooks():
+    """A kernel's name holds its graph's digest, so lockfiles rest on that too."""
+    entries = plan.read([str(FIXTURES / "1.hooks.toml")], {"arch": "sm_90a"})
+    assert [str(entry.layer) for entry in entries] == [
+        "4/4 heads of 64, causal, no softmax, a block mask, hooks 2306e16f2e2d",
+        "4/4 heads of 64, not causal, RoPE, custom masks",
+    ]
+    assert "prefill-bf16-d64-g1-causal-hooks2306e16f2e2d-nosoftmax-blocks" in {
+        each.name for each in plan.recipes(entries)
+    }
+
+
 def test_kernel_file():
     pin = pins()[0]
     built = kernel_file.unpack((FIXTURES / "1.kernel").read_bytes(), pin.key, pin.sha256).artifact

@@ -29,12 +29,12 @@ DEVICE const char* opaque(const char* x) {
 // A predicated load. For `wanted ? *address : otherwise`, the compiler would branch around every single one.
 template <class T> DEVICE auto load_if(bool wanted, const T* address, decltype(+T()) otherwise);
 
-#define LOAD_IF(T, SUFFIX, REGISTER)                                                       \
+#define LOAD_IF(T, SUFFIX, REGISTER)                                                         \
   template <> DEVICE auto load_if(bool wanted, const T* address, decltype(+T()) otherwise) { \
-    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." SUFFIX " %0, [%1]; }"     \
-        : "+" REGISTER(otherwise)                                                          \
-        : "l"(address), "r"(int(wanted)));                                                 \
-    return otherwise;                                                                      \
+    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." SUFFIX " %0, [%1]; }"       \
+        : "+" REGISTER(otherwise)                                                            \
+        : "l"(address), "r"(int(wanted)));                                                   \
+    return otherwise;                                                                        \
   }
 LOAD_IF(u8, "u8", "r")
 LOAD_IF(i8, "s8", "r")

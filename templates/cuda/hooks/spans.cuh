@@ -22,10 +22,14 @@ template <class T> DEVICE Span<T> unless_wrapped(T least, T most) {
   return least <= most ? between(least, most) : anything<T>();
 }
 
-template <class T> DEVICE Span<T> add(Span<T> a, T b) { return unless_wrapped(hook::add(a.least, b), hook::add(a.most, b)); }
+template <class T> DEVICE Span<T> add(Span<T> a, T b) {
+  return unless_wrapped(hook::add(a.least, b), hook::add(a.most, b));
+}
 template <class T> DEVICE Span<T> add(T a, Span<T> b) { return add(b, a); }
 template <class T> DEVICE Span<T> sub(Span<T> a, T b) { return add(a, hook::neg(b)); }
-template <class T> DEVICE Span<T> sub(T a, Span<T> b) { return unless_wrapped(hook::sub(a, b.most), hook::sub(a, b.least)); }
+template <class T> DEVICE Span<T> sub(T a, Span<T> b) {
+  return unless_wrapped(hook::sub(a, b.most), hook::sub(a, b.least));
+}
 template <class T> DEVICE Span<T> neg(Span<T> x) { return sub(T(0), x); }
 
 template <class T> DEVICE Span<T> min(Span<T> a, Span<T> b) {
