@@ -1,6 +1,7 @@
 """The binding as another framework calls it: by name, with NumPy arrays on a CPU and CuPy arrays on a GPU."""
 
 import ctypes
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,10 +15,10 @@ RUN = {kind: tvm_ffi.get_global_func(f"batch_prefill_with_{kind}_kv_cache_run") 
 
 
 def foreign(value):
-    """An array of the other framework over the same memory. Neither has bfloat16 or fp8."""
+    """An array of the other framework over the same memory. tvm-ffi's own stands in where it has none."""
     if not torch.is_tensor(value):
         return value
-    if value.dtype in (torch.bfloat16, torch.float8_e4m3fn):
+    if value.dtype in (torch.bfloat16, torch.float8_e4m3fn) or (value.is_cuda and not find_spec("cupy")):
         return tvm_ffi.from_dlpack(value)
     return pytest.importorskip("cupy").from_dlpack(value) if value.is_cuda else value.numpy()
 

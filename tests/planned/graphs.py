@@ -2,6 +2,7 @@
 
 import torch
 
+from jitattn.backends import cuda as cuda_backend
 from jitattn.backends import torch as torch_backend
 from jitattn.backends import triton as triton_backend
 
@@ -29,7 +30,7 @@ def captured(call, device, monkeypatch):
         return recorder
 
     with monkeypatch.context() as patch:
-        for backend in (torch_backend, triton_backend):
+        for backend in (cuda_backend, torch_backend, triton_backend):
             patch.setattr(backend, "prepare", recording(backend.prepare))
         result = call()
     ((runner, arguments),) = runs

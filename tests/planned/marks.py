@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.backends import BACKENDS, INTERPRETER, ON_GPU
+from tests.support.backends import BACKENDS, COMPILED, INTERPRETER, ON_GPU
 
 
 def _only(backends):
@@ -11,6 +11,7 @@ def _only(backends):
 
 
 on_gpu = _only(ON_GPU)
+compiled = _only(COMPILED)
 
 # For tests that give a kernel nothing that others do not: the interpreter takes a second a call.
 not_interpreted = _only(backend for backend in BACKENDS if backend is not INTERPRETER)

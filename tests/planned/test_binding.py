@@ -11,7 +11,7 @@ from jitattn.backends import torch as torch_backend
 from tests.planned.batches import Batch, ints, offsets, packed, workspace
 from tests.planned.dlpack import RUN, Caller, Offset, call_as_from_c
 from tests.planned.graphs import captured, refill
-from tests.planned.marks import not_interpreted, on_gpu, skip_unserved
+from tests.planned.marks import compiled, not_interpreted, skip_unserved
 from tests.planned.reference import verify
 from tests.planned.test_graphs import POOL, ROWS, STEPS
 from tests.support.graphs import delay
@@ -167,21 +167,33 @@ def test_a_replay_follows_each_new_plan(backend, monkeypatch):
         verify(caller.batch, result, causal=True)
 
 
-@on_gpu
+@compiled
 def test_work_goes_to_the_stream_that_is_passed(backend):
-    cupy, batch = pytest.importorskip("cupy"), Batch(device="cuda")
-    caller, stream = Caller(batch, "paged"), cupy.cuda.Stream(non_blocking=True)
-    caller.plan().run()
+    batch, stream = Batch(device="cuda"), torch.cuda.Stream()
+    caller = Caller(batch, "paged")
+    caller.plan(stream.cuda_stream).run(stream=stream.cuda_stream)
+    torch.cuda.synchronize()
     q = caller.running["q"].clone()
     caller.running["q"].zero_()
+    caller.running["o"].zero_()
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+    with torch.cuda.stream(stream):
         delay(200)
         caller.running["q"].copy_(q)
-    result = caller.plan(stream.ptr).run(stream=ctypes.c_void_p(stream.ptr))
-    assert not stream.done
+    result = caller.plan(stream.cuda_stream).run(stream=ctypes.c_void_p(stream.cuda_stream))
+    assert not stream.query()
     stream.synchronize()
     verify(batch, result)
+
+
+@compiled
+def test_cupy_with_its_own_memory_and_stream(backend):
+    cupy, batch = pytest.importorskip("cupy"), Batch()
+    caller, stream = Caller(batch, "paged"), cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        arrays = {name: cupy.asarray(each.numpy()) for name, each in caller.running.items() if torch.is_tensor(each)}
+        out, lse = caller.plan(stream.ptr, int_workspace=arrays["int_workspace"]).run(stream=stream.ptr, **arrays)
+        verify(batch, (torch.from_numpy(out.get()), torch.from_numpy(lse.get())))
 
 
 LENGTHS = ((3, 20), (2, 16))

@@ -23,7 +23,7 @@ from tests.planned.batches import (
     workspace,
 )
 from tests.planned.graphs import captured, refill
-from tests.planned.marks import not_interpreted, on_gpu
+from tests.planned.marks import compiled, not_interpreted, on_gpu
 from tests.planned.reference import verify
 from tests.support.graphs import delay
 
@@ -181,7 +181,7 @@ def no_waits():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@on_gpu
+@compiled
 @pytest.mark.parametrize("graph_mode", [False, True])
 @pytest.mark.parametrize("masked", [False, True])
 def test_plans_run_ahead_of_the_gpu(backend, graph_mode, masked):

@@ -7,7 +7,7 @@ import torch
 
 import jitattn
 from tests.planned.batches import DECODES, Batch, flat, packed
-from tests.planned.marks import on_gpu
+from tests.planned.marks import compiled
 from tests.planned.reference import verify
 
 
@@ -85,10 +85,8 @@ def test_kernels_are_told_exactly_the_first_hidden_key(device, form):
         assert batch.planned("ragged", **given_as(form, masks, device))._attention.batch.mask.starts.tolist() == wanted
 
 
-@on_gpu
+@compiled
 def test_bits_past_2_to_the_32(backend):
-    if backend.name == "torch":
-        pytest.skip("takes too long")
     batch = Batch(((65_544, 65_544), (3, 70)), "cuda", heads=1, kv_heads=1)
     small = Batch(((3, 70),), "cuda", heads=1, kv_heads=1)
     batch.qs[1], batch.ks[1], batch.vs[1], masks = small.qs[0], small.ks[0], small.vs[0], small.random_masks()
@@ -129,7 +127,7 @@ def test_a_block_mask(backend):
     def recent(b, h, q_idx, kv_idx):
         return (q_idx // 64 == kv_idx // 64) | (kv_idx < 5)
 
-    batch = Batch(((3, 200), (20, 70)), backend.device)
+    batch = Batch(((40, 200), (40, 70)), backend.device)
     block_mask = jitattn.create_block_mask(recent, None, None, 256, 256, batch.device, BLOCK_SIZE=64)
     verify(batch, batch.run("paged", causal=True, block_mask=block_mask), causal=True, mask_mod=recent)
 

@@ -64,7 +64,8 @@ def _flat(name: str, mask: object, dtype: torch.dtype, sizes: Integers, layout: 
 
 
 def _starts(sizes: Integers) -> Integers:
-    return np.subtract(sizes.cumsum(), sizes)
+    ends: Integers = sizes.cumsum()
+    return ends - sizes
 
 
 def store(
