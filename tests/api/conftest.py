@@ -18,7 +18,7 @@ def pretend(monkeypatch):
 
     def prepare(name, problem):
         prepared.append((name, problem))
-        return lambda operands: None
+        return lambda *_: None
 
     def pretend(arch="sm_90a", kind="cuda"):
         for module in (describe, selection):

@@ -1,15 +1,20 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import jitattn
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 
 
-def test_the_examples_run():
-    examples = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+@pytest.mark.parametrize("name", ["api.md", "variants.md"])
+@pytest.mark.parametrize("where", ["anywhere", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_examples_run(name, where):
+    """They take a GPU if there is one, so `pytest -m gpu` should pick them too."""
+    examples = re.findall(r"```python\n(.*?)```", PAGE.with_name(name).read_text(), re.DOTALL)
     assert examples
-    exec(compile("\n".join(examples), PAGE.name, "exec"), {"__name__": "examples"})
+    exec(compile("\n".join(examples), name, "exec"), {"__name__": "examples"})
 
 
 def test_the_page_names_every_attention_function():

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import jitattn
-from tests.support.backends import OURS, for_cases
+from tests.support.backends import COMPILED, OURS, for_cases
 from tests.support.call import prepare
 from tests.support.case import FP8, LONG, PAGED, SHORT, Case, decodes, short_and_long
 from tests.support.check import assert_same_bits, check, verify
+from tests.support.graphs import capture, verify_replay
 
 # A position below 0 is outside a block mask.
 SQUARE = {SHORT: ((19, 19), (1, 70), (0, 5), (3, 5)), LONG: ((300, 300), (1, 777), (0, 50), (150, 530), (3, 260))}
@@ -129,6 +130,20 @@ def test_captured_values_are_read_at_each_call(backend, case):
     assert jitattn.stats()["compiled"] == compiled
 
 
+@for_cases(
+    [
+        Case(((1, 1),) * 3, total_q=400, capacity=900, max_seqlen="inflated", **PAGED, **fields)
+        for fields in ({"score_mod": "relative", "mask_mod": "documents"}, {"blocks": "per_request"})
+    ],
+    COMPILED,
+)
+def test_a_graph_with_hooks_replays_with_new_lengths(backend, case):
+    call = prepare(case, backend.device)
+    graph, result = capture(call)
+    for lengths in (((300, 900), (1, 500), (0, 0)), ((2, 129), (130, 130), (1, 17))):
+        verify_replay(graph, result, call, replace(case, lengths=lengths))
+
+
 @pytest.mark.parametrize("hook", ["score_mod", "mask_mod"])
 @for_cases([Case(((20, 20),), "dense", kv_heads=1), Case(decodes(20, queries=4), kv_heads=1, **PAGED)], OURS)
 def test_a_read_past_the_end_spoils_only_the_rows_that_need_it(backend, case, hook):
@@ -148,8 +163,6 @@ def test_a_read_past_the_end_spoils_only_the_rows_that_need_it(backend, case, ho
 
 @for_cases([Case(SQUARE[LONG], mask_mod="stripes", score_mod="relative", options=(("num_splits", 1),), **PAGED)], OURS)
 def test_with_hooks_a_request_does_not_depend_on_its_batch(backend, case):
-    if backend.id == "torch_gpu":
-        pytest.skip("torch's matrix products on a GPU depend on the batch's size")
     whole = prepare(case, backend.device)
     rows, first = whole.rows_of(whole.run()), 0
     for request in whole.requests[:2]:

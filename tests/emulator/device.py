@@ -72,7 +72,7 @@ def _compiled(source):
 
 
 @functools.cache
-def _obtain(recipe):
+def obtain(recipe):
     source = render(recipe)
     path = _made_once(f"{source.key}.json", lambda path: path.write_text(json.dumps(_compiled(source))))
     ptx, threads, shared_bytes = json.loads(path.read_text())
@@ -123,7 +123,7 @@ class _TorchOnCpu:
 def install(monkeypatch, arch):
     monkeypatch.setattr(describe, "device_of", lambda _: Device("cuda", 0, arch, MULTIPROCESSORS))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(store, "obtain", _obtain)
+    monkeypatch.setattr(store, "obtain", obtain)
     monkeypatch.setattr(kernel.launcher, "load", EmulatedKernel)
     monkeypatch.setattr(kernel.launcher, "launch", EmulatedKernel.launch)
     for module in (launches, attention):

@@ -12,7 +12,7 @@ from jitattn.backends.cuda.templates import ARCH, SHARED_BYTES_LIMIT
 from jitattn.compiler import compile_recipe
 from jitattn.compiler.recipe import KIND_BYTES, offsets
 from jitattn.variant import Variant
-from tests.kernels.test_triton_builds import FP8, TOOLS, parameters_of
+from tests.kernels.test_triton_builds import BIAS, DOCUMENTS, FP8, TOOLS, parameters_of
 
 
 def variant(head_dim, head_dim_v=0, dtype="bfloat16", kv_dtype="", **rest):
@@ -30,6 +30,9 @@ PREFILLS = [
     variant(64, dtype=FP8, mask="local", page_size=16, softcap=True),
     variant(128, kv_dtype=FP8, mask="local", page_size=1),
     variant(256, kv_dtype=FP8, mask="local", page_size=16),
+    variant(128, mask="causal", hooks=BIAS),
+    variant(128, mask="local", page_size=16, hooks=DOCUMENTS, blocks="shared"),
+    variant(256, mask="causal", page_size=1, hooks=BIAS, softmax=False),
 ]
 DECODES = [
     *(variant(size, softcap=True) for size in (64, 72, 128, 256)),
@@ -37,6 +40,7 @@ DECODES = [
     variant(128, dtype=FP8),
     variant(128, kv_dtype=FP8, softcap=True),
     variant(256, kv_dtype=FP8),
+    variant(128, hooks=BIAS),
 ]
 RECIPES = [
     *(prefill.recipe(each, prefill.loaders(each)[0]) for each in PREFILLS),
@@ -87,8 +91,11 @@ def test_the_build_whose_waits_trap_compiles(tmp_path):
     assert "BPT.TRAP" in subprocess.check_output([TOOLS / "nvdisasm", "-c", tmp_path / "kernel.cubin"], text=True)
 
 
+@pytest.mark.parametrize("hooks", [None, BIAS])
 @pytest.mark.parametrize(("dtype", "kv_dtype"), [("bfloat16", "bfloat16"), ("float16", FP8), (FP8, FP8)])
-def test_every_head_size_has_a_tiling_that_fits(dtype, kv_dtype):
+def test_every_head_size_has_a_tiling_that_fits(dtype, kv_dtype, hooks):
     sizes = range(16, 257, 16) if kv_dtype == FP8 else range(8, 257, 8)
-    for each in (Variant(dtype, kv_dtype, size, size_v, page_size=16) for size in sizes for size_v in sizes):
+    for each in (
+        Variant(dtype, kv_dtype, size, size_v, page_size=16, hooks=hooks) for size in sizes for size_v in sizes
+    ):
         assert all(recipe.shared_bytes <= SHARED_BYTES_LIMIT for recipe in cuda.recipes(each, ARCH)), each

@@ -8,12 +8,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 from jitattn.backends.triton import catalog, tiles
 from jitattn.compiler import compile_recipe, render
 from jitattn.compiler.recipe import KIND_BYTES, Parameter, offsets
 from jitattn.compiler.triton import SHARED_BYTES, compile_source
 from jitattn.errors import CompileError
+from jitattn.hooks.tracing import bind
 from jitattn.variant import Variant
 
 TOOLS = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
@@ -30,6 +32,10 @@ ODD = Variant("bfloat16", FP8, 80, 48, page_size=3)
 MLA_PREFILL_ON_HOPPER = catalog.attention("prefill", MLA, "sm_90a")  # the tile table says why it may spill
 SMALLEST = catalog.merge(BASE, "sm_80")
 
+TABLE = torch.zeros(2, 9)
+BIAS = bind(lambda score, b, h, q_idx, kv_idx: score + TABLE[h, q_idx - kv_idx], ()).hooks
+DOCUMENTS = bind(None, (lambda b, h, q_idx, kv_idx: TABLE[b, q_idx] == TABLE[b, kv_idx],)).hooks
+
 # Each entry of the tile table, then each kernel on each target.
 RECIPES = [
     *(
@@ -40,6 +46,11 @@ RECIPES = [
     ),
     *(catalog.attention("prefill", dataclasses.replace(BASE, head_dim=192), arch) for arch in ("sm_80", "sm_90a")),
     catalog.attention("prefill", dataclasses.replace(MLA, kv_dtype=FP8), "sm_80"),
+    *(
+        catalog.attention(role, dataclasses.replace(BASE, **extension), arch)
+        for role, arch in (("prefill", "sm_86"), ("decode", "sm_100a"))
+        for extension in ({"rope": True}, {"hooks": DOCUMENTS, "blocks": "shared"})
+    ),
     *(
         recipe
         for arch in ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120a")

@@ -11,7 +11,8 @@ def cuda_serves(case):
     """The cases that the `cuda` backend must serve. It gets no others, and refusing one of these is a failure."""
     if case.fp8 and not case.softmax:
         return False
-    if case.blocks and case.cached and max(queries for queries, _ in case.lengths) * case.group <= 64:
+    short = case.max_seqlen == "exact" and max(queries for queries, _ in case.lengths) * case.group <= 64
+    if case.blocks and case.cached and short:
         return False
     if case.qv or case.only_qv:
         sizes = case.head_dim <= 64 and case.value_dim in (256, 512)
@@ -59,7 +60,7 @@ CUDA = Backend("cuda", "cuda", "cuda")
 TRITON = Backend("triton", "triton", "cuda")
 TORCH_GPU = Backend("torch_gpu", "torch", "cuda")
 
-# tests/emulator/test_kernels.py takes a sample. With TEST_EMULATED=1 they get every case that they can afford.
+# tests/emulator/test_emulator.py takes a sample. With TEST_EMULATED=1 they get every case that they can afford.
 EMULATED_CUDA = Backend("emulated_cuda", "cuda", "cpu", max_tiles=1500, emulates="sm_90a")
 EMULATED_AMPERE = Backend("emulated_ampere", "triton", "cpu", max_tiles=600, emulates="sm_80")
 EMULATED_HOPPER = Backend("emulated_hopper", "triton", "cpu", max_tiles=600, emulates="sm_90a")

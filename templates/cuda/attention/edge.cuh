@@ -1,5 +1,6 @@
-// Masks and biases for scores that lie in a wgmma accumulator.
+// Masks, biases and hooks for scores that lie in a wgmma accumulator.
 #pragma once
+#include "attention/hooks.cuh"
 #include "ptx/math.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -32,4 +33,20 @@ template <int KEYS> DEVICE void subtract_distances(float* scores, int half, floa
   UNROLL for (int i = 0; i < KEYS / 2; i++) {
     if (half_of(i) == half) scores[i] = fmaf(-slope, fabsf(ahead - fragment_column(i)), sign * scores[i]);
   }
+}
+
+// Multiplies by `factor` first.
+template <Hook HOOK, int KEYS>
+DEVICE void apply_hook(const Params& p, float* scores, float factor, const HookedRow (&rows)[2], int first_key) {
+  const int first = first_key + first_column(), last = first + fragment_column(KEYS / 2 - 1);
+  if (rows[0].stays_inside<HOOK>(p, first, last) & rows[1].stays_inside<HOOK>(p, first, last)) {
+    UNROLL for (int i = 0; i < KEYS / 2; i++) {
+      scores[i] = rows[half_of(i)].apply<HOOK, true>(p, scores[i] * factor, first, fragment_column(i));
+    }
+  } else {
+    UNROLL for (int i = 0; i < KEYS / 2; i++) {
+      scores[i] = rows[half_of(i)].apply<HOOK>(p, scores[i] * factor, first, fragment_column(i));
+    }
+  }
+  __syncwarp();  // lanes may have taken different branches, and wgmma's instructions want them together
 }

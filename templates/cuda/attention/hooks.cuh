@@ -1,5 +1,5 @@
-// Where a user's score_mod and mask_mod meet the kernels. Both are generated, ahead of this file, as
-// (p, score, b, h, q_idx, kv_idx) -> score. The mask leaves the score as it is, or makes it -inf.
+// Where a user's score_mod and mask_mod meet the kernels. Their functions are generated ahead of this file, as
+// jitattn/backends/cuda/hooks.py describes. The mask leaves a score as it is, or makes it -inf.
 //
 // Kernels call them on padding too, and apply the built-in mask afterwards to drop what comes of it.
 #pragma once
@@ -8,20 +8,35 @@
 // Whether scores must take their true size on the way, for a hook or to serve as weights.
 constexpr bool TRUE_SCORES = SCORE_MOD || !SOFTMAX;
 
+// The score hook gives a base-2 logit, or the weight if there is no softmax.
+enum class Hook { score, mask };
+
 // One query of one head.
 struct HookedRow {
   int request, head, position;
 
-  // Gives a base-2 logit, or the weight if there is no softmax. The product must not fuse with the subtraction of the
-  // row's base: of a score such as -1e20, that would leave a rounding error large enough to overflow the weight.
-  template <class P> DEVICE float modified(const P& p, float score, int key) const {
-    if constexpr (SCORE_MOD) score = score_mod(p, score, request, head, position, key);
-    return SOFTMAX ? __fmul_rn(score, LOG2_E) : score;
+  // Whether the hook reads only inside its tensors for this run of keys, and so need not check each read.
+  template <Hook HOOK, class P> DEVICE bool stays_inside(const P& p, int first_key, int last_key) const {
+    if constexpr (HOOK == Hook::score && SCORE_MOD) {
+      return score_mod_is_inside(p, request, head, position, first_key, last_key);
+    } else if constexpr (HOOK == Hook::mask && MASK_MOD) {
+      return mask_mod_is_inside(p, request, head, position, first_key, last_key);
+    } else return false;
   }
 
-  template <class P> DEVICE float masked(const P& p, float score, int key) const {
-    if constexpr (MASK_MOD) score = mask_mod(p, score, request, head, position, key);
-    return score;
+  // For the key `first_key + offset`. A constant offset goes into the addresses of the hook's loads for free.
+  template <Hook HOOK, bool INSIDE = false, class P>
+  DEVICE float apply(const P& p, float score, int first_key, int offset) const {
+    if constexpr (HOOK == Hook::score && SCORE_MOD) {
+      score = INSIDE ? score_mod_inside(p, score, request, head, position, first_key, offset)
+                     : score_mod(p, score, request, head, position, first_key, offset);
+    } else if constexpr (HOOK == Hook::mask && MASK_MOD) {
+      score = INSIDE ? mask_mod_inside(p, score, request, head, position, first_key, offset)
+                     : mask_mod(p, score, request, head, position, first_key, offset);
+    }
+    // This product must not fuse with the subtraction of the row's base: of a score such as -1e20, that would leave a
+    // rounding error large enough to overflow the weight.
+    return HOOK == Hook::score && SOFTMAX ? __fmul_rn(score, LOG2_E) : score;
   }
 };
 

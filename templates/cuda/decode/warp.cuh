@@ -22,14 +22,8 @@ template <int OCTETS> class WarpAttention {
         UNROLL for (int i = 0; i < 4; i++) scores[n][i] = rows_[n][i % 2].units.logit(scores[n][i]);
       }
       if (p_.alibi_slopes) subtract_distances(scores, key);
-      if constexpr (TRUE_SCORES) {
-        for_each_score(scores, key,
-                       [&](const HookedRow& row, float logit, int at) { return row.modified(p_, logit * LN_2, at); });
-      }
-      if (MASK_MOD && key + STEP_KEYS > first_masked) {
-        for_each_score(scores, key,
-                       [&](const HookedRow& row, float logit, int at) { return row.masked(p_, logit, at); });
-      }
+      if constexpr (TRUE_SCORES) apply_hook<Hook::score>(scores, LN_2, key);
+      if (MASK_MOD && key + STEP_KEYS > first_masked) apply_hook<Hook::mask>(scores, 1, key);
       UNROLL for (int n = 0; n < OCTETS; n++) {
         UNROLL for (int j = 0; j < 2; j++) weigh(scores[n], n, j, key);
         UNROLL for (int i = 0; i < 2; i++) weights[n][i] =
@@ -89,10 +83,12 @@ template <int OCTETS> class WarpAttention {
     }
   }
 
-  template <class Hook> DEVICE void for_each_score(float (&scores)[OCTETS][4], int first_key, Hook hook) const {
+  template <Hook HOOK> DEVICE void apply_hook(float (&scores)[OCTETS][4], float factor, int first_key) const {
     UNROLL for (int n = 0; n < OCTETS; n++) {
-      UNROLL for (int i = 0; i < 4; i++) scores[n][i] =
-          hook(rows_[n][i % 2].hooked, scores[n][i], key_of(i, first_key));
+      UNROLL for (int i = 0; i < 4; i++) {
+        const HookedRow& row = rows_[n][i % 2].hooked;
+        scores[n][i] = row.apply<HOOK>(p_, scores[n][i] * factor, key_of(0, first_key), i / 2 * 8);
+      }
     }
   }
 

@@ -156,25 +156,13 @@ class TileAttention {
     UNROLL for (int i = 0; i < KEYS / 2; i++) scores_[i] = units_.capped(scores_[i]);
     if constexpr (HOOKED) {
       if (biased()) bias_scores<KEYS>();
-      apply_hooks<KEYS>();
+      const float to_true = SOFTCAP ? p_.softcap : positive(scale_);
+      if constexpr (TRUE_SCORES) apply_hook<Hook::score, KEYS>(p_, scores_, to_true, rows_, walk_.key());
+      if (MASK_MOD && walk_.needs_mask_hook()) apply_hook<Hook::mask, KEYS>(p_, scores_, 1, rows_, walk_.key());
     }
     if ((MASK != Mask::local || walk_.key() >= plain_keys_.begin) && walk_.key() + KEYS <= plain_keys_.end) return;
     if (!HOOKED && biased()) bias_scores<KEYS>();
     hide_invisible<KEYS>(scores_, visible_, walk_.key());
-  }
-
-  template <int KEYS> DEVICE void apply_hooks() {
-    const int first_key = walk_.key() + first_column();
-    if constexpr (TRUE_SCORES) {
-      const float to_true = SOFTCAP ? p_.softcap : positive(scale_);
-      UNROLL for (int i = 0; i < KEYS / 2; i++) {
-        scores_[i] = rows_[half_of(i)].modified(p_, scores_[i] * to_true, first_key + fragment_column(i));
-      }
-    }
-    if (!MASK_MOD || !walk_.needs_mask_hook()) return;
-    UNROLL for (int i = 0; i < KEYS / 2; i++) {
-      scores_[i] = rows_[half_of(i)].masked(p_, scores_[i], first_key + fragment_column(i));
-    }
   }
 
   // Rare enough to share one path, which the usual block jumps over.

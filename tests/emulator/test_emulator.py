@@ -1,0 +1,69 @@
+"""Each family of kernels gives right results in the emulator, and the emulator notices a broken one."""
+
+import dataclasses
+import functools
+
+import pytest
+
+from jitattn.compiler import render
+from tests.emulator import device
+from tests.support.backends import EMULATED_AMPERE, EMULATED_CUDA, EMULATED_HOPPER, for_cases
+from tests.support.case import FP8, LONG, PAGED, Case, decodes
+from tests.support.check import check
+
+RAGGED = ((300, 300), (1, 777), (0, 50), (150, 530))
+DECODES = decodes(3000, 0, 17, 600, queries=2)
+MLA = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, "group": 16, **PAGED}
+EXTENDED = {"score_mod": "relative", "mask_mod": "documents", **PAGED}
+SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), kv_heads=1, group=2)
+
+
+@for_cases(
+    [
+        Case(LONG, sinks="bfloat16"),
+        Case(LONG, profile="rising", peak=200.0),
+        Case(LONG, head_dim=64, window=(100, 0), alibi="per_head"),
+        Case(LONG, head_dim=256, softcap=5.0, dtype="float16", causal=False),
+        Case(LONG, dtype=FP8, descales="per_head"),
+        Case(LONG, appended=(3, 1), rotary_dim=64, **PAGED),
+        Case(LONG, "kvcache", page_size=1, leftpad=(5, 0)),
+        Case(DECODES, **PAGED),
+        Case(decodes(900), **PAGED),
+        Case(DECODES, kv_dtype=FP8, descales="per_head", **PAGED),
+        Case(DECODES, **MLA),
+        Case(RAGGED, **EXTENDED),
+        Case(RAGGED, score_mod="sigmoid", softmax=False, lse=False, **PAGED),
+        SPARSE,
+    ],
+    (EMULATED_CUDA,),
+)
+def test_cuda(backend, case):
+    check(case, backend.device)
+
+
+@for_cases([Case(DECODES, **EXTENDED), SPARSE], (EMULATED_AMPERE, EMULATED_HOPPER))
+def test_triton(backend, case):
+    check(case, backend.device)
+
+
+@pytest.mark.parametrize(
+    ("header", "old", "new", "complaint"),
+    [
+        ("decode/stream.cuh", "<2 * STAGES - 2>", "<2 * STAGES>", "are NaN"),
+        ("decode/stream.cuh", "pool_.row(page, ", "pool_.row(-page, ", "none of the launch's tensors"),
+        ("prefill/consumer.cuh", "    shared_.value_pipe.wait_until_full(item_ - 1);\n", "", "wrong|deadlock|barrier"),
+        ("prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
+        ("prefill/scheduler.cuh", "*p.counters = 0;", ";", "counters"),
+    ],
+)
+@for_cases([Case(RAGGED, **PAGED)], (EMULATED_CUDA,))
+def test_a_fault_is_noticed(backend, case, header, old, new, complaint, monkeypatch):
+    def broken(recipe):
+        source = render(recipe)
+        headers = {name: text.replace(old, new) if name == header else text for name, text in source.headers}
+        return dataclasses.replace(source, headers=tuple(headers.items()))
+
+    monkeypatch.setattr(device, "render", broken)
+    monkeypatch.setattr(device.store, "obtain", functools.cache(device.obtain.__wrapped__))
+    with pytest.raises(AssertionError, match=complaint):
+        check(case, backend.device)
