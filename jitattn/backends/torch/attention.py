@@ -30,7 +30,7 @@ def attend(problem: Problem, given: Operands[Tensor], extras: Extras) -> None:
         return None
     queries, keys = _spans(problem, operands)
     if problem.device.kind != "cpu":
-        step = tiles.requests_at_once(problem)
+        step = 1 if tiles.has_fixed_shapes(problem) else tiles.requests_at_once(problem)
         for first in range(0, problem.batch, step):
             tiles.attend(problem, operands, extras, queries, keys, slice(first, first + step), problem.max_seqlen_q)
         return None

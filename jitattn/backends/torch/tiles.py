@@ -23,6 +23,11 @@ _TILE_ELEMENTS = 1 << 25
 _LOWEST = torch.finfo(torch.float32).min
 
 
+def has_fixed_shapes(problem: Problem) -> bool:
+    """A GPU's products round by their shapes, so batch invariance takes whole tiles, of one request each."""
+    return problem.device.kind != "cpu" and problem.num_splits == 1 and not problem.needs_gradients
+
+
 def requests_at_once(problem: Problem) -> int:
     channels = max(problem.variant.head_dim, problem.variant.head_dim_v)
     rows = problem.heads * min(QUERIES, problem.max_seqlen_q)
@@ -41,6 +46,8 @@ def attend(
     """Fills the rows of some requests, none of which has more than `most_queries`."""
     queries, keys = queries.of(requests), keys.of(requests)
     inputs = operands._replace(out=None, lse=None)  # type: ignore[arg-type]
+    if has_fixed_shapes(problem):
+        most_queries += -most_queries % QUERIES
     for first in range(0, most_queries, QUERIES):
         index = torch.arange(first, min(first + QUERIES, most_queries), device=operands.q.device)
         tile = functools.partial(_attend_tile, problem, extras, queries, keys, requests, index)
@@ -91,6 +98,8 @@ def _attend_tile(
 
     hooks = TileHooks(problem, extras, requests, position, keys.length)
     count = _keys_in_reach(problem, first, last)
+    if has_fixed_shapes(problem):
+        count += -count % KEYS
     for start in range(0, count, KEYS):
         key = first[:, :1] + torch.arange(start, min(start + KEYS, count), device=q.device)
         visible = (first[..., None] <= key[:, None]) & (key[:, None] <= last[..., None])
