@@ -59,7 +59,7 @@ class Attention:
         self.scale = sizes.head_dim**-0.5 if scoring.sm_scale is None else scoring.sm_scale
         causal = scoring.causal and batch.mask is None
         if sizes.page_size:
-            self._indexes = (batch.qo_indptr, None, None, batch.keys, batch.pages, batch.kv_indptr[:-1], None)
+            self._indexes = (batch.qo_indptr, None, None, batch.keys, batch.pages, batch.kv_starts, None)
         else:
             self._indexes = (batch.qo_indptr, batch.kv_indptr, None, batch.keys, None, None, None)  # type: ignore[assignment]
         # The fields of `Options` between the scale and wants_lse, and those after it.

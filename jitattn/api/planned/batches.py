@@ -19,6 +19,7 @@ _KEY_STEP = 128
 class Batch(NamedTuple):
     qo_indptr: Tensor
     kv_indptr: Tensor  # counts pages, or the rows of ragged keys
+    kv_starts: Tensor  # the same without its last entry: uploading it takes less time than slicing it
     keys: Tensor
     shifts: Tensor  # keys - queries: where each request's first query stands among its keys
     pages: Tensor | None
@@ -98,22 +99,11 @@ class Planner:
 
         memory.unused.clear()
         table = None if indices is None else self._store_pages(indices, kv_end)
-        qo_indptr, kv_indptr, key_counts, shifts = self._store_lengths(lengths)
+        qo_indptr, kv_indptr, key_counts, shifts, kv_starts, *_ = self._store_lengths(lengths)
         stored = mask and custom_masks.store(mask, lengths, key_counts, shifts, memory, buffers and buffers.mask.tensor)
+        tensors = qo_indptr, kv_indptr, kv_starts, key_counts, shifts, table, stored
         most_queries = bounds.rows if bounds.queries is None else bounds.queries
-        return Batch(
-            qo_indptr,
-            kv_indptr,
-            key_counts,
-            shifts,
-            table,
-            stored,
-            rows,
-            bounds.rows,
-            kv_end,
-            most_queries,
-            bounds.keys,
-        )
+        return Batch(*tensors, rows, bounds.rows, kv_end, most_queries, bounds.keys)
 
     def note_capture(self, q: object, storage: object) -> None:
         """A replay checks nothing, so later plans must fit the graph's q, and the tensor that kv_indptr points into."""
@@ -139,21 +129,21 @@ class Planner:
             return indices
         return self.memory.store("pages", indices, torch.int32)
 
-    def _store_lengths(self, lengths: Lengths) -> tuple[Tensor, ...]:
+    def _store_lengths(self, lengths: Lengths) -> Sequence[Tensor]:
         queries, storage, keys, last_page_len = lengths
-        parts = [queries.offsets, storage.offsets, keys, keys - queries.counts]
+        parts = [queries.offsets, storage.offsets, keys, keys - queries.counts, storage.offsets[:-1]]
         if self._buffers is not None and last_page_len is not None:  # only for the caller's buffer
             parts.append(last_page_len)
         sizes = [part.size for part in parts]
         table = self.memory.upload("lengths", parts, sum(sizes), torch.int32)
         if table is not self._table:  # making views takes as long as the upload, so a fixed table's are made once
             self._table, self._parts = table, table.split_with_sizes(sizes)
-        qo_indptr, kv_indptr, key_counts, shifts, *last = self._parts
+        qo_indptr, kv_indptr, key_counts, _, _, *last = self._parts
         if self._buffers is not None:
             for (_, buffer), values in zip(self._buffers, (qo_indptr, kv_indptr, key_counts, *last), strict=False):
                 if buffer is not None:
                     buffer.copy_(values)
-        return qo_indptr, kv_indptr, key_counts, shifts
+        return self._parts
 
     def _check_fits_graph(
         self, buffers: GraphBuffers, bounds: Bounds, found: Bounds, lengths: Lengths, mask: MaskSource | None
