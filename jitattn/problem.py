@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from jitattn.variant import ITEM_BYTES, Variant
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from jitattn.hooks.tracing import Bound
 
 T = TypeVar("T")
@@ -67,12 +69,28 @@ class Extras(NamedTuple):
     rope: tuple[float, float] | None = None  # theta and scale
 
 
+class StateOperands(NamedTuple, Generic[T]):
+    """The tensors of a merge: outputs of (tokens, [states,] heads, dim), each with base-2 LSEs that lack the last axis."""
+
+    v: T
+    s: T
+    v_other: T | None
+    s_other: T | None
+    v_out: T
+    s_out: T
+    mask: T | None = None  # (tokens,): where it is false, nothing is written
+
+
 class Layout(NamedTuple):
     """A tensor without its contents. Strides count elements."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str  # torch's name for it, without the "torch."
+
+    @staticmethod
+    def of(tensor: "Tensor") -> "Layout":
+        return Layout(tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch."))
 
     def byte_strides(self) -> tuple[int, int, int]:
         """Between the requests (or pages), tokens and heads of ([batch,] tokens, heads, dim): multiples of 16.

@@ -80,7 +80,7 @@ def _layout(name: str, tensor: object, device: torch.device) -> Layout:
         raise TypeError(f"{name} has type {type(tensor).__name__}, but must be a torch.Tensor.")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but q is on {device}. Move all tensors to one device.")
-    return Layout(tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch."))
+    return Layout.of(tensor)
 
 
 def _check_indexes(name: str, layout: Layout | None, shape: tuple[int, ...]) -> None:

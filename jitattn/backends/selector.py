@@ -97,7 +97,9 @@ def recipes_for(variant: Variant, arch: str) -> tuple[Recipe, ...]:
     if not recipes:
         raise JitAttnError(f"No kernel serves {variant.name} on {arch} ({_listed(reasons)}).")
     if Backend.TRITON not in reasons:
-        recipes += appender(Backend.TRITON).append_recipes(variant, arch)
+        from jitattn.backends import triton
+
+        recipes += (triton.states_recipe(variant, arch), *triton.append_recipes(variant, arch))
     return tuple(recipes)
 
 

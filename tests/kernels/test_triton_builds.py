@@ -61,6 +61,7 @@ RECIPES = [
             catalog.append(ODD, arch),
         )
     ),
+    *(catalog.states("bfloat16", arch) for arch in ("sm_80", "sm_90a", "sm_120a")),
 ]
 
 

@@ -1,13 +1,23 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 import jitattn
+from jitattn.backends.selector import recipes_for
+from jitattn.runtime import kernel
+from jitattn.variant import Variant
+from jitattn.warming.command import operands_of
 from tests.planned.batches import Batch, ints
 from tests.planned.reference import verify
+from tests.support.backends import EMULATED_AMPERE, INTERPRETER, ON_GPU, TORCH
 
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_each_backend = pytest.mark.parametrize(
+    "backend",
+    [pytest.param(each, id=each.id, marks=each.marks) for each in (TORCH, INTERPRETER, EMULATED_AMPERE, *ON_GPU)],
+    indirect=True,
+)
 
 
 def states(count, device="cpu", dtype=torch.float32, level=0.0):
@@ -24,10 +34,11 @@ def assert_merged(result, v, s):
     torch.testing.assert_close(result, (out.to(v.dtype), (logits.logsumexp(1) / math.log(2)).float()))
 
 
-@on_each_device
+@on_each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("level", [0.0, 30_000.0, -30_000.0])
-def test_merges(device, dtype, level):
+def test_merges(backend, dtype, level):
+    device = backend.device
     for count in (0, 1, 5):
         v, s = states(count, device, dtype, level)
         assert_merged(jitattn.merge_states(v, s), v, s)
@@ -38,18 +49,50 @@ def test_merges(device, dtype, level):
     assert_merged(first, v, s)
 
 
-@on_each_device
-def test_masked_tokens_are_left_alone(device):
-    v, s = states(2, device)
+@on_each_backend
+def test_masked_tokens_are_left_alone(backend):
+    device = backend.device
+    v, s = states(2, device, torch.float16)
     mask, first = torch.tensor([1, 1, 0, 0, 1, 0], device=device).bool(), (v[:, 0].clone(), s[:, 0].clone())
     jitattn.merge_state_in_place(*first, v[:, 1], s[:, 1], mask)
     assert_merged((first[0][mask], first[1][mask]), v[mask], s[mask])
-    assert first[0][~mask].equal(v[~mask, 0])
+    assert first[0][~mask].view(torch.int16).equal(v[~mask, 0].view(torch.int16))
     assert first[1][~mask].equal(s[~mask, 0])
 
 
-def test_a_state_of_nan_is_not_taken_for_an_empty_one():
-    v, s = states(2)
+@on_each_backend
+@pytest.mark.parametrize("dim", [4, 72, 512])
+def test_views_and_any_head_size(backend, dim):
+    v, s = torch.randn(3, 11, 2, dim + 8).to(backend.device, torch.float16), torch.randn(2, 3, 11).to(backend.device)
+    s = s.permute(2, 0, 1)
+    for first in (0, 1, 8):
+        cut = v.permute(1, 2, 0, 3)[..., first : first + dim]
+        assert_merged(jitattn.merge_states(cut, s), cut, s)
+        assert_merged(jitattn.merge_state(cut[:, 0], s[:, 0], cut[:, 1], s[:, 1]), cut, s)
+
+
+@pytest.mark.parametrize("backend", [EMULATED_AMPERE], indirect=True)
+def test_a_merge_is_one_kernel_that_warm_up_builds(backend, monkeypatch):
+    monkeypatch.setattr(kernel, "load", load := mock.Mock(wraps=kernel.load))
+    monkeypatch.setattr("jitattn.backends.torch.states.merge", None)
+    v, s = states(2, dtype=torch.float16)
+    assert_merged(jitattn.merge_states(v, s), v, s)
+    [(recipe, _, operands)] = [call.args for call in load.call_args_list]
+    assert recipe in recipes_for(Variant("float16", "float16", 64, 64), "sm_80")
+    assert operands_of(recipe) == operands
+
+
+def test_gradients_and_compiling():
+    v, s = (each[3:].clone().requires_grad_() for each in states(2))
+    expected = ((s * math.log(2)).softmax(1)[..., None] * v).sum(1)
+    for merge in (jitattn.merge_states, torch.compile(jitattn.merge_states, backend="aot_eager", fullgraph=True)):
+        gradients = (torch.autograd.grad(out.sum(), (v, s), retain_graph=True) for out in (merge(v, s)[0], expected))
+        torch.testing.assert_close(*gradients)
+
+
+@on_each_backend
+def test_a_state_of_nan_is_not_taken_for_an_empty_one(backend):
+    v, s = states(2, backend.device, torch.float16)
     s[3, 0] = math.nan
     for out, lse in (jitattn.merge_states(v, s), jitattn.merge_state(v[:, 0], s[:, 0], v[:, 1], s[:, 1])):
         assert out[3].isnan().all()

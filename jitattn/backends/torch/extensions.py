@@ -73,7 +73,7 @@ class TileHooks:
         if not self._on_cpu:
             return outside
         if outside.any():
-            outside, *indices = torch.broadcast_tensors(outside, *self._indices(key))
+            outside, *indices = torch.broadcast_tensors(outside, *self._indices(key))  # type: ignore[no-untyped-call]
             b, h, q_idx, kv_idx = (int(index[outside][0]) for index in indices)
             raise IndexError(
                 f"{name} reads outside a tensor at {b=}, {h=}, {q_idx=}, {kv_idx=}. Make the tensor cover every "

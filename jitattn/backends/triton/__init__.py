@@ -43,6 +43,11 @@ def append_recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
     return (catalog.append(variant, arch),)
 
 
+def states_recipe(variant: Variant, arch: str) -> Recipe:
+    """The kernel of `merge_state` and its kin, for the variant's outputs."""
+    return catalog.states(variant.out_dtype, arch)
+
+
 def refusal(problem: Problem | AppendProblem) -> str | None:
     if not problem.device.arch and problem.device.kind != "cpu":
         return f"the device ({problem.device.kind}) is neither an NVIDIA GPU nor the CPU"

@@ -8,6 +8,7 @@ from jitattn.compiler.recipe import Constant, Kind, Parameter, Recipe
 from jitattn.variant import DType, Variant
 
 APPEND_ROWS = 16
+STATE_ROWS = 8
 _MERGE_ELEMENTS = 4096  # of partial results, read at once
 
 _NAMES: dict[DType, str] = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}
@@ -139,6 +140,20 @@ def merge(variant: Variant, arch: str) -> Recipe:
     parameters = [*_results(variant), *_scalars("i32", "tile_rows")]
     constants = {"head_dim_v": variant.head_dim_v, "padded_dim_v": width, "block_splits": _MERGE_ELEMENTS // width}
     return _recipe(name, "merge", arch, parameters, 4, 1, **constants)
+
+
+def states(dtype: DType, arch: str) -> Recipe:
+    """Its "batch" axis is that of the states."""
+    parameters = [
+        parameter
+        for role in ("", "_other", "_out")
+        for parameter in (*_strided(f"v{role}", _ELEMENTS[dtype]), *_strided(f"s{role}", "fp32", aligned=False))
+    ]
+    parameters += [Parameter("mask", "pointer", "u8"), *_scalars("i64", "mask_stride")]
+    parameters += _scalars("i32", "count", "rows", "heads", "octets")
+    return _recipe(
+        f"states-{_NAMES[dtype]}", "states", arch, parameters, 4, 1, block_rows=STATE_ROWS, block_channels=128
+    )
 
 
 def append(variant: Variant, arch: str) -> Recipe:
