@@ -27,7 +27,7 @@ class Axis(NamedTuple):
 @functools.cache
 def axes(hooks: Hooks) -> tuple[tuple[Axis, ...], ...]:
     """Those of each tensor."""
-    per_key = analysis.depending_on(hooks, "kv_idx")
+    per_key = analysis.per_key(hooks)
 
     def axis(tensor: int, place: int) -> Axis:
         indices = [node.operands[place] for node in hooks.nodes if (node.operation, node.literal) == ("load", tensor)]

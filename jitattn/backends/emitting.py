@@ -67,7 +67,7 @@ class Emitter(ABC):
 
     def __init__(self, hooks: Hooks) -> None:
         self._hooks, self._exact, self._never_negative = hooks, analysis.exact(hooks), analysis.never_negative(hooks)
-        self._per_key = analysis.depending_on(hooks, "kv_idx")
+        self._per_key = analysis.per_key(hooks)
         self._variables: dict[str, str] = {}
         self._values: dict[int, Emitted] = {}
 

@@ -14,12 +14,17 @@ def needed_for(hooks: Hooks, results: Iterable[int]) -> set[int]:
     return needed
 
 
-def depending_on(hooks: Hooks, argument: str) -> set[int]:
+def depending_on(hooks: Hooks, *arguments: str) -> set[int]:
     found: set[int] = set()
     for index, node in enumerate(hooks.nodes):
-        if node.operation == argument or found.intersection(node.operands):
+        if node.operation in arguments or found.intersection(node.operands):
             found.add(index)
     return found
+
+
+def per_key(hooks: Hooks) -> set[int]:
+    """The nodes that may differ among the keys of one row."""
+    return depending_on(hooks, "kv_idx", "score")
 
 
 def widens(hooks: Hooks, node: Node) -> bool:
@@ -28,9 +33,9 @@ def widens(hooks: Hooks, node: Node) -> bool:
 
 def slopes(hooks: Hooks) -> dict[int, int]:
     """1 or -1 for the nodes that are kv_idx or its negative, plus something that is the same for all keys."""
-    per_key, found = depending_on(hooks, "kv_idx"), {}
+    varies, found = per_key(hooks), {}
     for index, node in enumerate(hooks.nodes):
-        varying = [operand for operand in node.operands if operand in per_key]
+        varying = [operand for operand in node.operands if operand in varies]
         is_linear = node.operation in ("add", "sub", "neg") or widens(hooks, node)
         if node.operation == "kv_idx":
             found[index] = 1

@@ -109,17 +109,44 @@ def hook_is_inside(index, size):
     return hook_truth(unsigned(index) < unsigned(size))
 
 
+@triton.constexpr_function
+def predicated_load(stored, otherwise):
+    bits, sign = stored.primitive_bitwidth, "s" if stored.is_int_signed() else "u"
+    steps = f"setp.ne.b32 p, $2, 0; mov.b{max(bits, 32)} $0, {otherwise}; @p ld.global.nc.{sign}{bits} $0, [$1];"
+    return "{ .reg .pred p; " + steps + " }"
+
+
+@triton.jit
+def load_each_pair(address, is_inside, stored: tl.constexpr, otherwise: tl.constexpr):
+    """`tl.load` would pick a layout of its own, and Triton would then do much of the softmax in both."""
+    return tl.inline_asm_elementwise(
+        predicated_load(stored, otherwise),
+        "=l,l,r" if stored == tl.int64 else "=r,l,r",
+        [address.to(tl.int64), is_inside.to(tl.int32)],
+        tl.int64 if stored == tl.int64 else tl.int32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
+def load_integer(address, is_inside, stored: tl.constexpr, otherwise: tl.constexpr):
+    if not INTERPRETED and len(address.shape) == 2 and address.shape[0] > 1 and address.shape[1] > 1:
+        value = load_each_pair(address, is_inside, stored, otherwise)
+    else:
+        value = tl.load(address.to(tl.pointer_type(stored)), is_inside, otherwise)
+    return value.to(tl.int64 if stored == tl.int64 else tl.int32)
+
+
 @triton.jit
 def hook_load(address, is_inside, dtype: tl.constexpr):
     """Outside the tensor no memory is touched, and a float is NaN: 0x7FFF is one in both 16-bit formats."""
     if dtype == tl.int1:
-        value = hook_truth(tl.load(address, is_inside, 0) != 0)
+        value = hook_truth(load_integer(address, is_inside, tl.uint8, 0) != 0)
     elif dtype == tl.float32:
-        value = tl.load(address.to(tl.pointer_type(tl.int32)), is_inside, 0x7FFFFFFF).to(dtype, bitcast=True)
+        value = load_integer(address, is_inside, tl.int32, 0x7FFFFFFF).to(dtype, bitcast=True)
     elif dtype == tl.float16 or dtype == tl.bfloat16:
-        value = widen(tl.load(address.to(tl.pointer_type(tl.int16)), is_inside, 0x7FFF).to(dtype, bitcast=True))
+        value = widen(load_integer(address, is_inside, tl.int16, 0x7FFF).to(tl.int16).to(dtype, bitcast=True))
     else:
-        value = tl.load(address.to(tl.pointer_type(dtype)), is_inside, 0).to(
-            tl.int64 if dtype == tl.int64 else tl.int32
-        )
+        value = load_integer(address, is_inside, dtype, 0)
     return value

@@ -14,11 +14,12 @@ from jitattn.backends import captures
 from jitattn.backends.cuda import hooks as cuda_hooks
 from jitattn.backends.triton import hooks as triton_hooks
 from jitattn.backends.triton import interpreter
-from jitattn.compiler import nvrtc
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.compiler.source import TEMPLATES, Source
 from jitattn.hooks.running import run
 from jitattn.problem import Layout
+from jitattn.runtime import kernel
+from tests.emulator import device
 
 B = 1
 RUN = 4  # keys that the CUDA text checks at once
@@ -72,16 +73,9 @@ def values_of(bound):
     return pointers, captures.values(bound.hooks, layouts, bound.numbers)
 
 
+_OWN = (Parameter("scores", "pointer", "fp32"), Parameter("first_query", "i32"), Parameter("first_key", "i32"))
 _C_TYPES = {"pointer": "const char*", "i32": "int", "i64": "i64", "f32": "float"}
 _HEADERS = '#include "hooks/loads.cuh"\n#include "hooks/spans.cuh"\n'
-_DEVICE_PROBE = """
-extern "C" __global__ void probe{number}(const Params p, float* scores, int h, int q) {{
-  const int key = threadIdx.x;
-  float& score = scores[key];
-  if ({name}_is_inside(p, {b}, h, q, key, key + {run})) score = {name}_inside(p, score, {b}, h, q, key, {run});
-  else score = {name}(p, score, {b}, h, q, key, {run});
-}}
-"""
 _HOST_PROBE = """
 extern "C" int probe{number}(const Params& p, const int* grid, float* checked, float* unchecked, const Region* own) {{
   regions = own, faults = 0;
@@ -102,18 +96,14 @@ extern "C" int probe{number}(const Params& p, const int* grid, float* checked, f
 """
 
 
-def cuda_probe(bound, probe=_DEVICE_PROBE):
-    fields = " ".join(f"{_C_TYPES[each.kind]} {each.name};" for each in cuda_hooks.parameters(bound.hooks))
-    parts = [f"struct Params {{ const void* counters; {fields} }};", cuda_hooks.source(bound.hooks)]
-    parts.append(probe.format(number=bound.number, name=name_of(bound), b=B, run=RUN))
-    return "\n".join((f"namespace graph{bound.number} {{", *parts, "}\n"))
+def _cuda_text(bound, parameters, probe):
+    fields = " ".join(f"{_C_TYPES[each.kind]} {each.name};" for each in parameters)
+    return f"struct Params {{ const void* counters; {fields} }};\n{cuda_hooks.source(bound.hooks)}{probe}"
 
 
-def compile_cuda(probes):
-    folder = TEMPLATES / "cuda"
-    headers = tuple((str(path.relative_to(folder)), path.read_text()) for path in folder.rglob("*.cuh"))
-    recipe = Recipe("probe", "cuda", "sm_90a", "", "", (), (), 32, flags=("-std=c++17", "--use_fast_math"))
-    return nvrtc.compile_source(Source(recipe, _HEADERS + probes, headers))
+def _host_probe(bound):
+    probe = _HOST_PROBE.format(number=bound.number, name=name_of(bound), b=B, run=RUN)
+    return f"namespace graph{bound.number} {{\n{_cuda_text(bound, cuda_hooks.parameters(bound.hooks), probe)}}}\n"
 
 
 class HostBuild:
@@ -121,7 +111,7 @@ class HostBuild:
 
     def __init__(self, bounds, folder):
         self._numbers = {bound.hooks: bound.number for bound in bounds}
-        probes = {bound.number: cuda_probe(bound, _HOST_PROBE) for bound in bounds}
+        probes = {bound.number: _host_probe(bound) for bound in bounds}
         (folder / "probes.cc").write_text(_HEADERS + "".join(probes.values()))
         options = ["-std=c++20", "-shared", "-fPIC", "-ffp-contract=off", "-fsanitize-undefined-trap-on-error"]
         options += ["-fsanitize=signed-integer-overflow,shift,integer-divide-by-zero"]
@@ -164,18 +154,49 @@ def probe(scores, first_query, first_key, {names}):
 
 
 def triton_probe(bound, grid, arch="sm_80"):
-    own = (Parameter("scores", "pointer", "fp32"), Parameter("first_query", "i32"), Parameter("first_key", "i32"))
     parameters = triton_hooks.parameters(bound.hooks)
     names, rows = ", ".join(each.name for each in parameters), 1 << (grid.heads * grid.queries - 1).bit_length()
     probe = _TRITON_PROBE.format(names=names, name=name_of(bound), grid=grid, rows=rows, b=B)
     library = [(TEMPLATES / "triton" / name).read_text() for name in ("floats.py", "hook_operations.py")]
     text = "\n".join((*library, triton_hooks.source(bound.hooks), probe))
-    return Source(Recipe("probe", "triton", arch, "", "probe", (), own + parameters, 128, generated=text), text, ())
+    return Source(Recipe("probe", "triton", arch, "", "probe", (), _OWN + parameters, 128, generated=text), text, ())
 
 
 def by_triton(bound, grid):
     source, (pointers, values), scores = triton_probe(bound, grid), values_of(bound), grid.scores()
     with mock.patch.object(interpreter, "render", lambda _: source):
-        kernel = interpreter.InterpretedKernel(source.recipe, ("scores", *pointers))
-    kernel.bind((1, 1, 1), values | grid._asdict())(scores, *pointers.values())
+        interpreted = interpreter.InterpretedKernel(source.recipe, ("scores", *pointers))
+    interpreted.bind((1, 1, 1), values | grid._asdict())(scores, *pointers.values())
+    return scores
+
+
+_DEVICE_PROBE = """
+extern "C" __global__ void probe(const __grid_constant__ Params p) {{
+  const int row = threadIdx.x / {grid.keys}, column = threadIdx.x % {grid.keys}, h = blockIdx.x;
+  const int q = p.first_query + row, first = p.first_key + column / {run} * {run}, offset = column % {run};
+  float& score = ((float*)p.scores)[h * blockDim.x + threadIdx.x];
+  const bool inside = {name}_is_inside(p, {b}, h, q, first, first + {run} - 1);
+  score = inside ? {name}_inside(p, score, {b}, h, q, first, offset) : {name}(p, score, {b}, h, q, first, offset);
+}}
+"""
+
+
+def cuda_probe(bound, grid):
+    parameters = _OWN + cuda_hooks.parameters(bound.hooks)
+    probe = _DEVICE_PROBE.format(name=name_of(bound), grid=grid, b=B, run=RUN)
+    text, folder = _HEADERS + _cuda_text(bound, parameters, probe), TEMPLATES / "cuda"
+    headers = tuple((str(path.relative_to(folder)), path.read_text()) for path in sorted(folder.rglob("*.cuh")))
+    parameters, flags = (Parameter("counters", "counters"), *parameters), ("-std=c++17", "--use_fast_math")
+    recipe = Recipe("probe", "cuda", "sm_90a", "", "probe", (), parameters, grid.queries * grid.keys, 0, flags, text)
+    return Source(recipe, text, headers)
+
+
+def by_emulator(source, bound, grid, monkeypatch):
+    """The compiled text, with its assembly."""
+    device.install(monkeypatch, source.recipe.arch)
+    monkeypatch.setattr(device, "render", lambda _: source)
+    (pointers, values), scores = values_of(bound), grid.scores()
+    blocks = grid.heads if source.recipe.language == "cuda" else 1
+    launch = kernel.load(source.recipe, 0, ("scores", *pointers)).bind((blocks, 1, 1), values | grid._asdict())
+    launch(scores, *pointers.values())
     return scores

@@ -165,6 +165,7 @@ def random_lookup(seed):
         "x >> 1",
     ]
     forms += ["x // {}", "x & {}", "x.long()", "torch.where(x > 2, x, kv_idx)", "torch.minimum(x, kv_idx)"]
+    forms += ["x + score.int()", "score.int().clamp(0, {})"]
     lines = ["def hook(score, b, h, q_idx, kv_idx):", "x = kv_idx"]
     lines += [f"x = {choose(forms).format(f'numbers[{at}]')}" for at in range(choose([1, 2, 3, 4]))]
     lines.append(f"return score + {choose(['floats[x]', 'halves[h, x]', 'longs[b, x]', 'columns[x, h]'])}")

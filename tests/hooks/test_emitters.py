@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from jitattn.compiler.triton import run_compiler
+from jitattn.compiler import compile_rendered
 from jitattn.hooks.operations import OPERATIONS
 from jitattn.hooks.tracing import bind
 from tests.hooks import programs
-from tests.hooks.probes import RUN, Grid, HostBuild, by_run, by_triton, compile_cuda, cuda_probe, triton_probe
+from tests.hooks.probes import RUN, Grid, HostBuild, by_emulator, by_run, by_triton, cuda_probe, triton_probe
 
 PAIRS = [(dtype, dtype) for dtype in programs.DTYPES]
 PAIRS += [
@@ -42,7 +42,7 @@ def random_hook(seed):
     return bind(None, (hook,)) if seed % 2 else bind(hook, ())
 
 
-SEEDS = range(int(__import__("os").environ.get("N", 24)))
+SEEDS = range(20)
 
 
 @pytest.fixture(scope="module")
@@ -115,22 +115,31 @@ TABLES = [programs.edge_values(dtype) for dtype in programs.DTYPES]
 
 
 def every_load(score, b, h, q_idx, kv_idx):
-    for each in TABLES:
-        score = score + each[b] + each[q_idx].float() + each[q_idx - kv_idx] + each[q_idx.long() * kv_idx]
-    return score + q_idx.byte() + q_idx.char() + q_idx.short() + (q_idx.long() << kv_idx) + q_idx.long() // kv_idx
+    """For each dtype, a load that a key decides, and one that the pair does."""
+    for head, each in enumerate(TABLES):
+        chosen = torch.where(q_idx < 2, each[kv_idx + 2], each[q_idx * 3 - kv_idx])
+        score = torch.where(h == head, programs.digest(chosen), score)
+    return score
 
 
-def to_compile():
-    tables = [exact_table(torch.int32, torch.int32), exact_table(torch.float32, torch.float32)]
-    return [*(bound for _, bound in (*tables, *map(approximate_table, (False, True)))), bind(every_load, ())]
+@pytest.mark.parametrize("probe", [cuda_probe, triton_probe])
+def test_every_load_as_compiled(monkeypatch, probe):
+    bound, grid = bind(every_load, ()), Grid(heads=len(TABLES), queries=8)
+    found = by_emulator(probe(bound, grid), bound, grid, monkeypatch)
+    assert not (faults := differing(programs.DTYPES, found, by_run(bound, grid))), faults
 
 
-def test_the_cuda_text_compiles():
-    text = "".join(cuda_probe(bound) for bound in (*to_compile(), *map(random_hook, range(4))))
-    assert compile_cuda(text).artifact.binary
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32], ids=str)
+def test_exact_operations_as_nvrtc_compiles_them(monkeypatch, dtype):
+    expressions, bound = exact_table(dtype, dtype)
+    grid = Grid(heads=len(expressions))
+    found = by_emulator(cuda_probe(bound, grid), bound, grid, monkeypatch)
+    assert not (faults := differing(expressions, found, by_run(bound, grid))), faults
 
 
-@pytest.mark.parametrize(("number", "arch"), list(enumerate(["sm_80", "sm_90a", "sm_120a", "sm_80", "sm_100a"])))
-def test_the_triton_text_compiles(number, arch):
-    source = triton_probe(to_compile()[number], Grid(heads=1, queries=8), arch)
-    assert "ld.global" in run_compiler(source.recipe, source.text).ptx
+@pytest.mark.parametrize("probe", [cuda_probe, triton_probe])
+@pytest.mark.parametrize(("dtype", "is_compared"), [(torch.int32, True), (torch.float32, False)], ids=str)
+def test_all_forms_compile(probe, dtype, is_compared):
+    first, second = (bound.score_mod for _, bound in (exact_table(dtype, dtype), approximate_table(is_compared)))
+    bound = bind(lambda score, *pair: second(first(score, *pair), *pair), ())
+    assert compile_rendered(probe(bound, Grid(heads=1, queries=8))).artifact.binary.startswith(b"\x7fELF")

@@ -17,7 +17,7 @@ class CudaEmitter(Emitter):
     def __init__(self, hooks: Hooks) -> None:
         super().__init__(hooks)
         self._slopes = analysis.slopes(hooks)
-        self._per_pair = self._per_key & (analysis.depending_on(hooks, "q_idx") | analysis.depending_on(hooks, "h"))
+        self._per_pair = self._per_key & analysis.depending_on(hooks, "score", "h", "q_idx")
 
     def statement(self, variable: str, expression: str) -> str:
         return f"[[maybe_unused]] const auto {variable} = {expression};"
