@@ -30,12 +30,19 @@ def _report(server: str, error: Exception) -> None:
 
 def register_with_vllm() -> None:
     try:
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-
-        if "JITATTN" not in AttentionBackendEnum.__members__:
-            register_backend("JITATTN", "jitattn.integrations.vllm.backend.JitAttnBackend")
+        _vllm_member()
     except Exception as error:
         _report("vllm", error)
+
+
+def _vllm_member() -> Any:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if "JITATTN" not in AttentionBackendEnum.__members__:
+        register_backend("JITATTN", "jitattn.integrations.vllm.backend.JitAttnBackend")
+        # A spawned engine or worker unpickles its config before it loads plugins, so unpickling must register.
+        AttentionBackendEnum["JITATTN"].__reduce_ex__ = lambda protocol: (_vllm_member, ())
+    return AttentionBackendEnum["JITATTN"]
 
 
 def register_with_sglang() -> None:

@@ -19,23 +19,39 @@ from jitattn.layer import Layer
 from jitattn.problem import Device
 
 ROOT = Path(__file__).parents[2]
+ON_THIS_CPU = {
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # The servers would otherwise report their use, and listen on the network.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 ENTRIES = [
     preload.entry_for(Layer(8, 2, 64, 64), torch.bfloat16, torch.bfloat16, [16]),
     preload.entry_for(Layer(8, 2, 64, 64, window=(127, 0)), torch.bfloat16, torch.bfloat16, [16]),
 ]
 
 
-@pytest.mark.parametrize("server", plugins.RELEASES)
-def test_with_the_real_server(server, tmp_path):
+@pytest.mark.parametrize("check", sorted(path.stem for path in Path(__file__).parent.glob("servers/check_*.py")))
+def test_with_the_real_server(check, tmp_path):
+    server = check.split("_")[1]
     if not (python := os.environ.get(variable := f"TEST_{server.upper()}_PYTHON")):
         pytest.skip(f"needs {variable}")
     # The entry points of this checkout, which an editable install may predate.
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    if check == "check_vllm_engine":
+        groups["vllm.platform_plugins"] = {"jitattn": "tests.integrations.servers:vllm_s_platform"}
     (info := tmp_path / "jitattn-0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: jitattn\nVersion: 0\n")
     (info / "entry_points.txt").write_text("".join(f"[{g}]\njitattn = {groups[g]['jitattn']}\n" for g in groups))
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [python, "-m", "pytest", "-q", f"tests/integrations/servers/check_{server}.py"]
+    environment = os.environ | ON_THIS_CPU | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    if check == "check_sglang_engine":
+        environment["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'tests/integrations/servers/stand_ins'}"
+        environment["SGLANG_USE_CPU_ENGINE"] = "1"
+    command = [python, "-m", "pytest", "-q", f"tests/integrations/servers/{check}.py"]
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 

@@ -3,6 +3,9 @@
 Its CUDA platform needs a GPU, so the layers are handed the backend, and the compiled cache write is replaced.
 """
 
+import pickle
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -29,11 +32,12 @@ from jitattn.errors import NotBuiltError
 from jitattn.integrations import plugins, preload
 from jitattn.integrations.vllm import backend
 from jitattn.problem import Device
+from tests.integrations.servers.vllm_on_cpu import write_cache
 from tests.integrations.test_server_calls import LAYOUTS, vllm_s_cache
 from tests.support.call import prepare
 from tests.support.case import FP8, SHORT, Case
 from tests.support.check import verify_rows
-from tests.support.memory import bits, put
+from tests.support.memory import bits
 
 load_general_plugins()
 CHOSEN = AttentionBackendEnum["JITATTN"].get_class()
@@ -42,14 +46,7 @@ PAGED = Case(((19, 19), (1, 70), (7, 40), (0, 0)), page_size=16, packed_k=False,
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
-    def write(key, value, key_cache, value_cache, slots, kind, k_scale, v_scale):
-        used, size = slots >= 0, key_cache.shape[1]
-        for new, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
-            if kind == "fp8":
-                new, cache = new.float() / scale, cache.view(torch.float8_e4m3fn)
-            put(cache, (slots[used] // size, slots[used] % size), new[: len(slots)][used])
-
-    monkeypatch.setattr(_custom_ops, "reshape_and_cache_flash", write)
+    monkeypatch.setattr(_custom_ops, "reshape_and_cache_flash", write_cache)
     monkeypatch.setattr(type(current_platform), "device_type", "cpu")
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
     model = ModelConfig(str(tmp_path), dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True)
@@ -96,6 +93,11 @@ def test_the_flag_chooses_the_backend():
         patch.setattr(type(current_platform), "device_type", "cpu")
         arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--attention-backend", "JITATTN"])
     assert AttentionConfig(backend=arguments.attention_backend).backend.get_class() is backend.JitAttnBackend
+
+
+def test_the_choice_reaches_a_process_that_has_loaded_no_plugin_yet():
+    script = "import pickle, sys; assert pickle.load(sys.stdin.buffer).name == 'JITATTN'"
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(AttentionBackendEnum["JITATTN"]), check=True)
 
 
 def test_the_layouts_that_the_other_tests_use_are_vllm_s():

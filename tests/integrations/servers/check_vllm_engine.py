@@ -1,0 +1,72 @@
+"""vLLM's engine and its server generate with the backend, on the platform of vllm_on_cpu.py."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from vllm import LLM, SamplingParams
+
+import jitattn
+from jitattn.errors import NotBuiltError
+from jitattn.integrations import preload
+from jitattn.integrations.vllm import backend
+from jitattn.problem import Device
+from tests.integrations.models import decoder
+from tests.integrations.servers import serving
+
+OPTIONS = {
+    "attention_backend": "JITATTN",
+    "enforce_eager": True,
+    "max_model_len": 128,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 32,  # so that prefills come in chunks, and share steps with decodes
+    "block_size": 16,
+    "kv_cache_memory_bytes": 2**24,
+}
+
+
+@pytest.fixture
+def start(tmp_path):
+    engines = []
+
+    def engine(model, **options):
+        model.save_pretrained(tmp_path)
+        plain = {"compilation_config": {"custom_ops": ["none"]}, "kernel_config": {"enable_jit_warmup": False}}
+        options = OPTIONS | plain | {"dtype": "bfloat16", "skip_tokenizer_init": True, "max_logprobs": -1} | options
+        engines.append(LLM(str(tmp_path), **options))
+        return engines[-1]
+
+    yield engine
+    for each in engines:
+        each.llm_engine.engine_core.shutdown()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_engine_is_as_exact_as_eager(family, start, preloading):
+    preloading(backend)
+    model = decoder(family, sliding_window=20) if family == "gemma2" else decoder(family)
+    engine, sampling = start(model.bfloat16()), SamplingParams(max_tokens=4, logprobs=-1, detokenize=False, seed=0)
+    for prompts in serving.PROMPTS:
+        results = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling)
+        for prompt, result in zip(prompts, results, strict=True):
+            steps = result.outputs[0].logprobs
+            got = torch.tensor([[step[token].logprob for token in range(len(step))] for step in steps])
+            serving.assert_as_exact_as_eager(model, prompt, result.outputs[0].token_ids, got)
+    assert results[0].num_cached_tokens
+
+
+def test_the_engine_does_not_start_without_its_kernels(start, monkeypatch, tmp_path):
+    monkeypatch.setattr(preload, "device_of", lambda _: Device("cuda", 0, "sm_90a", 132))
+    jitattn.configure(cache_dir=tmp_path / "empty", compile="forbid")
+    with pytest.raises(NotBuiltError, match="The server lacks") as raised:
+        start(decoder("gemma2", sliding_window=20))
+    assert str(raised.value).count("[[layer]]") == 2
+
+
+def test_the_server_generates_eager_s_text():
+    command = [Path(sys.executable).with_name("vllm"), "serve", serving.PRETRAINED, "--dtype", "float16"]
+    command += ["--compilation-config", '{"custom_ops": ["none"]}', "--kernel-config", '{"enable_jit_warmup": false}']
+    for name, value in OPTIONS.items():
+        command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    serving.assert_serves_eager_s_text(command, "/health")

@@ -1,0 +1,79 @@
+"""What a running server is asked, and what it must answer."""
+
+import contextlib
+import copy
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+
+import torch
+import transformers
+
+from tests.integrations.models import under
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Two batches. The second finds the start of its prompt in the cache.
+PROMPTS = ([[*range(3, 60)], [9, 8, 7, 6, 5], [*range(90, 70, -1)]], [[*range(3, 55), 4, 4]])
+PATIENCE = 900  # seconds
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@torch.no_grad()
+def assert_as_exact_as_eager(model, prompt, tokens, got):
+    """`got` is (tokens, vocabulary): the log-probabilities from which each token was drawn."""
+    ids, model = torch.tensor([[*prompt, *tokens[:-1]]]), under("eager", model)
+    eager, exact = (
+        each(ids).logits[0, -len(tokens) :].float().log_softmax(-1) for each in (model, copy.deepcopy(model).float())
+    )
+    assert (got - exact).abs().mean() <= 2 * (eager - exact).abs().mean()
+
+
+def assert_serves_eager_s_text(command, ready):
+    prompts = ["The capital of France is", "One, two, three, four, five,"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, attn_implementation="eager", dtype="float32")
+    want = []
+    for prompt in prompts:
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        want.append(tokenizer.decode(model.generate(ids, max_new_tokens=4, do_sample=False)[0, ids.shape[1] :]))
+
+    with running(command, ready) as address:
+        asked = {"model": PRETRAINED, "prompt": prompts, "max_tokens": 4, "temperature": 0}
+        assert [choice["text"] for choice in post(f"{address}/v1/completions", asked)["choices"]] == want
+
+
+def post(url, body):
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with _direct.open(request, timeout=PATIENCE) as response:
+        return json.load(response)
+
+
+@contextlib.contextmanager
+def running(command, ready):
+    """Gives the server's address, once it answers at the path `ready`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + PATIENCE
+    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], start_new_session=True) as server:
+        try:
+            while not _answers(f"{address}{ready}"):
+                assert server.poll() is None, "the server has ended"
+                assert time.monotonic() < deadline, "the server has not started"
+                time.sleep(1)
+            yield address
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+def _answers(url):
+    try:
+        with _direct.open(url):
+            return True
+    except OSError:
+        return False
