@@ -70,7 +70,7 @@ class Extras(NamedTuple):
 
 
 class StateOperands(NamedTuple, Generic[T]):
-    """The tensors of a merge: outputs of (tokens, [states,] heads, dim), each with base-2 LSEs that lack the last axis."""
+    """The tensors of a merge: outputs of (tokens, [states,] heads, dim), and base-2 LSEs that lack the last axis."""
 
     v: T
     s: T
