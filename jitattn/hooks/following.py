@@ -84,6 +84,9 @@ class Follower(Watcher):
             function, args = isinstance, (*args, self.watch(self.reader.constant(torch.Tensor), "torch.Tensor"))
         if function in (isinstance, type, hasattr, callable) and args and isinstance(args[0], Traced):
             args = (Captured(args[0].example(self)), *args[1:])
+        if function is isinstance and len(args) == 2 and self.spelled(args[0]) is None:  # the hook has made it
+            classes = args[1] if type(args[1]) is tuple else (args[1],)
+            return isinstance(args[0], tuple(self.settle(each._seen_.variable) for each in classes))
         if function is len and len(args) == 1 and isinstance(args[0], Traced):
             return args[0].shape[0]
         is_numpy = type(function).__name__ == "ufunc" and len(args) == function.nin and not kwargs

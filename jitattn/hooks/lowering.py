@@ -153,6 +153,8 @@ def lowered(
         fill = _MAKERS[name]
         if not isinstance(fill, int):
             fill = args[fill[0]] if fill[0] < len(args) else kwargs.get(fill[1])
+        if isinstance(fill, Scalar):  # torch takes it as one Python number, for all pairs
+            raise Untraceable(f"gives a traced value to {name}. It is a tensor already: convert it with .to(dtype).")
         return Scalar(to_result(fill), dtype)
     if name in _SELECTIONS:
         ordered = _SELECTIONS["Tensor.where" if is_method and name == "where" else name]
@@ -168,6 +170,8 @@ def lowered(
         return Scalar(_applied(name, COMPARISONS[name], to_common, args, kwargs), dtype)
 
     formula = ARITHMETIC[name]
+    if name in ("softplus", "leaky_relu") and any(isinstance(each, Scalar) for each in (*args[1:], *kwargs.values())):
+        raise Untraceable(f"gives a traced value to {name} as a parameter, which must be a Python number.")
     if dtype in (torch.float16, torch.bfloat16) and (formula is ARITHMETIC["floordiv"] or kwargs.get("rounding_mode")):
         raise Untraceable(f"uses {name} on {dtype}, which torch rounds differently on each device. Use .float() first.")
 

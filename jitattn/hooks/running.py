@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
 _METADATA = {"__get__", "size", "dim", "numel", "__len__", "__repr__", "__format__"}
-_MAKERS = {"zeros_like", "ones_like", "new_zeros", "new_ones"}
+_MAKERS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
 _CONJUNCTIONS = {"and", "rand", "bitwise_and", "logical_and"}
 _DISJUNCTIONS = {"or", "ror", "bitwise_or", "logical_or"}
 _QUOTIENTS = {"floordiv", "rfloordiv", "floor_divide", "div", "divide"}
@@ -109,15 +109,20 @@ def _apply(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name in _QUOTIENTS | _REMAINDERS and (name not in ("div", "divide") or named.get("rounding_mode")):
         result, by_zero = _divide(function, name, each, named)
         return result if result is NotImplemented else _pairs(result, _any((*map(_outside_of, operands), by_zero)))
-    if (result := function(*each, **named)) is NotImplemented:
+    if (result := (_masked_fill if name == "masked_fill" else function)(*each, **named)) is NotImplemented:
         return result
     return _pairs(result, _outside_after(function, name, args, kwargs, result))
 
 
+def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    """torch's own takes one value for all elements."""
+    return torch.where(mask, _tensor(value, input.device).to(input.dtype), input)
+
+
 def _outside_after(function: Any, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> Tensor | None:
     operands = (*args, *kwargs.values())
-    if name in _MAKERS or name in ("full_like", "new_full", "new_tensor"):
-        return _any(map(_outside_of, operands[1:]))
+    if name in _MAKERS:
+        return None
     if name in ("to", "type_as"):
         return _outside_of(args[0])
     if (outside := _any(map(_outside_of, operands))) is None:

@@ -11,7 +11,7 @@ from jitattn.compiler.recipe import Recipe
 from jitattn.errors import InputError, StoreError
 from jitattn.layer import Entry
 from jitattn.log import warn_once
-from jitattn.problem import EXTRA_TENSORS, AppendOperands, Operands
+from jitattn.problem import EXTRA_TENSORS, AppendOperands, Operands, StateOperands
 from jitattn.store import Found, Store
 from jitattn.store.cache import Cache
 from jitattn.store.kernel_file import KernelFile
@@ -113,6 +113,8 @@ def run(
 
 def operands_of(recipe: Recipe) -> tuple[str, ...]:
     """The tensors of a launch, in the order in which the backends pass them."""
+    if recipe.entry == "states":
+        return StateOperands._fields
     tensors = {each.name for each in recipe.parameters if each.kind in ("pointer", "tensor_map")}
     if tensors <= set(AppendOperands._fields):
         return AppendOperands._fields

@@ -1,10 +1,12 @@
 """`run` gives what the hook gives for one pair at a time, and marks the pairs that read outside a tensor."""
 
+import numpy as np
 import pytest
 import torch
 
 from jitattn.hooks.running import run
 from jitattn.hooks.tracing import bind
+from tests.hooks import programs
 from tests.hooks.probes import Grid, by_run, by_scalars, by_triton
 
 GRID = Grid(first_query=-2, queries=4, keys=4)
@@ -16,6 +18,7 @@ NAMES = {
     "short": torch.tensor([1, 0]),
     "empty": torch.zeros(0),
     "zero": 0,
+    "two": np.float64(2),
     "place": (1, 2),
 }
 
@@ -43,6 +46,9 @@ def defined(statements):
         "return s.to(s.device).to(halves.dtype).type_as(q) + torch.zeros_like(q, dtype=torch.float32)",
         "return s if isinstance(s, torch.Tensor) and s.shape == () else 0",
         "return torch.special.expit(s) + torch.nn.functional.relu(s)",
+        "return s.masked_fill(q < kv, table[h, kv]) + torch.masked_fill(q, mask=kv > 1, value=2.5)",
+        "return two * s + (two > q) + torch.tensor(zero).exp() + table[0, 1].clamp(max=s) + torch.pow(two, kv)",
+        "parts = [s, q]; return sum(parts) if isinstance(parts, (tuple, list)) else s",
         "return 1",
         "return table[0, 1]",
     ],
@@ -112,3 +118,13 @@ def test_run_can_be_captured_in_a_graph():
     graph.replay()
     assert torch.equal(found, wanted)
     assert outside.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
+def test_every_operation_means_what_it_does_for_scalars(dtype):
+    """The emitters are held against `run`, and `run` against plain torch."""
+    operands = torch.tensor([-7, -2.5, 1, 3]).to(dtype)
+    for expression in programs.accepted(programs.EXACT + programs.APPROXIMATE, dtype, dtype):
+        names = {"torch": torch, "functional": torch.nn.functional, "values": operands}
+        hook = eval(f"lambda s, _, h, q, kv: (lambda a, b: {expression})(values[q], values[kv])", names)
+        torch.testing.assert_close(by_run(bind(hook, ()), GRID), by_scalars(hook, GRID), equal_nan=True, msg=expression)
