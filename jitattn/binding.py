@@ -6,6 +6,7 @@ Each is named as below. docs/plan-run.md describes their arguments.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,9 +74,7 @@ def batch_prefill_with_kv_cache_plan(
     with on_stream(cuda_stream, device):
         queries = lengths.query_spans("qo_indptr", borrowed("qo_indptr", qo_indptr), batch)
         storage = lengths.spans("kv_indptr", borrowed("kv_indptr", kv_indptr), batch)
-        checked = lengths.with_stated_keys(
-            queries, storage, page_size, "kv_len_arr", borrowed("kv_len_arr", kv_len_arr)
-        )
+        checked = lengths.with_stated_keys(queries, storage, page_size, "kv_len_arr", _key_counts(kv_len_arr))
         if (rows := count("total_num_rows", total_num_rows)) < queries.end:
             raise ValueError(f"total_num_rows is {rows}, but qo_indptr ends at {queries.end}.")
         return records.plan(device, address(int_workspace_buffer), sizes, checked, rows if enable_cuda_graph else None)
@@ -189,17 +188,28 @@ def _run(
 
     with on_stream(extras_and_stream[-1], memory.device):
         batch = record.batch._replace(pages=pages, mask=_mask(record, extras) if mask_mode == "custom" else None)
+        names = Names() if pages is None else caches.PAGED_NAMES
+        attention = Attention(sizes, batch, scoring, memory, names, positions)
         if memory.is_capturing():
             records.keep(record)
-            record.planner.note_capture(q, k if pages is None else pages)
+            if graph_mode := record.planner.graph_mode:
+                attention.check(q, k, v, None)
+                graph_mode.note_capture(q, k if pages is None else pages)
         elif memory.unused:
             memory.note_first_run()
-        attention = Attention(
-            sizes, batch, scoring, memory, Names() if pages is None else caches.PAGED_NAMES, positions
-        )
         _, natural = attention.run(q, k, v, None, o, None, attention.scale, NO_DESCALES, lse is not None)
         if natural is not None:
             results.converted_lse(natural, lse, "log2", "NH")
+
+
+def _key_counts(kv_len_arr: Any) -> Tensor:
+    """In C++ this one argument is a tuple of ints, and that is what TVM passes."""
+    if not isinstance(kv_len_arr, Sequence):
+        return borrowed("kv_len_arr", kv_len_arr)
+    counts = list(kv_len_arr)
+    if wrong := {type(each).__name__ for each in counts} - {"int"}:
+        raise TypeError(f"kv_len_arr holds a {wrong.pop()}, but must hold ints alone.")
+    return torch.from_numpy(np.array(counts, np.int64))
 
 
 def _extras_of(extras_and_stream: tuple[Any, ...]) -> _Extras:

@@ -41,6 +41,18 @@ def flat(masks):
     return torch.cat([mask.flatten() for mask in masks])
 
 
+def tree_mask(parents, cached):
+    mask = torch.eye(len(parents), dtype=torch.bool)
+    for token, parent in enumerate(parents):
+        if parent >= 0:
+            mask[token] |= mask[parent]
+    return torch.cat((mask.new_ones(len(parents), cached), mask), 1)
+
+
+def random_tree(rng, drafts, cached):
+    return tree_mask([rng.randrange(-1, token) for token in range(drafts)], cached)
+
+
 @dataclass
 class Batch:
     """Each request's tokens stay on the host, for the reference. The methods lay them out on `device`."""

@@ -5,7 +5,18 @@ import inspect
 import pytest
 import torch
 
-from tests.planned.batches import DECODES, FP8, MLA, PAGED, WRAPPERS, Batch, ints, workspace
+from tests.planned.batches import (
+    DECODES,
+    FP8,
+    MLA,
+    PAGED,
+    WRAPPERS,
+    Batch,
+    ints,
+    latent_arguments,
+    latent_batch,
+    workspace,
+)
 from tests.planned.reference import verify
 
 LENGTHS = ((3, 20), (2, 16))
@@ -130,8 +141,22 @@ def test_other_mistakes():
         wrapper.run(*inputs, 1.0, 1.0, 1.0)
 
 
+@pytest.mark.parametrize("kind", ["paged", "decode"])
+def test_block_tables_may_repeat_the_indices_but_not_replace_them(kind):
+    batch = Batch(((1, 20), (1, 32)))
+    table = batch.indices.view(2, 2)
+    verify(batch, batch.run(kind, block_tables=table))
+    with pytest.raises(NotImplementedError, match="block_tables"):
+        batch.planned(kind, WRAPPERS[kind](workspace(), backend="trtllm-gen"), block_tables=table)
+
+
+def test_mla_takes_one_form_of_the_batch():
+    with pytest.raises(TypeError, match=r"Got some of qo_indptr, .* seq_lens\. Pass one form alone"):
+        MLA(workspace()).plan(*latent_arguments(latent_batch(((1, 9),), "cpu")), seq_lens=ints([3]))
+
+
 UNSERVED = {
-    **dict.fromkeys(("prefix_len_ptr", "token_pos_in_items_ptr", "max_item_len_ptr", "block_tables"), ints([0])),
+    **dict.fromkeys(("prefix_len_ptr", "token_pos_in_items_ptr", "max_item_len_ptr"), ints([0])),
     **dict.fromkeys(("v_indptr", "o_indptr", "kv_cache_sf"), ints([0])),
     **dict.fromkeys(("variant_owns_mask", "use_token_head_sf", "v_sf_swizzled", "uses_spcompress"), True),
     **dict.fromkeys(("o_scale", "skip_softmax_threshold_scale_factor", "window_right"), 2),

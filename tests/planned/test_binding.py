@@ -6,6 +6,7 @@ import mmap
 import numpy as np
 import pytest
 import torch
+import tvm_ffi
 
 from jitattn.backends import torch as torch_backend
 from tests.planned.batches import Batch, ints, offsets, packed, workspace
@@ -116,6 +117,15 @@ def test_any_workspace_integer_type_and_size_of_output():
     verify(batch, caller.plan(float_workspace=torch.empty(2, 3), **tables).run())
 
 
+@both_kinds
+@pytest.mark.parametrize("form", [tvm_ffi.Shape, list])
+def test_the_keys_may_be_a_tuple_of_ints_as_in_tvm(kind, form):
+    batch = Batch(layout="HND" if kind == "paged" else "NHD")
+    caller = Caller(batch, kind).plan(kv_len_arr=form(batch.keys))
+    result = caller.run(0.1, 1.0, 1e-4, plan_info=form(list(caller.running["plan_info"])), mask=1)
+    verify(batch, result, causal=True, sm_scale=0.1)
+
+
 def with_offsets(arguments):
     return {name: Offset(value) if torch.is_tensor(value) else value for name, value in arguments.items()}
 
@@ -203,6 +213,8 @@ BAD_PLANS = [
     ({"kv_len_arr": ints([20, -1])}, r"kv_len_arr\[1\] is -1"),
     ({"kv_len_arr": ints([33, 1])}, r"kv_len_arr\[0\] is 33"),
     ({"kv_len_arr": torch.tensor([20.0, 16])}, "kv_len_arr has dtype"),
+    ({"kv_len_arr": [20, 15.5]}, "kv_len_arr holds a float"),
+    ({"kv_len_arr": []}, r"kv_len_arr has shape \(0,\)"),
     ({"batch_size": 3}, "qo_indptr has shape"),
     ({"total_num_rows": 4}, "total_num_rows is 4"),
     ({"num_qo_heads": 5}, "num_qo_heads is 5"),

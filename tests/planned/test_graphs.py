@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from jitattn import log
+from jitattn.api.planned import alibi
 from jitattn.api.planned.memory import Memory
 from tests.planned.batches import (
     DECODE,
@@ -157,6 +158,38 @@ def test_a_capture_must_have_room_for_later_plans(monkeypatch):
     Batch(STEPS[2]).planned("ragged", ragged)
     with pytest.raises(ValueError, match="180 entries by kv_indptr, but CUDA-graph mode allows 100"):
         Batch(STEPS[1]).planned("ragged", ragged)
+
+
+def test_smaller_graphs_may_share_a_wrapper_with_the_largest(monkeypatch):
+    wrapper = for_graphs("ragged")
+    for lengths in (STEPS[1], STEPS[2]):
+        batch = Batch(lengths)
+        batch.planned("ragged", wrapper)
+        with as_if_capturing(wrapper, monkeypatch):
+            verify(batch, wrapper.run(*batch.inputs("ragged")))
+    Batch(STEPS[1]).planned("ragged", wrapper)
+    with pytest.raises(ValueError, match="181 entries by kv_indptr, but CUDA-graph mode allows 180"):
+        Batch(((1, 181), (0, 0), (0, 0))).planned("ragged", wrapper)
+
+
+@pytest.mark.parametrize(("name", "join"), [("custom_mask", flat), ("packed_custom_mask", packed)])
+def test_a_mask_may_be_the_start_of_a_longer_buffer(name, join):
+    batch = Batch(STEPS[0])
+    masks = batch.random_masks()
+    buffer = torch.cat((join(masks), join(masks).new_zeros(5000)))
+    verify(batch, batch.run("paged", wrapper=for_graphs("paged"), **{name: buffer}), masks=masks)
+    with pytest.raises(ValueError, match=f"{name} has 5 entries"):
+        batch.planned("paged", for_graphs("paged"), **{name: buffer[:5]})
+
+
+def test_slopes_made_in_a_capture_serve_no_other_run(monkeypatch):
+    """On a GPU they hold nothing until that graph is replayed."""
+    batch, settings = Batch(STEPS[0]), {"causal": True, "pos_encoding_mode": "ALIBI"}
+    wrapper, inputs = batch.planned("paged", for_graphs("paged")), batch.inputs("paged")
+    with as_if_capturing(wrapper, monkeypatch), monkeypatch.context() as patch:
+        patch.setattr(alibi, "standard_slopes", lambda heads, _: torch.zeros(heads))
+        wrapper.forward(*inputs, **settings)
+    verify(batch, wrapper.forward(*inputs, **settings), **settings)
 
 
 def test_a_setting_that_a_graph_cannot_follow_warns(monkeypatch, caplog):

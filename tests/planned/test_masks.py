@@ -6,17 +6,9 @@ import pytest
 import torch
 
 import jitattn
-from tests.planned.batches import DECODES, Batch, flat, packed
+from tests.planned.batches import DECODES, Batch, flat, packed, random_tree, tree_mask
 from tests.planned.marks import compiled
 from tests.planned.reference import verify
-
-
-def tree_mask(parents, cached):
-    mask = torch.eye(len(parents), dtype=torch.bool)
-    for token, parent in enumerate(parents):
-        if parent >= 0:
-            mask[token] |= mask[parent]
-    return torch.cat((mask.new_ones(len(parents), cached), mask), 1)
 
 
 def given_as(form, masks, device):
@@ -48,6 +40,16 @@ def test_the_first_entry_is_the_lowest_bit():
     verify(batch, batch.run("ragged", packed_custom_mask=mask, custom_mask=ignored), causal=True)
 
 
+def test_a_mask_may_keep_its_axes_if_the_last_is_the_keys():
+    batch = Batch(((3, 5), (0, 9), (3, 5)))
+    masks = batch.random_masks()
+    stacked = torch.stack(masks[::2])
+    for mask in (stacked, stacked.flatten(0, 1), stacked.view(1, -1), stacked.mT.contiguous().mT):
+        verify(batch, batch.run("ragged", custom_mask=mask), masks=masks)
+    with pytest.raises(ValueError, match=r"custom_mask has shape \(2, 5, 3\), whose last axis is not the keys"):
+        batch.planned("ragged", custom_mask=stacked.mT)
+
+
 def test_true_need_not_be_one():
     batch = Batch()
     masks = batch.random_masks()
@@ -67,7 +69,7 @@ def test_a_tree_is_forgotten_by_the_next_plan(backend):
 
 def test_trees_over_long_caches(backend):
     rng, cached = random.Random(0), (4096, 1023, 130, 0) if backend.device == "cuda" else (256, 127)
-    masks = [tree_mask([rng.randrange(-1, token) for token in range(16)], keys) for keys in cached]
+    masks = [random_tree(rng, 16, keys) for keys in cached]
     batch = Batch(tuple(mask.shape for mask in masks), backend.device)
     verify(batch, batch.run("paged", custom_mask=flat(masks).to(batch.device)), masks=masks)
 

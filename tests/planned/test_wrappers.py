@@ -160,6 +160,7 @@ def test_forward_replaces_the_settings_of_the_plan(kind):
     verify(batch, wrapper.forward(*inputs, **settings), **settings)
     verify(batch, wrapper.forward_return_lse(*inputs, **settings), **settings)
     verify(batch, wrapper.forward(*inputs))
+    wrapper.end_forward()
 
 
 def test_a_window_for_one_run():
@@ -240,10 +241,22 @@ def test_gradients_flow_after_a_run_without_them():
     torch.testing.assert_close(torch.autograd.grad(lse.sum(), q)[0], wanted)
 
 
-def test_run_compiles_into_one_graph_that_follows_new_plans():
+@pytest.mark.parametrize(
+    ("method", "given"),
+    [
+        ("run_return_lse", {}),
+        ("run_return_lse", {"window_left": 3, "v_scale": 2.0}),
+        ("forward", {"causal": True, "pos_encoding_mode": "ALIBI"}),
+    ],
+    ids=["plain", "window", "forward"],
+)
+def test_a_run_compiles_into_one_graph_that_follows_new_plans(method, given):
+    torch.compiler.reset()
     wrapper = PAGED(workspace())
-    layer = torch.compile(lambda q, cache: wrapper.run(q, cache, return_lse=True), fullgraph=True, backend="aot_eager")
+    layer = torch.compile(
+        lambda *inputs: getattr(wrapper, method)(*inputs, **given), fullgraph=True, backend="aot_eager"
+    )
     for lengths in (((2, 20), (3, 9)), ((3, 9), (2, 20))):
-        batch = Batch(lengths)
+        batch = Batch(lengths, kv_dtype=FP8)
         batch.planned("paged", wrapper, causal=True)
-        verify(batch, layer(*batch.inputs("paged")), causal=True)
+        verify(batch, layer(*batch.inputs("paged")), **{"causal": True} | given)

@@ -20,11 +20,14 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, FP8)
 POSITION_ENCODINGS = ("NONE", "ROPE_LLAMA", "ALIBI")  # in the order of their codes, as are the layouts
 LAYOUTS = ("NHD", "HND")
 
+# Under these of FlashInfer's backends, the indices must list the pages, and `block_tables` can only repeat them.
+CSR_BACKENDS = ("auto", "fa2", "fa3")
+
 _ALTERNATIVES = {
     "jit_args": "Write the variant in Python, as score_mod or mask_mod.",
     "variant_owns_mask": "Write the mask in Python, as mask_mod.",
     "prefix_len_ptr": "Express multi-item scoring as custom_mask or mask_mod.",
-    "block_tables": "List the pages in the indices alone.",
+    "block_tables": "List the pages in the indices, and leave it out.",
     "use_token_head_sf": "Scale an fp8 cache with k_scale and v_scale.",
     "kv_cache_sf": "Scale an fp8 cache with k_scale and v_scale.",
 }

@@ -1,5 +1,6 @@
 """A plan in force: it checks each run against what was planned, and makes it a call like any other."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -57,38 +58,28 @@ class Attention:
         self.sizes, self.batch, self.scoring, self.memory, self.names = sizes, batch, scoring, memory, names
         self.positions = positions
         self.scale = sizes.head_dim**-0.5 if scoring.sm_scale is None else scoring.sm_scale
-        causal = scoring.causal and batch.mask is None
-        if sizes.page_size:
-            self._indexes = (batch.qo_indptr, None, None, batch.keys, batch.pages, batch.kv_starts, None)
-        else:
-            self._indexes = (batch.qo_indptr, batch.kv_indptr, None, batch.keys, None, None, None)  # type: ignore[assignment]
-        # The fields of `Options` between the scale and wants_lse, and those after it.
-        self._mask_options = (
-            causal,
-            scoring.window_left,
-            -1,
-            0,
-            scoring.logits_soft_cap,
-            int(not scoring.splits_keys),
-            0,
+        self._indexes: tuple[Tensor | None, ...] = (  # the fields of `Tensors` from cu_seqlens_q to cache_leftpad
+            (batch.qo_indptr, None, None, batch.keys, batch.pages, batch.kv_starts, None)
+            if sizes.page_size
+            else (batch.qo_indptr, batch.kv_indptr, None, batch.keys, None, None, None)
         )
-        self._last_options = (not sizes.head_dim, None, batch.most_queries, batch.most_keys, None, True)
-
-        self._slopes = self._shifted_slopes = None
-        if scoring.pos_encoding_mode == "ALIBI":
-            self._slopes = positions.alibi_slopes
-            if self._slopes is None:
-                self._slopes = memory.constant(("slopes", sizes.heads), self._standard_slopes)
-            if (causal or batch.most_queries <= 1) and scoring.score_mod is None and scoring.softmax is True:
-                self._shifted_slopes = self._slopes
-        self._extension = self._extension_for(signed_bias=self._shifted_slopes is None)
+        self._options = Options(
+            PLANNED,
+            causal=scoring.causal and batch.mask is None,
+            window_left=scoring.window_left,
+            softcap=scoring.logits_soft_cap,
+            num_splits=int(not scoring.splits_keys),
+            only_qv=not sizes.head_dim,
+            max_seqlen_q=batch.most_queries,
+            max_seqlen_k=batch.most_keys,
+        )
+        self._extension = self._extension_with(scoring.score_mod)
 
         # All that the checks and the kernels' plan depend on, beside a run's own arguments.
         self._number = None
-        if self._extension is None and self._slopes is None:
+        if self._extension is None and scoring.pos_encoding_mode == "NONE" and not is_compiling():
             stated = (*sizes[:5], *map(DTYPES.index, sizes[5:]), batch.rows, batch.most_rows, bool(names.qv))
-            key_rows = 0 if sizes.page_size else batch.kv_end
-            self._number = signature(*self._indexes, *self._mask_options, *self._last_options, *stated, key_rows)
+            self._number = signature(*self._indexes, *self._options, *stated, 0 if sizes.page_size else batch.kv_end)
 
     def with_scoring(self, scoring: Scoring, positions: Positions) -> "Attention":
         return Attention(self.sizes, self.batch, scoring, self.memory, self.names, positions)
@@ -105,17 +96,16 @@ class Attention:
         descales: Descales,
         wants_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        """A repeated run is found under a key of its own, shorter than a call's, which vouches for `_check` too."""
+        """A repeated run is found under a key of its own, shorter than a call's, which vouches for `check` too."""
         tensors = (q, k, v, out, None, qv, *self._indexes, *descales, sinks, None, None, None, None, None, None, None)
         if self._number is None or is_compiling() or explaining.get():
             return self._dispatch(Tensors._make(tensors), scale, wants_lse)
         key, gradients = key_of((q, k, v, qv, out, sinks, *descales), (self._number, scale, wants_lse))
         known = _known_runs()
         if (plan := known.get(key)) is None:
-            given = Tensors._make(tensors)
-            self._check(given)
-            options = checked(self._options(scale, wants_lse))
-            plan = make_plan(describe(given, options, gradients), options, v.device)
+            self.check(q, k, v, qv)
+            options = checked(self._options._replace(softmax_scale=scale, wants_lse=wants_lse))
+            plan = make_plan(describe(Tensors._make(tensors), options, gradients), options, v.device)
             if len(known) >= MOST_PLANS:
                 known.clear()
             if key is not None:
@@ -123,28 +113,28 @@ class Attention:
         return plan(tensors, _NO_EXTRAS)
 
     def _dispatch(self, tensors: Tensors, scale: float, wants_lse: bool) -> tuple[Tensor, Tensor | None]:
-        self._check(tensors)
-        slopes, extension = self._shifted_slopes, self._extension
-        if slopes is not None and tensors.sinks is not None:  # a sink does not shift with the scores
-            slopes, extension = None, self._extension_for(signed_bias=True)
-        if slopes is not None:
-            tensors = tensors._replace(alibi_slopes=slopes)
-        out, lse = (trace if is_compiling() else dispatch)(tensors, self._options(scale, wants_lse), extension)
-        if slopes is not None and lse is not None:
-            alibi.correct_lse(lse, slopes, self.batch.shifts, self.batch.qo_indptr)
+        self.check(tensors.q, tensors.k, tensors.v, tensors.qv)
+        scoring, batch, extension = self.scoring, self.batch, self._extension
+        if scoring.pos_encoding_mode == "ALIBI":
+            if (slopes := self.positions.alibi_slopes) is None:
+                slopes = self.memory.constant(("slopes", self.sizes.heads), self._standard_slopes)
+            sees_no_later_key = self._options.causal or batch.most_queries <= 1
+            if sees_no_later_key and tensors.sinks is None and scoring.score_mod is None and scoring.softmax is True:
+                tensors = tensors._replace(alibi_slopes=slopes)
+            else:
+                extension = self._extension_with(alibi.signed_bias(slopes, batch.shifts, scoring.score_mod))
+        options = self._options._replace(softmax_scale=scale, wants_lse=wants_lse)
+        out, lse = (trace if is_compiling() else dispatch)(tensors, options, extension)
+        if tensors.alibi_slopes is not None and lse is not None:
+            alibi.correct_lse(lse, tensors.alibi_slopes, batch.shifts, batch.qo_indptr)
         return out, lse
-
-    def _options(self, scale: float, wants_lse: bool) -> Options:
-        return Options(PLANNED, scale, *self._mask_options, wants_lse, *self._last_options)
 
     def _standard_slopes(self) -> Tensor:
         return alibi.standard_slopes(self.sizes.heads, self.memory.device)
 
-    def _extension_for(self, signed_bias: bool) -> Extension | None:
+    def _extension_with(self, score_mod: Callable[..., Any] | None) -> Extension | None:
         scoring, mask, (q_positions, k_positions, _) = self.scoring, self.batch.mask, self.positions
-        score_mod, rope = scoring.score_mod, None
-        if signed_bias and self._slopes is not None:
-            score_mod = alibi.signed_bias(self._slopes, self.batch.shifts, score_mod)
+        rope = None
         if scoring.pos_encoding_mode == "ROPE_LLAMA":
             rope = scoring.rope_theta, scoring.rope_scale
         elif q_positions is not None or k_positions is not None:
@@ -161,28 +151,24 @@ class Attention:
             score_mod, mask_mods, scoring.softmax, scoring.block_mask, starts, rope, q_positions, k_positions
         )
 
-    def _check(self, tensors: Tensors) -> None:
+    def check(self, q: object, k: object, v: object, qv: object) -> None:
         (heads, kv_heads, head_dim, head_dim_v, page_size, q_dtype, kv_dtype, _), names = self.sizes, self.names
-        rows = range(self.batch.rows, self.batch.most_rows + 1)
+        rows, device = range(self.batch.rows, self.batch.most_rows + 1), self.memory.device
         slots = (_ANY, page_size) if page_size else (range(self.batch.kv_end, _ANY.stop),)
-        for name, tensor, shape, dtype, argument in (
-            (head_dim and names.q, tensors.q, (rows, heads, head_dim), q_dtype, "q_data_type"),
-            (names.qv, tensors.qv, (rows, heads, head_dim_v), q_dtype, "q_data_type"),
-            (head_dim and names.k, tensors.k, (*slots, kv_heads, head_dim), kv_dtype, "kv_data_type"),
-            (names.v, tensors.v, (*slots, kv_heads, head_dim_v), kv_dtype, "kv_data_type"),
-        ):
-            if name:
-                _check_shape(name, tensor, shape, self.memory.device)
-                if tensor.dtype != dtype:  # type: ignore[union-attr]
-                    raise TypeError(
-                        f"{name} has dtype {tensor.dtype}, but the plan is for {dtype}. Pass {argument} to plan."  # type: ignore[union-attr]
-                    )
+        if head_dim:
+            _check(names.q, q, (rows, heads, head_dim), device, q_dtype, "q_data_type")
+            _check(names.k, k, (*slots, kv_heads, head_dim), device, kv_dtype, "kv_data_type")
+        if names.qv:
+            _check(names.qv, qv, (rows, heads, head_dim_v), device, q_dtype, "q_data_type")
+        _check(names.v, v, (*slots, kv_heads, head_dim_v), device, kv_dtype, "kv_data_type")
 
 
 _ANY = range(2**62)
 
 
-def _check_shape(name: str, tensor: Any, wanted: tuple[int | range, ...], device: torch.device) -> None:
+def _check(
+    name: str, tensor: object, wanted: tuple[int | range, ...], device: torch.device, dtype: torch.dtype, argument: str
+) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} has type {type(tensor).__name__}, but must be a torch.Tensor.")
     if tensor.device != device:
@@ -195,6 +181,8 @@ def _check_shape(name: str, tensor: Any, wanted: tuple[int | range, ...], device
             f"{name} has shape {shape} when read as {axes}, but the plan is for ({_spelled(first)}, "
             f"{', '.join(map(str, rest))}). Check the layout, or plan again."
         )
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but the plan is for {dtype}. Pass {argument} to plan.")
 
 
 def _spelled(sizes: range) -> str:

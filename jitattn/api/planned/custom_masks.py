@@ -39,28 +39,31 @@ def packed_sizes(lengths: Lengths) -> Integers:
     return (lengths.queries.counts * lengths.keys + 7) >> 3
 
 
-def source_of(custom_mask: object, packed_custom_mask: object, lengths: Lengths) -> MaskSource | None:
-    """The packed mask rules, as in FlashInfer."""
+def source_of(
+    custom_mask: object, packed_custom_mask: object, lengths: Lengths, may_be_longer: bool
+) -> MaskSource | None:
+    """The packed mask rules, as in FlashInfer. Servers that use graphs pass the whole of a fixed buffer."""
     if packed_custom_mask is not None:
-        sizes = packed_sizes(lengths)
+        name, mask, dtype, sizes = "packed_custom_mask", packed_custom_mask, torch.uint8, packed_sizes(lengths)
         layout = "ceil(queries * keys / 8) bytes for each request, each starting on a new byte"
-        return MaskSource(
-            _flat("packed_custom_mask", packed_custom_mask, torch.uint8, sizes, layout), 8 * _starts(sizes)
-        )
-    if custom_mask is not None:
-        sizes = lengths.queries.counts * lengths.keys
+    elif custom_mask is not None:
+        name, mask, dtype, sizes = "custom_mask", custom_mask, torch.bool, lengths.queries.counts * lengths.keys
         layout = "a flattened (queries, keys) matrix for each request, with no padding"
-        return MaskSource(_flat("custom_mask", custom_mask, torch.bool, sizes, layout), _starts(sizes))
-    return None
-
-
-def _flat(name: str, mask: object, dtype: torch.dtype, sizes: Integers, layout: str) -> Tensor:
+    else:
+        return None
     if not isinstance(mask, Tensor) or mask.dtype != dtype:
         found = f"dtype {mask.dtype}" if isinstance(mask, Tensor) else f"type {type(mask).__name__}"
         raise TypeError(f"{name} has {found}, but must be a tensor of {dtype}, set where a key is visible.")
-    if mask.numel() != sizes.sum():
-        raise ValueError(f"{name} has {mask.numel()} entries, but the lengths call for {sizes.sum()}: {layout}.")
-    return mask.flatten()
+    total = int(sizes.sum())
+    if may_be_longer and mask.dim() == 1:
+        mask = mask[:total]
+    if mask.numel() != total:
+        raise ValueError(f"{name} has {mask.numel()} entries, but the lengths call for {total}: {layout}.")
+    if dtype is torch.uint8:
+        return MaskSource(mask.flatten(), 8 * _starts(sizes))
+    if mask.squeeze().dim() > 1 and (lengths.keys[sizes > 0] != mask.shape[-1]).any():
+        raise ValueError(f"{name} has shape {tuple(mask.shape)}, whose last axis is not the keys. Pass {layout}.")
+    return MaskSource(mask.flatten(), _starts(sizes))
 
 
 def _starts(sizes: Integers) -> Integers:

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from jitattn.api.planned import arguments, lengths
 from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, positive, refuse, scoring_of
-from jitattn.api.planned.batches import Bounds, Buffer, GraphBuffers
 from jitattn.api.planned.caches import PAGED_NAMES, PagedCache, paged_views
+from jitattn.api.planned.graph_mode import Bounds, Buffer, GraphBuffers
 from jitattn.api.planned.results import Scale
-from jitattn.api.planned.wrapper import Wrapper
+from jitattn.api.planned.wrapper import KVWrapper
 
 
-class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
+class BatchDecodeWithPagedKVCacheWrapper(KVWrapper):
     """FlashInfer's class of this name. q is (batch * q_len_per_req, heads, dim), and the cache is as for prefill."""
 
     _names = PAGED_NAMES
@@ -39,6 +39,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             pages=Buffer("paged_kv_indices_buffer", paged_kv_indices_buffer),
         )
         super().__init__(float_workspace_buffer, kv_layout, buffers if use_cuda_graph else None, batch_invariant)
+        self._reads_block_tables = backend not in arguments.CSR_BACKENDS
         self.use_tensor_cores = use_tensor_cores  # the kernels always use them
 
     def plan(
@@ -76,7 +77,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
     ) -> None:
         """Checks the batch and uploads its lengths. It waits for the GPU only if they are there."""
         refuse(
-            block_tables=block_tables,
+            block_tables=block_tables if self._reads_block_tables else None,
             window_right=window_right,
             use_token_head_sf=use_token_head_sf,
             v_sf_swizzled=v_sf_swizzled,
@@ -130,10 +131,6 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         k, v = paged_views(paged_kv_cache, self._heads_first)
         scales = q_scale, k_scale, v_scale
         return self._attend(attention, q, k, v, None, sinks, scales, out, lse, return_lse, "log2", "NH")
-
-    def run_return_lse(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs.setdefault("return_lse", True)
-        return self.run(*args, **kwargs)
 
     def forward(
         self,

@@ -8,7 +8,7 @@ from jitattn.api.options import count
 from jitattn.api.planned import arguments, lengths
 from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, positive, real, refuse, scoring_of
 from jitattn.api.planned.attention import Names
-from jitattn.api.planned.batches import Bounds, Buffer, GraphBuffers
+from jitattn.api.planned.graph_mode import Bounds, Buffer, GraphBuffers
 from jitattn.api.planned.results import Scale
 from jitattn.api.planned.wrapper import Wrapper
 
@@ -92,7 +92,10 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
                 raise TypeError("Got both metadata and tensors that it would hold. Pass one or the other.")
             given = [getattr(metadata, name, None) for name in (*_CSR, *_DENSE)]
             max_q_len = getattr(metadata, "max_q_len", None) or max_q_len
-        is_table = all(tensor is None for tensor in given[:4]) and given[5] is not None
+        is_list, is_table = (any(tensor is not None for tensor in form) for form in (given[:4], given[4:]))
+        if is_list and is_table and metadata is None:  # metadata may hold the same batch in both forms
+            raise TypeError(f"Got some of {', '.join(_CSR)} and some of {', '.join(_DENSE)}. Pass one form alone.")
+        is_table &= not is_list
         batch, pages = _from_table(sizes.page_size, *given[4:]) if is_table else _from_list(sizes.page_size, *given[:4])
         if max_q_len is None and (batch.queries.counts == 1).all():
             max_q_len = 1  # or a graph for decoding would be laid out for one request that has all the rows

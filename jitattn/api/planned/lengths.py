@@ -1,6 +1,6 @@
 """A batch's lengths, read and checked on the host.
 
-NumPy does that several times as fast as torch, and its `argmax` and `count_nonzero` as its `max` and `any`.
+NumPy does that several times as fast as torch, and its `argmin` and `argmax` as its `min` and `max`.
 """
 
 import functools
@@ -25,10 +25,7 @@ class Spans(NamedTuple):
     name: str
     offsets: Integers
     counts: Integers
-
-    @property
-    def end(self) -> int:
-        return int(self.offsets[-1])
+    end: int  # the last offset
 
 
 class Lengths(NamedTuple):
@@ -43,10 +40,10 @@ def check_index_tensor(name: str, given: object, size: int | None = None) -> Ten
         raise TypeError(f"{name} has type {type(given).__name__}, but must be a tensor of torch.int32.")
     if given.dtype not in _INDEX_DTYPES:
         raise TypeError(f"{name} has dtype {given.dtype}, but must be torch.int32. Pass {name}.int().")
-    if size is not None and given.shape != (size,):
-        raise ValueError(f"{name} has shape {tuple(given.shape)}, but must be ({size},), to match the batch.")
-    if given.ndim != 1:
+    if given.dim() != 1:
         raise ValueError(f"{name} has shape {tuple(given.shape)}, but must have one axis.")
+    if size is not None and given.numel() != size:
+        raise ValueError(f"{name} has shape {tuple(given.shape)}, but must be ({size},), to match the batch.")
     return given
 
 
@@ -61,20 +58,21 @@ def spans(name: str, indptr: object, batch: int | None = None) -> Spans:
     if not offsets.size:
         raise ValueError(f"{name} is empty, but must have one entry more than there are requests.")
     counts = offsets[1:] - offsets[:-1]
-    if np.count_nonzero(counts < 0):
+    if _least(counts) < 0:
         at = int((counts < 0).argmax())
         raise ValueError(
             f"{name} falls from {offsets[at]} to {offsets[at + 1]} at entry {at + 1}, but must never decrease. "
             "It holds the running sum of the lengths."
         )
-    if offsets[0] < 0 or offsets[-1] > _LARGEST_OFFSET:
-        raise ValueError(f"{name} runs from {offsets[0]} to {offsets[-1]}, but must stay from 0 to 2**31 - 1.")
-    return Spans(name, offsets, counts)
+    first, end = offsets.item(0), offsets.item(-1)
+    if first < 0 or end > _LARGEST_OFFSET:
+        raise ValueError(f"{name} runs from {first} to {end}, but must stay from 0 to 2**31 - 1.")
+    return Spans(name, offsets, counts, end)
 
 
 def query_spans(name: str, indptr: object, batch: int | None = None) -> Spans:
     queries = spans(name, indptr, batch)
-    if queries.offsets[0]:
+    if queries.offsets.item(0):
         raise ValueError(f"{name} starts at {queries.offsets[0]}, but must start at 0. Cut q to the batch's rows.")
     return queries
 
@@ -83,25 +81,28 @@ def query_spans(name: str, indptr: object, batch: int | None = None) -> Spans:
 def even_spans(name: str, batch: int, each: int) -> Spans:
     if batch * each > _LARGEST_OFFSET:
         raise ValueError(f"{name} gives {batch} requests {each} entries each, but their sum must be below 2**31.")
-    return Spans(name, np.arange(batch + 1) * each, np.full(batch, each))
+    return Spans(name, np.arange(batch + 1) * each, np.full(batch, each), batch * each)
 
 
 def with_last_pages(queries: Spans, pages: Spans, page_size: int, name: str, last_page_len: object) -> Lengths:
     """The entry of a request without pages means nothing."""
     last = on_host(name, last_page_len, pages.counts.size)
-    unused = (page_size - last) * (pages.counts > 0)
-    if np.count_nonzero(wrong := unused.view(np.uint64) >= page_size):  # as unsigned, the negative ones too
-        at = int(wrong.argmax())
-        raise ValueError(
-            f"{name}[{at}] is {last[at]}, but must be from 1 to page_size, {page_size}. A full page is not 0."
-        )
-    return Lengths(queries, pages, pages.counts * page_size - unused, last)
+    keys = (pages.counts - 1) * page_size + last
+    if _least(pages.counts) < 1 or _least(last) < 1 or _most(last) > page_size:
+        has_pages = pages.counts > 0
+        if (wrong := has_pages & ((last < 1) | (last > page_size))).any():
+            at = int(wrong.argmax())
+            raise ValueError(
+                f"{name}[{at}] is {last[at]}, but must be from 1 to page_size, {page_size}. A full page is not 0."
+            )
+        keys *= has_pages
+    return Lengths(queries, pages, keys, last)
 
 
 def with_stated_keys(queries: Spans, pages: Spans, page_size: int, name: str, stated: object) -> Lengths:
     keys, room = on_host(name, stated, pages.counts.size), pages.counts * page_size
-    if np.count_nonzero(wrong := (keys < 0) | (keys > room)):
-        at = int(wrong.argmax())
+    if _least(keys) < 0 or _least(room - keys) < 0:
+        at = int(((keys < 0) | (keys > room)).argmax())
         raise ValueError(
             f"{name}[{at}] is {keys[at]}, but must be from 0 to {room[at]}, which {pages.name} has room for."
         )
@@ -127,9 +128,17 @@ def check_repeats(name: str, stated: object, known: Spans) -> None:
 
 
 def longest(name: str, counts: Integers) -> int:
-    if (most := int(counts[counts.argmax()]) if counts.size else 0) >= LARGEST_LIMIT:
+    if (most := _most(counts)) >= LARGEST_LIMIT:
         raise ValueError(f"By {name}, a request has {most} tokens, but must have fewer than {LARGEST_LIMIT}.")
     return most
+
+
+def _least(values: Integers) -> int:
+    return values.item(values.argmin()) if values.size else 0
+
+
+def _most(values: Integers) -> int:
+    return values.item(values.argmax()) if values.size else 0
 
 
 def _flat(given: object) -> object:

@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 _MOST_CONSTANTS = 1024
 
@@ -73,7 +74,9 @@ class Memory:
             self.unused.pop().record_stream(stream)
 
     def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-        """None is ever dropped, as a graph may point to it. One made in a capture has no value before a replay."""
+        """Ask at each run: one that is made in a capture has a value only in that graph, and is not kept."""
+        if is_compiling():
+            return make()
         if (tensor := self._constants.get(key)) is None:
             tensor = make()
             if len(self._constants) < _MOST_CONSTANTS and not self.is_capturing():

@@ -7,13 +7,13 @@ from torch import Tensor
 from jitattn.api.options import count
 from jitattn.api.planned import arguments, custom_masks, lengths
 from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, refuse, scoring_of
-from jitattn.api.planned.batches import Buffer, GraphBuffers, bounds_of
 from jitattn.api.planned.caches import PAGED_NAMES, PagedCache, paged_views
+from jitattn.api.planned.graph_mode import Buffer, GraphBuffers, bounds_of
 from jitattn.api.planned.results import Scale
-from jitattn.api.planned.wrapper import Wrapper
+from jitattn.api.planned.wrapper import KVWrapper
 
 
-class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
+class BatchPrefillWithPagedKVCacheWrapper(KVWrapper):
     """FlashInfer's class of this name. The cache is (pages, 2, page_size, heads, dim), or a pair of K and V.
 
     In the HND layout, the heads come before the page's tokens.
@@ -50,6 +50,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         )
         rows = None if max_total_num_rows is None else count("max_total_num_rows", max_total_num_rows)
         super().__init__(float_workspace_buffer, kv_layout, buffers if use_cuda_graph else None, batch_invariant, rows)
+        self._reads_block_tables = backend not in arguments.CSR_BACKENDS
 
     def plan(
         self,
@@ -99,7 +100,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             prefix_len_ptr=prefix_len_ptr,
             token_pos_in_items_ptr=token_pos_in_items_ptr,
             max_item_len_ptr=max_item_len_ptr,
-            block_tables=block_tables,
+            block_tables=block_tables if self._reads_block_tables else None,
             use_token_head_sf=use_token_head_sf,
             v_sf_swizzled=v_sf_swizzled,
         )
@@ -116,7 +117,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         batch = lengths.of_pages(
             queries, pages, sizes.page_size, "paged_kv_last_page_len", paged_kv_last_page_len, seq_lens
         )
-        mask = custom_masks.source_of(custom_mask, packed_custom_mask, batch)
+        mask = custom_masks.source_of(custom_mask, packed_custom_mask, batch, self.is_cuda_graph_enabled)
         bounds = bounds_of(max_token_per_sequence, max_sequence_kv, uniform_q_len, batch)
         splits_keys = arguments.splits_keys(fixed_split_size, disable_split_kv)
         self._plan(sizes, scoring, hooks, splits_keys, batch, ("paged_kv_indices", paged_kv_indices), mask, bounds)
@@ -158,10 +159,6 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         k, v = paged_views(paged_kv_cache, self._heads_first)
         scales = q_scale, k_scale, v_scale
         return self._attend(attention, q, k, v, None, sinks, scales, out, lse, return_lse, lse_base, lse_layout)
-
-    def run_return_lse(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs.setdefault("return_lse", True)
-        return self.run(*args, **kwargs)
 
     def forward(
         self,

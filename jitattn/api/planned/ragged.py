@@ -6,13 +6,13 @@ from torch import Tensor
 
 from jitattn.api.planned import arguments, custom_masks, lengths
 from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, refuse, scoring_of
-from jitattn.api.planned.batches import Buffer, GraphBuffers, bounds_of
 from jitattn.api.planned.caches import ragged_views
+from jitattn.api.planned.graph_mode import Buffer, GraphBuffers, bounds_of
 from jitattn.api.planned.results import Scale
-from jitattn.api.planned.wrapper import Wrapper
+from jitattn.api.planned.wrapper import KVWrapper
 
 
-class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
+class BatchPrefillWithRaggedKVCacheWrapper(KVWrapper):
     """FlashInfer's class of this name. k and v are (tokens, heads, dim), or (heads, tokens, dim) in the HND layout."""
 
     def __init__(
@@ -102,7 +102,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         lengths.check_repeats("seq_lens_q", seq_lens_q, queries)
         lengths.check_repeats("seq_lens", seq_lens, keys)
         batch = lengths.Lengths(queries, keys, keys.counts)
-        mask = custom_masks.source_of(custom_mask, packed_custom_mask, batch)
+        mask = custom_masks.source_of(custom_mask, packed_custom_mask, batch, self.is_cuda_graph_enabled)
         bounds = bounds_of(max_token_per_sequence, max_sequence_kv, uniform_q_len, batch)
         splits_keys = arguments.splits_keys(fixed_split_size, disable_split_kv)
         self._plan(sizes, scoring, hooks, splits_keys, batch, None, mask, bounds)
@@ -138,10 +138,6 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             k, v = ragged_views(k, v)
         scales = q_scale, k_scale, v_scale
         return self._attend(attention, q, k, v, None, None, scales, out, lse, return_lse, lse_base, lse_layout)
-
-    def run_return_lse(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs.setdefault("return_lse", True)
-        return self.run(*args, **kwargs)
 
     def forward(
         self,

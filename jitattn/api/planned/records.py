@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from jitattn.api.planned.batches import Batch, Bounds, GraphBuffers, Planner
+from jitattn.api.planned.batches import Batch, Planner
 from jitattn.api.planned.custom_masks import packed_sizes
+from jitattn.api.planned.graph_mode import Bounds, GraphBuffers, GraphMode
 from jitattn.api.planned.lengths import Lengths
 
 # Of int workspaces whose latest plans are kept. Those that a graph may point to are kept besides.
@@ -44,22 +45,27 @@ def plan(
 ) -> tuple[int, ...]:
     """Returns the `plan_info`. A plan replaces the earlier one with the int workspace at the same address."""
     with _lock:
-        if graph_rows is None:
-            planner, number = Planner(device, None), next(_numbers)
-        else:
-            shape = (device, workspace, sizes, lengths.keys.size, graph_rows)
-            number = _for_graphs.get(shape) or next(_numbers)
-            planner = _records[number].planner if number in _records else Planner(device, GraphBuffers(), graph_rows)
-        _records[number] = Record(planner, planner.plan(lengths, None, None, Bounds()), sizes, lengths)
         if graph_rows is not None:
-            _for_graphs[shape] = number
-        else:
-            place = (device, workspace) if workspace else number  # an empty workspace may have no address
-            _records.pop(_latest.pop(place, 0), None)
-            _latest[place] = number
-            if len(_latest) > _MOST_WORKSPACES:
-                del _records[_latest.pop(next(iter(_latest)))]
-        return (number,)
+            shape = (device, workspace, sizes, lengths.keys.size, graph_rows)
+            if number := _for_graphs.get(shape):
+                return _recorded(number, _records[number].planner, sizes, lengths)
+            planner = Planner(device, GraphMode(GraphBuffers(), device, graph_rows))
+            plan_info = _recorded(next(_numbers), planner, sizes, lengths)
+            _for_graphs[shape] = plan_info[0]
+            return plan_info
+
+        plan_info = _recorded(next(_numbers), Planner(device, None), sizes, lengths)
+        place = (device, workspace) if workspace else plan_info  # an empty workspace may have no address
+        _records.pop(_latest.pop(place, 0), None)
+        _latest[place] = plan_info[0]
+        if len(_latest) > _MOST_WORKSPACES:
+            del _records[_latest.pop(next(iter(_latest)))]
+        return plan_info
+
+
+def _recorded(number: int, planner: Planner, sizes: tuple[int, int, int, int, int], lengths: Lengths) -> tuple[int]:
+    _records[number] = Record(planner, planner.plan(lengths, None, None, Bounds()), sizes, lengths)
+    return (number,)
 
 
 def find(plan_info: object) -> Record:

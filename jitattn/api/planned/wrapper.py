@@ -1,5 +1,6 @@
 """What the four wrappers share."""
 
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 import torch
@@ -9,8 +10,9 @@ from torch.compiler import is_compiling
 from jitattn.api.planned import arguments, results
 from jitattn.api.planned.arguments import FP8, LAYOUTS, Hooks, RunKeywords, Scoring, Sizes, one_of, window, with_hooks
 from jitattn.api.planned.attention import NO_DESCALES, Attention, Names, Positions
-from jitattn.api.planned.batches import Bounds, GraphBuffers, Planner
+from jitattn.api.planned.batches import Planner
 from jitattn.api.planned.custom_masks import MaskSource
+from jitattn.api.planned.graph_mode import Bounds, GraphBuffers, GraphMode
 from jitattn.api.planned.lengths import Lengths
 from jitattn.api.planned.results import Scales
 from jitattn.log import warn_once
@@ -36,23 +38,16 @@ class Wrapper:
             )
         self.device = workspace.device
         self._heads_first = one_of("kv_layout", kv_layout, LAYOUTS) == "HND"
-        self._planner = Planner(self.device, buffers, most_rows)
+        self._planner = Planner(self.device, buffers and GraphMode(buffers, self.device, most_rows))
         self._memory, self._on_gpu = self._planner.memory, self.device.type == "cuda"
         self._batch_invariant = batch_invariant
         self._attention: Attention | None = None
         self._planned: Attention | None = None  # as `plan` left it, before any `forward`
-        self._captured: list[Attention] = []  # graphs point to their tensors
+        self._captured: dict[Attention, tuple[object, ...]] = {}  # with their settings. Graphs point to their tensors.
 
     @property
     def is_cuda_graph_enabled(self) -> bool:
         return self._memory.fixed
-
-    def workspace_size(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        """The bytes of float and of int workspace that a plan needs: none, as each run allocates its own scratch."""
-        return 0, 0
-
-    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
-        """Does nothing, as no workspace is used."""
 
     def _plan(
         self,
@@ -71,19 +66,12 @@ class Wrapper:
         batch = self._planner.plan(lengths, pages, mask, bounds)
         self._attention = self._planned = Attention(sizes, batch, scoring, self._memory, self._names, _NO_POSITIONS)
         if self._captured and self._memory.fixed:
-            _warn_of_changes(self._planned, self._captured)
+            _warn_of_changes(_settings(self._planned), self._captured.values())
 
     def _in_force(self) -> Attention:
         if self._attention is None:
             raise RuntimeError(f"{type(self).__name__} has no plan to run. Call plan first.")
         return self._attention
-
-    def _rescore(self, *settings: Any) -> None:
-        """For `forward`, whose arguments replace the plan's until the next plan."""
-        attention, count = self._in_force(), len(settings)
-        given, kept = arguments.scoring_of(*settings)[:count], attention.scoring[count:]
-        if given != attention.scoring[:count]:
-            self._attention = attention.with_scoring(Scoring._make(given + kept), _NO_POSITIONS)
 
     def _for_one_run(self, args: tuple[Any, ...], window_left: int | None, keywords: RunKeywords) -> Attention:
         arguments.refuse_extras(args)
@@ -118,7 +106,7 @@ class Wrapper:
         queries = q if qv is None else qv
         if self._on_gpu and not is_compiling():
             if torch.cuda.is_current_stream_capturing():
-                self._note_capture(queries, v)
+                self._note_capture(attention, q, k, v, qv)
             elif self._memory.unused:
                 self._memory.note_first_run()
         wants_lse = bool(return_lse) or lse is not None
@@ -137,25 +125,55 @@ class Wrapper:
             lse = results.converted_lse(natural, lse, lse_base, lse_layout)
         return (result, lse) if return_lse else result
 
-    def _note_capture(self, q: object, v: object) -> None:
-        planned = self._planned
-        assert planned is not None
-        self._planner.note_capture(q, None if planned.sizes.page_size else v)
-        if planned not in self._captured:
-            self._captured.append(planned)
+    def _note_capture(self, attention: Attention, q: Any, k: Any, v: Tensor, qv: Any) -> None:
+        if graph_mode := self._planner.graph_mode:
+            attention.check(q, k, v, qv)
+            graph_mode.note_capture(q if qv is None else qv, None if attention.sizes.page_size else v)
+        assert self._planned is not None
+        self._captured[self._planned] = _settings(self._planned)
 
 
-def _settings(attention: Attention) -> dict[str, object]:
+class KVWrapper(Wrapper):
+    """The methods that all of FlashInfer's wrappers have but MLA's."""
+
+    run: Callable[..., Any]
+
+    def run_return_lse(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs.setdefault("return_lse", True)
+        return self.run(*args, **kwargs)
+
+    def workspace_size(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """The bytes of float and of int workspace that a plan needs: none, as each run allocates its own scratch."""
+        return 0, 0
+
+    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
+        """Does nothing, as no workspace is used."""
+
+    def end_forward(self) -> None:
+        """Does nothing, as in the releases of FlashInfer that have it."""
+
+    def _rescore(self, *settings: Any) -> None:
+        """For `forward`, whose arguments replace the plan's until the next plan."""
+        attention, count = self._in_force(), len(settings)
+        given, kept = arguments.scoring_of(*settings)[:count], attention.scoring[count:]
+        if given != attention.scoring[:count]:
+            self._attention = attention.with_scoring(Scoring._make(given + kept), _NO_POSITIONS)
+
+
+_SETTINGS = (*Sizes._fields, *Scoring._fields, "custom_mask")
+
+
+def _settings(attention: Attention) -> tuple[object, ...]:
     """What a graph keeps as it was captured. Hooks count by their presence, as closures are made anew."""
-    scoring = attention.scoring._asdict()
-    hooks = {name: scoring[name] is not None for name in ("score_mod", "mask_mod", "block_mask")}
-    return attention.sizes._asdict() | scoring | hooks | {"custom_mask": attention.batch.mask is not None}
+    *scalars, score_mod, mask_mod, block_mask, softmax = attention.scoring
+    hooks = score_mod is None, mask_mod is None, block_mask is None
+    return *attention.sizes, *scalars, *hooks, softmax, attention.batch.mask is None
 
 
-def _warn_of_changes(planned: Attention, captured: list[Attention]) -> None:
-    new = _settings(planned)
-    if all(_settings(attention) != new for attention in captured):
-        changed = ", ".join(name for name, value in _settings(captured[-1]).items() if new[name] != value)
+def _warn_of_changes(planned: tuple[object, ...], captured: Collection[tuple[object, ...]]) -> None:
+    if planned not in captured:
+        *_, latest = captured
+        changed = ", ".join(name for name, new, old in zip(_SETTINGS, planned, latest, strict=True) if new != old)
         warn_once(
             f"plan changed {changed} after a CUDA graph captured a run. A replay follows only the lengths, the pages "
             "and the bits of a mask, so capture again, or use a wrapper for each setting."
