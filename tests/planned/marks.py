@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.backends import BACKENDS, COMPILED, INTERPRETER, ON_GPU
+from tests.support.backends import BACKENDS, COMPILED, EMULATED_AMPERE, EMULATED_CUDA, INTERPRETER, ON_GPU
 
 
 def _only(backends):
@@ -12,6 +12,7 @@ def _only(backends):
 
 on_gpu = _only(ON_GPU)
 compiled = _only(COMPILED)
+emulated_cuda, emulated_ampere = _only([EMULATED_CUDA]), _only([EMULATED_AMPERE])
 
 # For tests that give a kernel nothing that others do not: the interpreter takes a second a call.
 not_interpreted = _only(backend for backend in BACKENDS if backend is not INTERPRETER)
