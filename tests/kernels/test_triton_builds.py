@@ -15,6 +15,7 @@ from jitattn.compiler import compile_recipe, render
 from jitattn.compiler.recipe import KIND_BYTES, Parameter, offsets
 from jitattn.compiler.triton import SHARED_BYTES, compile_source
 from jitattn.errors import CompileError
+from jitattn.hooks import graph
 from jitattn.hooks.tracing import bind
 from jitattn.variant import Variant
 
@@ -83,6 +84,17 @@ def test_kernel_builds_and_fits(recipe, tmp_path):
     parameters = (*recipe.parameters, Parameter("scratch", "pointer"), Parameter("profile", "pointer"))
     sizes = [KIND_BYTES[parameter.kind] for parameter in parameters]
     assert parameters_of(build.artifact.binary, tmp_path) == list(zip(offsets(parameters), sizes, strict=True))
+
+
+def test_the_launcher_has_room_for_all_that_hooks_may_capture():
+    tensors, numbers = (("int64", graph.MAX_RANK),) * graph.MAX_TENSORS, ("int64",) * graph.MAX_NUMBERS
+    hooks = graph.Hooks(tensors, numbers, (graph.constant(1, "bool"),), None, 0)
+    recipe = catalog.attention("prefill", dataclasses.replace(BASE, hooks=hooks, blocks="shared", rope=True), "sm_80")
+    source = (Path(__file__).parents[2] / "jitattn/runtime/csrc/launch.cc").read_text()
+    most_bytes, most_arguments = map(int, re.search(r"BYTES = (\d+), MOST_ARGUMENTS = (\d+)", source).groups())
+    arguments = len(recipe.parameters) + 2  # with Triton's own
+    assert arguments <= most_arguments
+    assert 8 * arguments <= most_bytes
 
 
 def test_every_target_has_tiles_and_a_limit():

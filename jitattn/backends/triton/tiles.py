@@ -56,7 +56,4 @@ def tile_for(role: Role, variant: Variant, arch: str) -> Tile:
     if variant.qv:
         width = min(2 * width, 1024)  # both queries take shared memory
     tiles = (_PREFILL if role == "prefill" else _DECODE)[FAMILIES[arch]]
-    tile = next(tile for widest, tile in tiles.items() if width <= widest)
-    if role == "prefill" and variant.hooks and variant.hooks.tensors:  # each load takes registers for every score
-        return tile._replace(keys=max(tile.keys // 2, 16))
-    return tile
+    return next(tile for widest, tile in tiles.items() if width <= widest)

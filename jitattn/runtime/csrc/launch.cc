@@ -18,7 +18,7 @@ namespace {
 
 namespace ffi = tvm::ffi;
 
-constexpr size_t MOST_BLOCK_BYTES = 4096, MOST_ARGUMENTS = 128;
+constexpr size_t MOST_BLOCK_BYTES = 4096, MOST_ARGUMENTS = 512;
 
 // A place in the argument block that is filled in at each launch.
 struct Hole {
