@@ -109,7 +109,8 @@ def _apply(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name in _QUOTIENTS | _REMAINDERS and (name not in ("div", "divide") or named.get("rounding_mode")):
         result, by_zero = _divide(function, name, each, named)
         return result if result is NotImplemented else _pairs(result, _any((*map(_outside_of, operands), by_zero)))
-    if (result := (_masked_fill if name == "masked_fill" else function)(*each, **named)) is NotImplemented:
+    compute: Any = _masked_fill if name == "masked_fill" else function
+    if (result := compute(*each, **named)) is NotImplemented:
         return result
     return _pairs(result, _outside_after(function, name, args, kwargs, result))
 

@@ -14,6 +14,7 @@ from jitattn.backends import captures
 from jitattn.backends.cuda import hooks as cuda_hooks
 from jitattn.backends.triton import hooks as triton_hooks
 from jitattn.backends.triton import interpreter
+from jitattn.compiler import compile_rendered
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.compiler.source import TEMPLATES, Source
 from jitattn.hooks.running import run
@@ -145,7 +146,7 @@ def _extent(tensor):
 _TRITON_PROBE = """
 @triton.jit
 def probe(scores, first_query, first_key, {names}):
-    rows, columns = tl.arange(0, {rows})[:, None], tl.arange(0, {grid.keys})[None, :]
+    rows, columns = tl.program_id(0) * {rows} + tl.arange(0, {rows})[:, None], tl.arange(0, {grid.keys})[None, :]
     b, h, q_idx = tl.full([], {b}, tl.int32), rows // {grid.queries}, first_query + rows % {grid.queries}
     scores += rows * {grid.keys} + columns
     is_real = h < {grid.heads}
@@ -153,17 +154,19 @@ def probe(scores, first_query, first_key, {names}):
 """
 
 
-def triton_probe(bound, grid, arch="sm_80"):
+def triton_probe(bound, grid, arch="sm_80", rows=0):
+    """A block has one head's rows, unless `rows` says otherwise."""
     parameters = triton_hooks.parameters(bound.hooks)
-    names, rows = ", ".join(each.name for each in parameters), 1 << (grid.heads * grid.queries - 1).bit_length()
-    probe = _TRITON_PROBE.format(names=names, name=name_of(bound), grid=grid, rows=rows, b=B)
+    names = ", ".join(each.name for each in parameters)
+    probe = _TRITON_PROBE.format(names=names, name=name_of(bound), grid=grid, rows=rows or grid.queries, b=B)
     library = [(TEMPLATES / "triton" / name).read_text() for name in ("floats.py", "hook_operations.py")]
     text = "\n".join((*library, triton_hooks.source(bound.hooks), probe))
     return Source(Recipe("probe", "triton", arch, "", "probe", (), _OWN + parameters, 128, generated=text), text, ())
 
 
 def by_triton(bound, grid):
-    source, (pointers, values), scores = triton_probe(bound, grid), values_of(bound), grid.scores()
+    source = triton_probe(bound, grid, rows=1 << (grid.heads * grid.queries - 1).bit_length())
+    (pointers, values), scores = values_of(bound), grid.scores()
     with mock.patch.object(interpreter, "render", lambda _: source):
         interpreted = interpreter.InterpretedKernel(source.recipe, ("scores", *pointers))
     interpreted.bind((1, 1, 1), values | grid._asdict())(scores, *pointers.values())
@@ -195,8 +198,16 @@ def by_emulator(source, bound, grid, monkeypatch):
     """The compiled text, with its assembly."""
     device.install(monkeypatch, source.recipe.arch)
     monkeypatch.setattr(device, "render", lambda _: source)
-    (pointers, values), scores = values_of(bound), grid.scores()
-    blocks = grid.heads if source.recipe.language == "cuda" else 1
-    launch = kernel.load(source.recipe, 0, ("scores", *pointers)).bind((blocks, 1, 1), values | grid._asdict())
+    return _launched(device.obtain(source.recipe), bound, grid, "cpu")
+
+
+def by_gpu(source, bound, grid):
+    return _launched(compile_rendered(source).artifact, bound, grid, "cuda")
+
+
+def _launched(artifact, bound, grid, place):
+    pointers, values = values_of(bound._replace(tensors=[tensor.to(place) for tensor in bound.tensors]))
+    scores = grid.scores().to(place)
+    launch = kernel.Kernel(artifact, 0, ("scores", *pointers)).bind((grid.heads, 1, 1), values | grid._asdict())
     launch(scores, *pointers.values())
-    return scores
+    return scores.cpu()

@@ -5,11 +5,12 @@ import random
 import pytest
 import torch
 
+from jitattn import devices
 from jitattn.compiler import compile_rendered
 from jitattn.hooks.operations import OPERATIONS
 from jitattn.hooks.tracing import bind
 from tests.hooks import programs
-from tests.hooks.probes import RUN, Grid, HostBuild, by_emulator, by_run, by_triton, cuda_probe, triton_probe
+from tests.hooks.probes import RUN, Grid, HostBuild, by_emulator, by_gpu, by_run, by_triton, cuda_probe, triton_probe
 
 PAIRS = [(dtype, dtype) for dtype in programs.DTYPES]
 PAIRS += [
@@ -143,3 +144,27 @@ def test_all_forms_compile(probe, dtype, is_compared):
     first, second = (bound.score_mod for _, bound in (exact_table(dtype, dtype), approximate_table(is_compared)))
     bound = bind(lambda score, *pair: second(first(score, *pair), *pair), ())
     assert compile_rendered(probe(bound, Grid(heads=1, queries=8))).artifact.binary.startswith(b"\x7fELF")
+
+
+# With each one's tolerance. That of the GPU's approximate instructions is tanh's, 2^-11.
+ON_A_GPU = {
+    **{str(dtype): (exact_table, (dtype, dtype), 0) for dtype in (torch.int32, torch.int64, torch.float32)},
+    "narrow floats": (exact_table, (torch.bfloat16, torch.float16), 0),
+    "approximate": (approximate_table, (False,), 1e-3),
+    "compared": (approximate_table, (True,), 4e-6),
+    "loads": (lambda: (programs.DTYPES, bind(every_load, ())), (), 0),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("language", ["cuda", "triton"])
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_on_a_gpu(name, language):
+    arch = devices.arch_of(*torch.cuda.get_device_capability(0))
+    if language == "cuda" and arch != "sm_90a":
+        pytest.skip("the CUDA text is for Hopper")
+    make, arguments, tolerance = ON_A_GPU[name]
+    expressions, bound = make(*arguments)
+    grid = Grid(heads=len(expressions))
+    found = by_gpu(cuda_probe(bound, grid) if language == "cuda" else triton_probe(bound, grid, arch), bound, grid)
+    assert not (faults := differing(expressions, found, by_run(bound, grid), tolerance)), faults
