@@ -15,6 +15,7 @@ DECODERS = {
     "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
+CHUNKED = {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layers": [1, 0]}
 CLOSE = {"atol": 5e-5, "rtol": 1e-4}
 BATCHES = {
     "unpadded": ("xxxxxxxxxxx", "xxxxxxxxxxx"),

@@ -19,11 +19,9 @@ from jitattn.layer import Layer
 from jitattn.problem import Device
 
 ROOT = Path(__file__).parents[2]
-ON_THIS_CPU = {
-    "TRITON_INTERPRET": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # The servers would otherwise report their use, and listen on the network.
+ON_A_CPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+# The servers would otherwise report their use, and listen on the network.
+ON_THIS_HOST = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -35,11 +33,32 @@ ENTRIES = [
 ]
 
 
+def python_of(server):
+    if not (python := os.environ.get(variable := f"TEST_{server.upper()}_PYTHON")):
+        pytest.skip(f"needs {variable}")
+    return python
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("server", plugins.RELEASES)
+def test_the_real_server_on_a_gpu(server):
+    """With its graphs and its compiler, as a user starts it."""
+    python = python_of(server)
+    from tests.integrations.servers import serving
+
+    os.environ.update(ON_THIS_HOST)
+    if server == "vllm":
+        command = [Path(python).with_name("vllm"), "serve", serving.PRETRAINED, "--attention-backend", "JITATTN"]
+    else:
+        command = [python, "-m", "sglang.launch_server", "--model-path", serving.PRETRAINED]
+        command += ["--attention-backend", "jitattn"]
+    serving.assert_serves_eager_s_text([*command, "--dtype", "float16"], "/health")
+
+
 @pytest.mark.parametrize("check", sorted(path.stem for path in Path(__file__).parent.glob("servers/check_*.py")))
 def test_with_the_real_server(check, tmp_path):
     server = check.split("_")[1]
-    if not (python := os.environ.get(variable := f"TEST_{server.upper()}_PYTHON")):
-        pytest.skip(f"needs {variable}")
+    python = python_of(server)
     # The entry points of this checkout, which an editable install may predate.
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     if check == "check_vllm_engine":
@@ -47,7 +66,7 @@ def test_with_the_real_server(check, tmp_path):
     (info := tmp_path / "jitattn-0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: jitattn\nVersion: 0\n")
     (info / "entry_points.txt").write_text("".join(f"[{g}]\njitattn = {groups[g]['jitattn']}\n" for g in groups))
-    environment = os.environ | ON_THIS_CPU | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    environment = os.environ | ON_A_CPU | ON_THIS_HOST | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     if check == "check_sglang_engine":
         environment["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'tests/integrations/servers/stand_ins'}"
         environment["SGLANG_USE_CPU_ENGINE"] = "1"

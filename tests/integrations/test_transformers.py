@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from jitattn.integrations.transformers import attention, masks
 from tests.integrations.models import (
     BATCHES,
+    CHUNKED,
     CLOSE,
     DECODER,
     DECODERS,
@@ -127,8 +128,7 @@ def test_cross_attention(cache, falls_back):
 
 
 def test_chunks_are_served_until_the_cache_drops_the_first(falls_back):
-    fields = {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layers": [1, 0]}
-    model, inputs = decoder("llama4_text", **fields), batch(*BATCHES["left"])
+    model, inputs = decoder("llama4_text", **CHUNKED), batch(*BATCHES["left"])
     with falls_back(None):
         assert_like_eager(model, inputs, inputs["attention_mask"].bool())
     with falls_back("chunks"):

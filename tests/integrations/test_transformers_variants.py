@@ -8,10 +8,11 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from jitattn.hooks import tracing
+import jitattn
 from jitattn.integrations.transformers import attention, register
 from tests.integrations.models import (
     BATCHES,
+    CHUNKED,
     CLOSE,
     DECODERS,
     POSITIONS,
@@ -30,7 +31,6 @@ from tests.support.backends import INTERPRETER
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 STEPS = 5
-CHUNKED = {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layers": [1, 1]}
 
 
 def assert_generates_as_alone(model, inputs, only=None, **options):
@@ -142,8 +142,9 @@ def test_padding_between_tokens_that_a_cache_has_dropped_is_not_counted():
 
 
 def test_chunks_that_fall_back(falls_back):
+    model = decoder("llama4_text", **CHUNKED | {"no_rope_layers": [1, 1]})  # other layers scale queries by their slot
     with falls_back("chunks"):
-        assert_generates_as_alone(decoder("llama4_text", **CHUNKED), batch(*BATCHES["left"]))
+        assert_generates_as_alone(model, batch(*BATCHES["left"]))
 
 
 def test_packed_sequences_under_an_overlay(falls_back):
@@ -189,16 +190,6 @@ def test_gradients_reach_a_tensor_that_a_hook_reads(weights):
         got = with_hooks(hooks, model)(ids, output_attentions=weights).logits[0]
         gradients = [torch.autograd.grad(each.square().mean(), bias) for each in (got, alone(model, hooks, ids[0], 0))]
     assert_close(*gradients, **CLOSE)
-
-
-def test_all_batches_and_caches_share_one_graph(monkeypatch):
-    graphs, bind = set(), tracing.bind
-    monkeypatch.setattr(tracing, "bind", lambda *hooks: graphs.add((bound := bind(*hooks)).number) or bound)
-    model = with_hooks(hooks_for(3, 20), decoder("gemma2"))
-    for padding, cache in (("left", "dynamic"), ("short", "static")):
-        generated(model, batch(*BATCHES[padding]), cache_implementation=cache)
-    model(batch("x" * 14)["input_ids"], position_ids=POSITIONS)
-    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("weights", [False, True])
@@ -250,3 +241,15 @@ def test_the_documented_examples(monkeypatch):
     got = model(ids).logits[0]
     assert_close(got, alone(model, {"score_mod": names["alibi"], "mask_mod": names["dilated"]}, ids[0], 0), **CLOSE)
     assert not torch.allclose(got, under("jitattn", model)(ids).logits[0], **CLOSE)
+
+
+def test_a_recorded_run_covers_the_kernels_of_other_batches_and_caches(tmp_path):
+    model = with_hooks(hooks_for(3, 20), decoder("gemma2").bfloat16())
+    jitattn.configure(record=(record := tmp_path / "recorded.toml"))
+    model(batch("xxxx")["input_ids"])
+    recorded = record.read_text()
+    for padding, cache in (("left", "dynamic"), ("short", "static")):
+        generated(model, batch(*BATCHES[padding]), cache_implementation=cache)
+    model(batch("x" * 14)["input_ids"], position_ids=POSITIONS)
+    assert recorded.count("hooks = ") == 2
+    assert record.read_text() == recorded

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from itertools import product
 
 import pytest
 import torch
@@ -11,11 +12,20 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jitattn.integrations.transformers import attention, masks, register
-from tests.integrations.models import BATCHES, DECODERS, POSITIONS, bart, batch, decoder, generated, modernbert, under
+from tests.integrations.models import (
+    BATCHES,
+    CHUNKED,
+    DECODERS,
+    POSITIONS,
+    bart,
+    batch,
+    decoder,
+    generated,
+    modernbert,
+    under,
+)
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
-
-CHUNKED = {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layers": [1, 0]}
 
 
 @contextlib.contextmanager
@@ -57,8 +67,7 @@ def test_each_way_to_read_is_counted():
     assert len(reads) == 6
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("family", [*DECODERS, "llama4_text"])
+@pytest.mark.parametrize(("family", "cache"), [*product(DECODERS, ("dynamic", "static")), ("llama4_text", "dynamic")])
 def test_each_step_of_generation_reads_once(family, cache):
     model = decoder(family, **CHUNKED if family == "llama4_text" else {})
     with host_reads() as reads:

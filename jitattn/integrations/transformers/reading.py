@@ -34,8 +34,16 @@ class _Queue(threading.local):
 _queue = _Queue()
 
 
+def _field(config: Any, name: str) -> Any:
+    """A config's own lookup takes several microseconds, and this runs in every pass."""
+    try:
+        return object.__getattribute__(config, name)
+    except AttributeError:
+        return None
+
+
 def has_cross_attention(config: Any) -> bool:
-    return bool(getattr(config, "is_encoder_decoder", False) or getattr(config, "add_cross_attention", False))
+    return bool(_field(config, "is_encoder_decoder") or _field(config, "add_cross_attention"))
 
 
 def packing_question(starts: Tensor) -> Question:
@@ -52,9 +60,9 @@ def enqueue(mask: Mask, for_a_graph: bool) -> None:
     config = mask.arguments.get("config")
     masks = [*_queued_for(config), mask]
     made = {each.arguments.get("local_size") is not None for each in masks}
-    wanted = {_IS_LOCAL[kind] for kind in getattr(config, "layer_types", None) or () if kind in _IS_LOCAL}
+    wanted = {_IS_LOCAL[kind] for kind in _field(config, "layer_types") or () if kind in _IS_LOCAL}
     # No config says whether a mask for cross-attention will follow.
-    more_may_follow = not for_a_graph and (has_cross_attention(config) or getattr(config, "is_decoder", False))
+    more_may_follow = not for_a_graph and (has_cross_attention(config) or _field(config, "is_decoder"))
     if made >= wanted and not more_may_follow:
         _read(masks)
         masks = [each for each in masks if each.may_be_packed]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from vllm import LLM, SamplingParams
 
 import jitattn
@@ -31,10 +32,12 @@ def start(tmp_path):
     engines = []
 
     def engine(model, **options):
-        model.save_pretrained(tmp_path)
+        if not isinstance(model, str):
+            model.save_pretrained(tmp_path)
+            model = str(tmp_path)
         plain = {"compilation_config": {"custom_ops": ["none"]}, "kernel_config": {"enable_jit_warmup": False}}
         options = OPTIONS | plain | {"dtype": "bfloat16", "skip_tokenizer_init": True, "max_logprobs": -1} | options
-        engines.append(LLM(str(tmp_path), **options))
+        engines.append(LLM(model, **options))
         return engines[-1]
 
     yield engine
@@ -62,6 +65,22 @@ def test_the_engine_does_not_start_without_its_kernels(start, monkeypatch, tmp_p
     with pytest.raises(NotBuiltError, match="The server lacks") as raised:
         start(decoder("gemma2", sliding_window=20))
     assert str(raised.value).count("[[layer]]") == 2
+
+
+def test_mla_is_refused_at_start_up(start):
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 4, "first_k_dense_replace": 2}
+    with pytest.raises(ValueError, match="MLA not supported"):
+        start(decoder("deepseek_v3", **sizes))
+
+
+def test_an_encoder(start, preloading):
+    preloading(backend)
+    name, prompts = "sentence-transformers/all-MiniLM-L6-v2", serving.PROMPTS[0][1:]
+    model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
+    engine = start(name, runner="pooling", dtype="float16", max_model_len=32, skip_tokenizer_init=False)
+    for prompt, result in zip(prompts, engine.embed([{"prompt_token_ids": each} for each in prompts]), strict=True):
+        want = model(torch.tensor([prompt]))[0][0].mean(0)
+        torch.testing.assert_close(torch.tensor(result.outputs.embedding), want / want.norm(), atol=2e-3, rtol=0)
 
 
 def test_the_server_generates_eager_s_text():

@@ -7,8 +7,10 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 import urllib.request
+from pathlib import Path
 
 import torch
 import transformers
@@ -59,16 +61,21 @@ def running(command, ready):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + PATIENCE
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], start_new_session=True) as server:
-        try:
-            while not _answers(f"{address}{ready}"):
-                assert server.poll() is None, "the server has ended"
-                assert time.monotonic() < deadline, "the server has not started"
-                time.sleep(1)
-            yield address
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryDirectory() as folder:
+        record = Path(folder, "calls.toml")
+        environment = os.environ | {"JITATTN_RECORD": str(record)}
+        with subprocess.Popen(command, env=environment, start_new_session=True) as server:
+            try:
+                while not _answers(f"{address}{ready}"):
+                    assert server.poll() is None, "the server has ended"
+                    assert time.monotonic() < deadline, "the server has not started"
+                    time.sleep(1)
+                yield address
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(server.pid, signal.SIGKILL)
+        assert "[[layer]]" in record.read_text(), "the server has not called jitattn"
 
 
 def _answers(url):
