@@ -1,4 +1,4 @@
-"""Measures the plan/run wrappers against their limits, and exits with 1 if one is missed.
+"""Measures the plan/run wrappers against their limits, and exits with 1 if one is missed or a check fails.
 
     python -m tools.plan_run_benchmark [--device cpu]
 
@@ -8,8 +8,10 @@ On a CPU the cases shrink, the host's times leave the backend out, and no limit 
 import argparse
 import contextlib
 import functools
+import math
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -45,10 +47,15 @@ class Line(NamedTuple):
     us: float
     baseline_us: float | None
     limit: float | None  # of the ratio to the baseline, or else of the time
+    failure: str = ""
 
     @property
     def figure(self) -> float:
         return self.us / (self.baseline_us or 1)
+
+
+def failed(name: str, failure: str) -> Line:
+    return Line(name, math.nan, None, None, failure)
 
 
 def shrunk(case: Case, device: str) -> Case:
@@ -83,6 +90,17 @@ def through_run(case: Case, layout: Layout, **settings: Any) -> measuring.Call:
     return lambda x: wrapper.run(x.q, (x.k_pages, x.v_pages))
 
 
+def for_graphs(layout: Layout, room: int = 1) -> Any:
+    """A decode wrapper in CUDA-graph mode, whose buffer holds `room` times the pages."""
+    buffers = layout.page_indptr.clone(), layout.pages.repeat(room), layout.last_page_len.clone()
+    return jitattn.BatchDecodeWithPagedKVCacheWrapper(torch.empty(0, device=layout.device), "NHD", True, True, *buffers)
+
+
+def through_graph_mode(case: Case, layout: Layout) -> measuring.Call:
+    """As a server has it: the kernels get no bound on the keys but the size of a large buffer."""
+    return through_run(case, layout, wrapper=for_graphs(layout, room=32))
+
+
 def through_kvcache(case: Case, layout: Layout) -> measuring.Call:
     """In its fastest form: with dense queries where the lengths allow, and with both bounds."""
     given = {
@@ -102,11 +120,17 @@ def through_kvcache(case: Case, layout: Layout) -> measuring.Call:
 
 def run_on_the_device(device: str) -> Iterator[Line]:
     for case in RUN_CASES:
-        row = measuring.measure(shrunk(case, device), {"run": through_run, "kvcache": through_kvcache}, device)
+        contenders = {"run": through_run, "kvcache": through_kvcache}
+        if case.name.startswith("decode"):
+            contenders["graph"] = through_graph_mode
+        row = measuring.measure(shrunk(case, device), contenders, device)
         if failures := {name: result.failed for name, result in row.items() if result.failed}:
-            sys.exit(f"{case.name}: {failures}")
+            yield failed(f"run, {case.name}", str(failures))
+            continue
         us = measuring.times(row)
         yield Line(f"run, {case.name}", us["run"], us["kvcache"], MOST_RUN_RATIO)
+        if "graph" in us:
+            yield Line(f"run in CUDA-graph mode, {case.name}", us["graph"], us["kvcache"], None)
 
 
 def host_times(steps: dict[str, Callable[[], object]], device: str) -> dict[str, float]:
@@ -143,28 +167,25 @@ def run_on_the_host(device: str) -> Iterator[Line]:
 
 def plans(device: str) -> Iterator[Line]:
     decode, prefill = replace(PLAN_CASE, name="decode"), PLAN_CASE
-    layout, workspace = Layout(PLAN_CASE, device), torch.empty(0, device=device)
-    buffers = (torch.empty_like(each) for each in (layout.page_indptr, layout.pages, layout.last_page_len))
-    for_graphs = jitattn.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", True, True, *buffers)
+    layout = Layout(PLAN_CASE, device)
     steps = {
         "decode": planner(decode, layout)[1],
-        "decode in CUDA-graph mode": planner(decode, layout, for_graphs)[1],
+        "decode in CUDA-graph mode": planner(decode, layout, for_graphs(layout))[1],
         f"decode, {len(layout.pages)} pages on the host": planner(decode, layout, pages=layout.pages.cpu())[1],
         "prefill": planner(prefill, layout)[1],
     }
     for name, us in host_times(steps, device).items():
-        yield Line(f"plan for 256 requests, {name}", us, None, MOST_PLAN_US)
-    for name, plan in steps.items():
-        check_no_wait(name, plan, device)
+        yield Line(f"plan for 256 requests, {name}", us, None, MOST_PLAN_US, wait_in(steps[name], device))
 
 
-def check_no_wait(name: str, plan: Callable[[], None], device: str) -> None:
-    if device != "cpu":
-        torch.cuda._sleep(200_000_000)  # a tenth of a second
-        plan()
-        if torch.cuda.current_stream().query():
-            sys.exit(f"plan waited for the GPU: {name}")
-        torch.cuda.synchronize()
+def wait_in(plan: Callable[[], None], device: str) -> str:
+    if device == "cpu":
+        return ""
+    torch.cuda._sleep(200_000_000)  # a tenth of a second
+    plan()
+    waited = torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+    return "it waited for the GPU" if waited else ""
 
 
 def draft_tree(device: str) -> Iterator[Line]:
@@ -183,14 +204,23 @@ def draft_tree(device: str) -> Iterator[Line]:
     wanted = torch.nn.functional.scaled_dot_product_attention(*last, attn_mask=seen, enable_gqa=True).transpose(0, 1)
     errors = {name: float((call(x)[-drafts:] - wanted).norm() / wanted.norm()) for name, call in calls.items()}
     if not errors["tree"] < measuring.MOST_ERROR < errors["causal"]:
-        sys.exit(f"The tree must match float32, and causal must not, but their errors are {errors}.")
+        yield failed("tree", f"it must match float32, and causal must not, but their errors are {errors}")
+        return
 
     steps = {name: [functools.partial(call, x) for x in draws * 4] for name, call in calls.items()}
     us = timing.medians({name: timing.recorded(each, device) for name, each in steps.items()})
     yield Line(f"tree against causal, {case.name}", us["tree"], us["causal"], MOST_TREE_RATIO)
     plan = planner(case, layout, custom_mask=mask)[1]
-    check_no_wait("a tree", plan, device)
-    yield Line("plan for that tree", timing.host_time([plan] * 20, device), None, None)
+    yield Line("plan for that tree", timing.host_time([plan] * 20, device), None, None, wait_in(plan, device))
+
+
+def all_lines(device: str) -> Iterator[Line]:
+    """Time on a GPU is scarce, so one failure does not cost the other figures."""
+    for measure in (run_on_the_host, plans, run_on_the_device, draft_tree):
+        try:
+            yield from measure(device)
+        except Exception:
+            yield failed(measure.__name__, traceback.format_exc())
 
 
 def main() -> int:
@@ -198,15 +228,16 @@ def main() -> int:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     device, missed = parser.parse_args().device, False
     print("A CPU, with shrunken cases" if device == "cpu" else torch.cuda.get_device_name())
-    for measure in (run_on_the_host, plans, run_on_the_device, draft_tree):
-        for line in measure(device):
-            text = f"{line.name:62}{line.us:9.1f} µs"
-            if line.baseline_us:
-                text += f" against {line.baseline_us:.1f}, ratio {line.figure:.3f}"
-            if line.limit and device != "cpu":
-                missed |= line.figure > line.limit
-                text += f", limit {line.limit:g}: {'MISSED' if line.figure > line.limit else 'met'}"
-            print(text, flush=True)
+    for line in all_lines(device):
+        text = f"{line.name:62}{line.us:9.1f} µs"
+        if line.baseline_us:
+            text += f" against {line.baseline_us:.1f}, ratio {line.figure:.3f}"
+        if line.limit and device != "cpu":
+            missed |= line.figure > line.limit
+            text += f", limit {line.limit:g}: {'MISSED' if line.figure > line.limit else 'met'}"
+        if line.failure:
+            missed, text = True, f"{text}, FAILED: {line.failure}"
+        print(text, flush=True)
     return int(missed)
 
 
