@@ -79,6 +79,22 @@ def test_a_replay_follows_each_new_plan(backend, monkeypatch, kind, feature):
         verify(batch, result, masks=masks, **settings, **scales)
 
 
+@not_interpreted
+def test_a_replay_never_uses_the_mask_of_an_earlier_plan(backend, monkeypatch):
+    batch = Batch(STEPS[0], backend.device, pool=POOL)
+    masks, inputs = batch.random_masks(), padded_inputs(batch, "paged")
+    wrapper = batch.planned("paged", for_graphs("paged", backend.device), custom_mask=flat(masks))
+    out, replay = captured(lambda: wrapper.run(*inputs), backend.device, monkeypatch)
+    batch.planned("paged", wrapper, causal=True)
+    verify(batch, wrapper.run(*inputs), causal=True)
+    with contextlib.suppress(IndexError):  # the torch backend raises on a CPU, where that takes no wait
+        replay()
+        assert out.isnan().all()
+    batch.planned("paged", wrapper, custom_mask=flat(masks))
+    replay()
+    verify(batch, out, masks=masks)
+
+
 def test_a_replay_of_mla(backend, monkeypatch):
     wrapper = MLA(workspace(backend.device), True, *buffers(backend.device, 3, 3, POOL, 2))
     first, second = (latent_batch(((1, a), (1, b)), backend.device, pool=POOL) for a, b in ((1, 1), (90, 17)))

@@ -37,6 +37,7 @@ class Planner:
     def __init__(self, device: torch.device, graph_mode: GraphMode | None) -> None:
         self.memory, self.graph_mode = Memory(device, fixed=graph_mode is not None), graph_mode
         self._fixed_tables: Sequence[Tensor] = ()
+        self._fixed_mask: CustomMask | None = None
 
     def plan(
         self, lengths: Lengths, pages: tuple[str, object] | None, mask: MaskSource | None, stated: Bounds
@@ -58,8 +59,7 @@ class Planner:
         memory.unused.clear()
         table = None if indices is None else self._store_pages(indices, kv_end)
         qo_indptr, kv_indptr, kv_starts, key_counts, shifts = self._store_lengths(lengths)
-        bits = graph_mode.buffers.mask.tensor if graph_mode else None
-        stored = mask and custom_masks.store(mask, lengths, key_counts, shifts, memory, bits)
+        stored = self._store_mask(mask, lengths, key_counts, shifts)
         return Batch(qo_indptr, kv_indptr, kv_starts, key_counts, shifts, table, stored, rows, kv_end, *bounds)
 
     def _store_pages(self, indices: Tensor, used: int) -> Tensor:
@@ -73,6 +73,15 @@ class Planner:
         if is_readable and indices.is_cuda and indices.device == self.memory.device:
             return indices
         return self.memory.store("pages", indices, torch.int32)
+
+    def _store_mask(self, mask: MaskSource | None, lengths: Lengths, keys: Tensor, shifts: Tensor) -> CustomMask | None:
+        buffer = self.graph_mode.buffers.mask.tensor if self.graph_mode else None
+        stored = mask and custom_masks.store(mask, lengths, keys, shifts, self.memory, buffer)
+        if self.graph_mode:
+            if self._fixed_mask and not stored:
+                self._fixed_mask.spoil()
+            self._fixed_mask = stored
+        return stored
 
     def _store_lengths(self, lengths: Lengths) -> Sequence[Tensor]:
         queries, storage, keys, last_page_len = lengths

@@ -34,6 +34,12 @@ class CustomMask:
         bit = self.first_bits[b] + (q_idx - self.shifts[b]) * self.keys[b].long() + kv_idx
         return (self.bits[bit >> 3].int() >> (bit.int() & 7)) & 1 == 1
 
+    def spoil(self) -> None:
+        """For a graph that outlives the mask: it reads outside the bits, which gives NaN and not a stale result."""
+        self.first_bits.fill_(8 * len(self.bits))
+        if self.starts is not None:
+            self.starts.zero_()
+
 
 def packed_sizes(lengths: Lengths) -> Integers:
     return (lengths.queries.counts * lengths.keys + 7) >> 3
