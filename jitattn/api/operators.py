@@ -45,7 +45,12 @@ def _lower(*arguments: Any) -> None:
         cuts[field] = []
         if (tensor := getattr(tensors, field)) is not None:
             bases[field], cuts[field] = written_views.uncut(tensor)
-    getattr(torch.ops.jitattn, name).default(*tensors._replace(**bases), *arguments[_TENSORS:-1], *cuts.values())
+    originals = written_views.to_copy(arguments[-1], [base for field, base in bases.items() if field != "lse"])
+    copies = {id(base): torch.ops.jitattn.private_copy.default(base) for base in originals}
+    written = tensors._replace(**{field: copies.get(id(base), base) for field, base in bases.items()})
+    getattr(torch.ops.jitattn, name).default(*written, *arguments[_TENSORS:-1], *cuts.values())
+    for base in originals:
+        base.copy_(copies[id(base)])
 
 
 for _name, _written in _OPERATORS.items():
@@ -54,6 +59,8 @@ for _name, _written in _OPERATORS.items():
     _library.impl(_name, lambda *_: None, "Meta")
 _define("attend", _WRITTEN, "SymInt digest")
 _library.impl("attend", _lower, "CompositeImplicitAutograd")
+_library.define("private_copy(Tensor tensor) -> Tensor")  # an operator, or the compiler would drop the copy
+_library.impl("private_copy", written_views.private_copy, "CompositeExplicitAutograd")
 _library.define("guard_shared_inputs(Tensor?[] written) -> Tensor")
 _library.impl("guard_shared_inputs", written_views.guard_shared_inputs, "CompositeImplicitAutograd")
 

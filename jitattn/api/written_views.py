@@ -11,6 +11,21 @@ from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 
 
+# Of two written inputs in one buffer, Inductor copies the second. Before 2.13 it reads that copy from the wrong offset.
+COPIES_WRONGLY = torch.__version__ < "2.13"
+
+
+def private_copy(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def to_copy(digest: int, written: list[Tensor]) -> list[Tensor]:
+    """The bases that must be written through a copy of our own. They come in the order of `guard_shared_inputs`."""
+    repeats = (tensor for place, tensor in enumerate(written) if digest >> place & 1)
+    first = [tensor for place, tensor in enumerate(written) if not digest >> place & 1]
+    return list({id(tensor): tensor for tensor in repeats if all(tensor is not other for other in first)}.values())
+
+
 def uncut(view: Tensor) -> tuple[Tensor, list[int]]:
     """The tensor that a view was cut from, and the cut: shape, strides, and the offset from that tensor's own start.
 
@@ -31,19 +46,23 @@ def guard_shared_inputs(written: list[Tensor | None]) -> Tensor:
     """Where several inputs of a graph share a written buffer, makes new offsets in it compile a new graph.
 
     The keys of torch's cache of graphs leave offsets out too, so the graph must hold a digest of them. It is returned
-    as the last size of an empty tensor, which is how an operator can hand Dynamo a constant.
+    as the last size of an empty tensor, which is how an operator can hand Dynamo a constant. Its lowest
+    bits mark the tensors whose buffer an earlier one has too, for `to_copy`.
     """
     from torch._dynamo.guards import GuardBuilder, install_guard  # Dynamo takes a second to import
     from torch._dynamo.source import TensorProperty, TensorPropertySource
 
-    offsets = []
-    for tensor in written:
+    offsets, buffers, repeats = [], set(), 0
+    for place, tensor in enumerate(written):
         if len(inputs := _inputs_sharing(tensor)) > 1:
+            buffer = id(next(iter(inputs)))
+            repeats |= (COPIES_WRONGLY and buffer in buffers) << place
+            buffers.add(buffer)
             for shared, sources in inputs.items():
                 offsets.append(int(shared.storage_offset()))  # which also makes a symbol a constant
                 guarded = (TensorPropertySource(source, TensorProperty.STORAGE_OFFSET) for source in sources)
                 install_guard(*(each.make_guard(GuardBuilder.EQUALS_MATCH) for each in guarded))
-    return torch.empty(0, hash(tuple(offsets)) % 2**48)
+    return torch.empty(0, hash(tuple(offsets)) % 2**48 << len(written) | repeats)
 
 
 def _inputs_sharing(tensor: Tensor | None) -> dict[Tensor, list[Any]]:

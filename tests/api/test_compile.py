@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import jitattn
+from jitattn.api import written_views
 from jitattn.api.call import KVCACHE, Options, Tensors
 from tests.api.calls import dense, ints, kvcache, paged, randn
 
@@ -123,8 +124,11 @@ def cut_and_append(q, cache, new, lengths):
     ],
     ids=["halves", "interleaved", "cut inside"],
 )
+@pytest.mark.parametrize("as_before_2_13", sorted({True, written_views.COPIES_WRONGLY}))
 @torch.inference_mode()
-def test_the_caches_of_all_layers_may_share_one_buffer(backend, step, caches):
+def test_the_caches_of_all_layers_may_share_one_buffer(backend, step, caches, as_before_2_13, monkeypatch):
+    monkeypatch.setattr(written_views, "COPIES_WRONGLY", as_before_2_13)
+    torch.compiler.reset()
     fast = torch.compile(step, fullgraph=True, dynamic=True, backend=backend)
     q, new, lengths, buffer = randn(3, 5, 4, 64), randn(3, 5, 2, 64), ints(4, 0, 9), randn(2, 3, 2, 20, 2, 64)
     eager = buffer.clone()
