@@ -89,7 +89,12 @@ _NAMES = {
         "softmax_scale": "scale",
         "max_seqlen_k": "max_seq_len",
     },
-    PLANNED: {"page_table": "paged_kv_indices", "qv": "q_nope", "softmax_scale": "sm_scale"},
+    PLANNED: {
+        "page_table": "paged_kv_indices",
+        "qv": "q_nope",
+        "softmax_scale": "sm_scale",
+        "softcap": "logits_soft_cap",
+    },
 }
 
 
