@@ -25,6 +25,7 @@ class Program:
         self._constants, self._registers = {}, 0
         self._symbols = dict(zip(re.findall(rf"{entry}_param_\d+", parameters), parameter_offsets, strict=True))
         self._symbols |= dict.fromkeys(re.findall(r"\.extern \.shared .* (\w+)\[\]", ptx), 0)
+        self._symbols |= dict.fromkeys(re.findall(r"__local_depot\d+", ptx), 0)
         self.tables = []  # such as those of libdevice
         for name, size, items in _GLOBAL.findall(ptx):
             self.tables.append(ctypes.create_string_buffer(bytes(map(int, items.split(","))), int(size)))

@@ -81,6 +81,7 @@ struct Thread {
   u64 cluster_arrivals = 0;
   std::deque<std::vector<Action>> copy_groups{1};  // the last is still open
   std::vector<Action> box_stores;
+  std::array<char, 128> local;
 };
 
 struct Block {

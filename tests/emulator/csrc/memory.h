@@ -94,13 +94,14 @@ inline Step copy_step(const Opcode& op) {
 }
 
 inline Step access_step(const Opcode& op) {
-  if (op.has("local")) return {};
   const bool loads = op.name() == "ld";
   const int count = op.has("v4") ? 4 : op.has("v2") ? 2 : 1, bytes = op.types[0].bits / 8;
   return {[=, s = op.slots, type = op.types[0], shared = op.has("shared") || op.has("shared::cta"),
-           parameter = op.has("param")](Thread& t) {
+           parameter = op.has("param"), local = op.has("local")](Thread& t) {
     const u64 address = t.r[s[loads ? count : 0]] + t.r[s[loads ? count + 1 : 1]];
-    char* const place = shared      ? t.block->at(address, count * bytes)
+    require(!local || address + count * bytes <= t.local.size(), "a local address is out of bounds");
+    char* const place = local       ? &t.local[address]
+                        : shared    ? t.block->at(address, count * bytes)
                         : parameter ? t.cluster->parameters + address
                                     : t.cluster->checked(address, count * bytes);
     for (int i = 0; i < count; i++) {
