@@ -54,7 +54,7 @@ class Follower(Watcher):
 
     def call(self, callee: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _, variable, function, label = callee._seen_
-        module = str(getattr(function, "__module__", ""))
+        module = _home_of(function)
         if isinstance(function, MethodType):
             return callee.__func__(self.watch(f"{variable}.__self__", "self"), *args, **kwargs)
         if type(function) is functools.partial:
@@ -66,6 +66,8 @@ class Follower(Watcher):
             if callee._forward_hooks or callee._forward_pre_hooks:
                 raise Untraceable(f"calls {label}, a module with forward hooks. Call its forward, or remove them.")
             return callee.forward(*args, **kwargs)
+        if module == "torch.utils._contextlib":  # decorated with no_grad or the like, which changes no value
+            return callee.__wrapped__(*args, **kwargs)
         if module.partition(".")[0] != "torch" or module.startswith(_TORCH_FOLLOWED):
             if isinstance(function, FunctionType):
                 return self._copy_of(callee)(*args, **kwargs)
@@ -142,6 +144,13 @@ class _Globals(dict[str, Any]):
         spelled = self._watcher.spelled
         step = f"__import__({spelled(name)}, {self._expression}, None, {spelled(names)}, {level})"
         return self._watcher.watch(step, name)
+
+
+def _home_of(function: object) -> str:
+    """The module that holds its code. `functools.wraps` gives a wrapper the `__module__` of what it wraps."""
+    if isinstance(function, FunctionType):
+        return str(function.__globals__.get("__name__"))
+    return str(getattr(function, "__module__", ""))
 
 
 def _is_pure_method(function: object) -> bool:

@@ -44,9 +44,6 @@ _MAKERS: dict[str, int | tuple[int, str]] = {
 # On a GPU, these take a Python number as float32 even beside a 16-bit operand.
 _WIDE_NUMBERS = {ARITHMETIC[name] for name in ("add", "sub", "rsub", "mul", "div", "leaky_relu", "softplus")}
 
-# These give the same whether an integer wraps before them or after.
-_MODULAR = {ARITHMETIC[name] for name in ("add", "sub", "rsub", "mul", "and", "or", "xor")}
-
 _SELECTIONS: dict[str, Callable[..., tuple[Any, Any, Any]]] = {
     "where": lambda condition, input, other: (condition, input, other),
     "Tensor.where": lambda input, condition, other: (condition, input, other),
@@ -93,14 +90,20 @@ def converted(builder: Builder, operand: Any, dtype: torch.dtype) -> Value:
     return _narrowed(builder.add(constant(kind(operand), carrier)), dtype)
 
 
+def _stays_within(number: Any, least: int, most: int) -> bool:
+    """The trace then holds only while a captured number does."""
+    if type(number) is not Captured:
+        return bool(least <= number <= most)
+    watcher, variable, value, _ = number._seen_
+    watcher.reader.require(f"{least} <= {variable} <= {most}")
+    return bool(least <= value <= most)
+
+
 def _fitting(builder: Builder, name: str, dtype: torch.dtype, operand: Any) -> Value:
     """torch would wrap an integer that is too large, and so make a window of sys.maxsize one of -1."""
-    if python_type(operand) is int and not dtype.is_floating_point and dtype != torch.bool:
-        least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-        if type(operand) is Captured:
-            operand._seen_.watcher.reader.require(f"{least} <= {operand._seen_.variable} <= {most}")
-        if not least <= (value := operand._seen_.value if type(operand) is Captured else operand) <= most:
-            raise Untraceable(f"gives {value} to {name}, which computes in {dtype}. Convert the tensor with .long().")
+    is_integer = python_type(operand) is int and not dtype.is_floating_point and dtype != torch.bool
+    if is_integer and not _stays_within(operand, torch.iinfo(dtype).min, torch.iinfo(dtype).max):
+        raise Untraceable(f"gives {operand} to {name}, which computes in {dtype}. Convert the tensor with .long().")
     return converted(builder, operand, dtype)
 
 
@@ -174,10 +177,14 @@ def lowered(
         raise Untraceable(f"gives a traced value to {name} as a parameter, which must be a Python number.")
     if dtype in (torch.float16, torch.bfloat16) and (formula is ARITHMETIC["floordiv"] or kwargs.get("rounding_mode")):
         raise Untraceable(f"uses {name} on {dtype}, which torch rounds differently on each device. Use .float() first.")
+    if name == "pow" and not dtype.is_floating_point:
+        exponent = _bound(name, formula, args, kwargs).arguments["exponent"]
+        if python_type(exponent) is int and not _stays_within(exponent, 0, torch.iinfo(torch.int64).max):
+            raise Untraceable(f"raises an integer to the power of {exponent}, which torch refuses. Use .float() first.")
 
     def convert(operand: Any) -> Value:
         if dtype.is_floating_point and formula in _WIDE_NUMBERS and not isinstance(operand, Scalar):
             return converted(builder, operand, torch.float32)
-        return converted(builder, operand, dtype) if formula in _MODULAR else to_result(operand)
+        return to_result(operand)
 
     return Scalar(_narrowed(_applied(name, formula, convert, args, kwargs), dtype), dtype)

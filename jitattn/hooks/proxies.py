@@ -16,6 +16,12 @@ from jitattn.hooks.operations import CARRIERS
 from jitattn.hooks.reader import Untraceable
 from jitattn.hooks.watching import Captured, Seen, Watcher
 
+# These only look at a tensor in another way, so the host can do them anew at each call.
+_VIEWS = frozenset(
+    ("view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "permute", "transpose", "t", "detach")
+)
+_VIEW_ATTRIBUTES = frozenset(("T", "mT", "data"))
+
 
 class Rows(NamedTuple):
     """A captured tensor, of which some axes are still to be indexed."""
@@ -46,6 +52,8 @@ class Traced(fx.Proxy):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(Tensor, name):
             raise AttributeError(f"A tensor has no attribute {name!r}.")
+        if name in _VIEW_ATTRIBUTES and (whole := _whole(self)) is not None:
+            return getattr(whole, name)
         if not callable(getattr(Tensor, name)):
             raise Untraceable(f"uses {name} of a tensor, which kernels do not have. Take it outside the hook.")
         return lambda *args, **kwargs: self.tracer.create_proxy("call_method", name, (self, *args), kwargs)
@@ -105,6 +113,20 @@ class Traced(fx.Proxy):
         raise Untraceable("looks a traced value up in a dict or a set. Keep tables in tensors.")
 
 
+def _whole(operand: object) -> Captured | None:
+    """The captured tensor, if none of its axes is indexed yet."""
+    held = operand.held if isinstance(operand, Traced) else None
+    return held.tensor if isinstance(held, Rows) and not held.indices else None
+
+
+def _viewed(name: str, tensor: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    watcher, variable, _, label = tensor._seen_
+    if name == "to" and [type(each) for each in (*args, *kwargs.values())] == [_SomeDevice]:
+        return watcher.watch(variable, label)  # a call's tensors are all on one device
+    step = watcher.spelled_call(f"{variable}.{name}", args, kwargs) if name in _VIEWS else None
+    return step and watcher.watch(step, label)
+
+
 def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[Traced, object], Traced]:
     """As in torch, `score += bias` keeps the dtype, and changes the value under all its names."""
 
@@ -145,6 +167,11 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             return self.indexed(*args)
         if target is torch.nn.functional.embedding and not any((*args[3:4], kwargs.get("max_norm"))):
             return self.indexed(args[1], args[0])
+        whole = _whole(args[0]) if args else None
+        if whole is not None and (view := _viewed(name, whole, args[1:], kwargs)) is not None:
+            return view
+        if name in _VIEWS - NAMES:
+            raise Untraceable(f"uses {name} on a traced value. It serves a captured tensor, before that is indexed.")
         if name.endswith("_") and name[:-1] in NAMES:
             raise Untraceable(f"uses {name}, which works in place. Use {name[:-1]}.")
         if name in ("item", "tolist"):
@@ -178,9 +205,9 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             raise Untraceable("indexes a scalar. A hook computes one pair at a time, and can index what it captures.")
         is_tuple = isinstance(key._seen_.value if type(key) is Captured else key, tuple)
         keys, label = tuple(key) if is_tuple else (key,), rows.held.tensor._seen_.label
+        indices = tuple(self._index(label, self.scalar(index, f"the index of {label}")) for index in keys)
         if len(keys) > rows.ndim:
             raise Untraceable(f"gives {len(keys)} indices to {label}, which has {rows.ndim} axes to index.")
-        indices = tuple(self._index(label, self.scalar(index, f"the index of {label}")) for index in keys)
         is_view = rows.held.is_view and not any(isinstance(index, Traced) for index in keys)
         return Traced(Rows(rows.held.tensor, rows.held.indices + indices, is_view), self)
 

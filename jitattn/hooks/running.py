@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
+from jitattn.hooks.watching import number_type
+
 _METADATA = {"__get__", "size", "dim", "numel", "__len__", "__repr__", "__format__"}
 _MAKERS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
 _CONJUNCTIONS = {"and", "rand", "bitwise_and", "logical_and"}
@@ -74,6 +76,8 @@ def _outside_of(operand: object) -> Tensor | None:
 def _each(operand: Any, device: torch.device) -> Any:
     if isinstance(operand, _Pairs):
         return operand.each
+    if kind := number_type(operand):  # torch would take NumPy's bool for a float
+        return kind(operand)
     return _tensor(operand, device) if isinstance(operand, Tensor) else operand
 
 

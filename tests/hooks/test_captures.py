@@ -9,6 +9,7 @@ import operator
 import sys
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -114,6 +115,7 @@ PLACES = {
     **{each.__name__: each for each in (in_containers, BiasModule, computed_on_the_host)},
     "callable object": lambda table, number: Bias(table, number / 2),
     "bound method": lambda table, number: DerivedBias(table, number / 2).method,
+    "a view": lambda table, number: lambda *pair: biased(*pair, table.view(-1, table.shape[1]).detach(), number),
     "numpy scalar": lambda table, number: in_a_closure(table, np.float32(number)),
 }
 
@@ -131,6 +133,18 @@ def test_new_values_are_read_without_a_new_trace(traces, place):
     assert len(traces) == 1
     assert bounds[0].hooks is bounds[1].hooks
     assert bounds[0].number == bounds[1].number
+
+
+def test_threads_share_traces_but_no_values(traces):
+    def served(number):
+        table = torch.zeros(2, 4, dtype=(torch.float32, torch.float16)[number % 2])
+        with torch.inference_mode(number % 3 == 0):
+            bound = bind(in_containers(table, number), ())
+        return bound.tensors[0] is table, bound.numbers, bound.hooks.tensors[0][0]
+
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(served, range(200)))
+    assert found == [(True, (number,), ("float32", "float16")[number % 2]) for number in range(200)]
 
 
 class Mode(enum.Enum):

@@ -58,7 +58,10 @@ NAMES = {
         ("return s + array[h]", "indexes array, a ndarray"),
         ("return s + array", "has a ndarray where a scalar belongs"),
         ("return s + table[h]", "gives table to add with 1 of its 2 axes not indexed"),
-        ("return s + table.T[h, h]", "uses T of a tensor"),
+        ("return s + table.grad[h, h]", "uses grad of a tensor"),
+        ("return s + table[h].view(-1)[h]", "uses view on a traced value"),
+        ("return s + table.to('cpu')[h, h]", "gives table to to with 2 of its 2 axes not indexed"),
+        ("return s + table[h][..., h]", "indexes table with Ellipsis"),
         ("return s + table[h, :][h]", "indexes table with slice"),
         ("return s + table[h, s]", "indexes table with torch.float32"),
         ("return s + table[h, q > 1]", "indexes table with torch.bool"),
@@ -74,6 +77,9 @@ NAMES = {
         ("return ~s", "uses invert in a way that torch refuses"),
         ("return s.half() // 3", "uses floordiv on torch.float16"),
         ("return s + (q < sys.maxsize)", f"gives {sys.maxsize} to lt, which computes in torch.int32"),
+        ("return s + (kv >= q - sys.maxsize)", f"gives {sys.maxsize} to sub, which computes in torch.int32"),
+        ("return s + q * 2654435761 % 7", "gives 2654435761 to mul"),
+        ("return s + (q & 0xFFFFFFFF)", "gives 4294967295 to and"),
         ("return s + time.time()", "calls time.time"),
         ("return s + random.random()", "calls random.random"),
         ("return s + sum(stream)", "iterates over stream"),
@@ -145,6 +151,15 @@ def test_a_number_that_outgrows_its_dtype_later_is_refused_then():
     assert bind(None, (window(2**31 - 1),)).numbers == (2**31 - 1,)
     with pytest.raises(TypeError, match=r"mask_mod gives 2147483648 to lt.*\.long\(\)"):
         bind(None, (window(2**31),))
+
+
+def test_an_exponent_that_turns_negative_later_is_refused_then():
+    def decay(power):
+        return lambda score, b, h, q_idx, kv_idx: score * (kv_idx + 1) ** power
+
+    assert bind(decay(2), ()).numbers == (2,)
+    with pytest.raises(TypeError, match=r"score_mod raises an integer to the power of -2.*\.float\(\)"):
+        bind(decay(-2), ())
 
 
 def test_limits():

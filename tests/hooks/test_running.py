@@ -1,5 +1,7 @@
 """`run` gives what the hook gives for one pair at a time, and marks the pairs that read outside a tensor."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,9 @@ NAMES = {
     "zero": 0,
     "two": np.float64(2),
     "place": (1, 2),
+    "yes": np.True_,
+    "doubled": functools.wraps(torch.tanh)(lambda x: 2 * torch.tanh(x)),
+    "without_gradients": torch.no_grad()(lambda x: x * x),
 }
 
 
@@ -35,7 +40,8 @@ def defined(statements):
         "row = table[h]; return sum(row) + row[row.shape[0] - 1] * row.size(0) + len(row) + row.ndim",
         "return (q + large) // 2**38",
         "return halves[kv] * torch.tensor(1.001)",
-        "return (q - kv) // 3 + (q - kv) % -3 + 7 // (kv + 1) + (q * 2654435761 & 0xFF)",
+        "return (q - kv) // 3 + (q - kv) % -3 + 7 // (kv + 1) + (q * 1103515245 & 0xFF)",
+        "return q.long() * 2654435761 >> 30",
         "s += q; s *= 2; s /= 4; s -= 1; s **= 2; return s",
         "alias = q; q //= 2; q %= 3; q <<= 2; q |= 1; q ^= kv; q &= 7; q >>= 1; return alias",
         "q += large; return q",
@@ -49,6 +55,10 @@ def defined(statements):
         "return s.masked_fill(q < kv, table[h, kv]) + torch.masked_fill(q, mask=kv > 1, value=2.5)",
         "return two * s + (two > q) + torch.tensor(zero).exp() + table[0, 1].clamp(max=s) + torch.pow(two, kv)",
         "parts = [s, q]; return sum(parts) if isinstance(parts, (tuple, list)) else s",
+        "return table.T[kv, h] + table.data[h, kv] + table.view(-1)[h * 8 + kv] + torch.flatten(table)[kv]",
+        "return table.to(s.device)[h, kv] + table.to(device=q.device).detach()[h][kv].detach()",
+        "return table.reshape(table.shape[1], -1)[kv, h] + short.unsqueeze(0).squeeze()[h]",
+        "return doubled(s) + without_gradients(s)",
         "return 1",
         "return table[0, 1]",
     ],
@@ -88,6 +98,11 @@ def test_a_hook_sees_scalars(statements):
 def test_only_a_result_that_depends_on_a_bad_read_is_nan(evaluate, expression, spoilt_keys):
     wanted = torch.tensor([key in spoilt_keys for key in range(4)]).expand(2, 4, 4)
     assert torch.equal(evaluate(defined(f"return {expression}"), GRID).isnan(), wanted)
+
+
+@pytest.mark.parametrize("evaluate", [by_run, by_triton])
+def test_numpys_bool_is_a_bool(evaluate):
+    assert torch.equal(evaluate(defined("return yes & (kv > 1)"), GRID)[0, 0], torch.tensor([0.0, 0, 1, 1]))
 
 
 def test_gradients_reach_the_score_and_what_is_captured():
