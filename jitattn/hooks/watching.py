@@ -8,6 +8,7 @@ import keyword
 import math
 import numbers
 import operator
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sized
 from types import EllipsisType, NoneType
@@ -45,7 +46,8 @@ class Captured:
         if name == "_seen_":
             return seen
         watcher, variable, value, label = seen
-        if name == "__class__":  # `isinstance` asks for it, and must not be told the value's
+        # `isinstance` asks for it, and must not be told the value's. A hook must, and only its globals are no dict.
+        if name == "__class__" and type(sys._getframe(1).f_globals) is dict:
             return Captured
         plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
         step = f"{variable}.{name}" if plain else f"getattr({variable}, {watcher.reader.constant(name)})"
@@ -101,10 +103,13 @@ def _settling(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _computing(form: str) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        watcher = operands[0]._seen_.watcher
+        watcher, _, _, label = operands[0]._seen_
+        if isinstance(operands[-1], Proxy):
+            return NotImplemented  # the traced one takes it from here
         spelled = [watcher.spelled(operand) for operand in operands]
-        if None in spelled:
-            return NotImplemented  # the other is traced, and takes it from here
+        if None in spelled:  # Python would fall back on identity for ==, and find them unequal
+            other = type(operands[-1]).__name__
+            raise Untraceable(f"combines {label} with a {other} that it has made. Make that outside the hook.")
         return watcher.watch(form.format(*spelled), form.format(*map(_label_of, operands)))
 
     return method

@@ -172,6 +172,8 @@ STEERING = {
     "s + 1 if x == 'add' else s": ["add", "other", 7],
     "s + 1 if isinstance(x, int) else s": [1, 1.0, ONE],
     "s + 1 if torch.is_tensor(x) else s": [ONE, 1.0],
+    "s + 1 if x.__class__.__name__ == 'list' else s": [[], (), []],
+    "s + 1 if x.__class__ is Mode else s": [Mode.ADD, 1],
     "s + 1 if 'key' in x else s": [{"key": 1}, {}],
     "s + sum(i * s for i in range(x))": [1, 3],
     "s * sum(x)": [[1, 2], [3, 4], [1, 2, 3]],

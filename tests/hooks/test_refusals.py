@@ -35,6 +35,7 @@ NAMES = {
     "slopes": [1.0, 2.0],
     "array": torch.zeros(4).numpy(),
     "stream": iter([1]),
+    "options": {},
     "restless": Restless(),
 }
 
@@ -82,6 +83,7 @@ NAMES = {
         ("return s + (q & 0xFFFFFFFF)", "gives 4294967295 to and"),
         ("return s + time.time()", "calls time.time"),
         ("return s + random.random()", "calls random.random"),
+        ("return s if options == {} else -s", "combines options with a dict that it has made"),
         ("return s + sum(stream)", "iterates over stream"),
         ("return s + len(restless.name)", "differs each time it is read"),
         ("return s if s.device == 'cpu' else -s", "depends on the device"),
