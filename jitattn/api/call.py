@@ -1,12 +1,9 @@
 """The arguments of a call, in the one form to which every entry point reduces them."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from jitattn.api.block_masks import BlockMask
 
 
 class Tensors(NamedTuple):
@@ -65,7 +62,7 @@ class Extension(NamedTuple):
     score_mod: Callable[..., Any] | None = None
     mask_mods: tuple[Callable[..., Any], ...] = ()  # a key is visible if all of them say so
     softmax: bool = True
-    block_mask: "BlockMask | None" = None
+    block_mask: object = None  # a BlockMask, unless the caller erred
     mask_starts: Tensor | None = None  # the three tensors are those of problem.EXTRA_TENSORS
     rope: tuple[float, float] | None = None  # theta and scale
     q_positions: Tensor | None = None

@@ -1,29 +1,8 @@
 # Attention for one tile of query rows, one KV head and one split of the keys. Prefill and decode differ in tile shape.
 # Row r of a request is head r % group of token r // group, so all the heads of a group share one pass over the keys.
 # ruff: noqa: F821
-from collections import namedtuple
-
 import triton
 import triton.language as tl
-
-# A negative side and a chunk of 0 set no limit.
-Limits = namedtuple("Limits", "left right chunk")
-
-# Scores are in base 2, unless a hook or the caller sees them. Then they stay as they are until their maximum is off.
-HOOKED = tl.constexpr(bool(SCORE_MOD or MASK_MOD or not SOFTMAX))
-UNIT, TO_BASE_2 = (tl.constexpr(1.0), LOG2_E) if HOOKED else (LOG2_E, tl.constexpr(1.0))
-
-
-@triton.jit
-def visible_keys(limits, position, key_count):
-    """The keys that a query sees, as a half-open range. Neither end falls as the position rises."""
-    start = tl.where(limits.left < 0, 0, tl.maximum(position - limits.left, 0))
-    end = tl.where(limits.right < 0, key_count, tl.minimum(position + limits.right + 1, key_count))
-    if limits.chunk > 0:
-        chunk_start = position - position % limits.chunk
-        start = tl.maximum(start, chunk_start)
-        end = tl.where(position < 0, 0, tl.minimum(end, chunk_start + limits.chunk))
-    return start, end
 
 
 @triton.jit
@@ -46,36 +25,8 @@ def find_block(pages, cache_row, first_slot, keys_left):
 
 
 @triton.jit
-def from_block(keys, block_start):
-    """Counted from the block's start, whatever lies near enough to matter is exact as a float."""
-    return (keys - block_start).to(tl.float32)[:, None]
-
-
-@triton.jit
-def within(starts, ends, block_start):
-    offsets = tl.arange(0, BLOCK_KEYS).to(tl.float32)
-    return (offsets >= from_block(starts, block_start)) & (offsets < from_block(ends, block_start))
-
-
-@triton.jit
-def distance_bias(slopes, positions, block_start):
-    return slopes[:, None] * tl.abs(from_block(positions, block_start) - tl.arange(0, BLOCK_KEYS).to(tl.float32))
-
-
-@triton.jit
 def load_descale(descales, request, batch_stride, kv_head, head_stride):
     return load_or(descales, request * batch_stride + kv_head * head_stride, 1.0)
-
-
-@triton.jit
-def load_sinks(sinks, sink_format, heads):
-    if sink_format == 0:
-        logits = widen(tl.load(sinks.to(tl.pointer_type(tl.bfloat16)) + heads))
-    elif sink_format == 1:
-        logits = widen(tl.load(sinks.to(tl.pointer_type(tl.float16)) + heads))
-    else:
-        logits = tl.load(sinks.to(tl.pointer_type(tl.float32)) + heads)
-    return logits
 
 
 @triton.jit
@@ -176,10 +127,10 @@ def attention(
     elif MASK_MOD:
         mask_start = load_or(mask_starts, request, 0)
 
-    for stretch in range(tl.cdiv(end - start, STRETCH_BLOCKS * BLOCK_KEYS) if BLOCK_MASK else 1):
+    for stretch in range((end - start + STRETCH_KEYS - 1) // STRETCH_KEYS if BLOCK_MASK else 1):
         first_start, stop = start, end
         if BLOCK_MASK:
-            origin = start + stretch * STRETCH_BLOCKS * BLOCK_KEYS
+            origin = start + stretch * STRETCH_KEYS
             live, count, hiding = survey_stretch(grid, first_position, last_position, origin, end)
             first_start, stop = first_live_key(live, origin, end), start + count * BLOCK_KEYS
         page, place = find_block(pages, cache_row, first_slot + first_start, end - first_start)
@@ -231,22 +182,9 @@ def attention(
                 scores = tl.where(visible, scores * scale - distance_bias(slopes, positions, block_start), -INF)
                 pending_scale = 1.0
 
-            if SOFTMAX:
-                new_maxima = tl.maximum(maxima, tl.max(scores, 1) * pending_scale)
-                base = tl.where(new_maxima == -INF, 0.0, new_maxima)
-                weights = tl.exp2((scores * pending_scale - base[:, None]) * TO_BASE_2)
-                shrink = tl.exp2((maxima - base) * TO_BASE_2)
-                maxima, sums = new_maxima, sums * shrink + tl.sum(weights, 1)
-                output = tl.dot(as_factor(narrow(weights, FACTOR), FACTOR), values, output * shrink[:, None])
-            else:
-                weights = tl.where(scores == -INF, 0.0, scores)
-                output = tl.dot(as_factor(narrow(weights, FACTOR), FACTOR), values, output)
+            maxima, sums, output = add_block(maxima, sums, output, scores, pending_scale, values, FACTOR)
 
-    if SOFTMAX:
-        output *= tl.where(sums == 0, 0.0, value_scale / sums)[:, None]
-        log_sums = maxima * TO_BASE_2 + tl.log2(sums)
-    else:  # the merge takes the mean of splits that weigh the same
-        output, log_sums = output * (value_scale * splits), tl.full([BLOCK_ROWS], 0.0, tl.float32)
+    output, log_sums = end_rows(maxima, sums, output, value_scale, splits)
     rows = first_row + tl.arange(0, BLOCK_ROWS)  # anew, or every row's indices would hold registers through the loop
     if splits > 1:
         partial = partial_address(partials, work * partial_rows + rows - first_row, split, splits)

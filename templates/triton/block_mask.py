@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 STRETCH_BLOCKS = tl.constexpr(64)
+STRETCH_KEYS = tl.constexpr(STRETCH_BLOCKS.value * BLOCK_KEYS.value)
 SOME_VISIBLE, SOME_HIDDEN = tl.constexpr(1), tl.constexpr(2)
 
 # One request's and head's table. jitattn/problem.py explains the fields.
@@ -25,7 +26,7 @@ def survey_stretch(grid, first_position, last_position, start, end):
 
     # The table says nothing of what lies outside it.
     covered = (first_position >= grid.first_position) & (last_position < grid.end_position)
-    listed = wanted & covered & (last_keys < grid.end_key)
+    listed = wanted & (last_keys < tl.where(covered, grid.end_key, 0))
     states = tl.where(listed, grid.forced_state, SOME_VISIBLE | SOME_HIDDEN)
     first_row = (first_position - grid.first_position) >> grid.row_shift
     end_row = tl.where(covered, ((last_position - grid.first_position) >> grid.row_shift) + 1, first_row)
