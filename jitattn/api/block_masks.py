@@ -11,11 +11,13 @@ from torch.nn.functional import pad
 from jitattn.api.options import count
 from jitattn.hooks.running import run
 from jitattn.hooks.tracing import bind
+from jitattn.log import warn_once
 from jitattn.problem import SOME_HIDDEN, SOME_VISIBLE, BlockGrid
 
 BlockSize: TypeAlias = int | tuple[int, int]  # of positions and of keys
 DeviceLike: TypeAlias = torch.device | str | int | None
 
+_AXES = ("requests", "heads")
 _LEAST_BLOCK = 16
 _PAIRS_AT_ONCE = 1 << 24
 
@@ -29,6 +31,7 @@ class BlockMask:
 
     def __init__(self, mask_mod: Callable[..., Any], states: Tensor, grid: BlockGrid) -> None:
         self.mask_mod, self._states, self._grid = mask_mod, states.contiguous(), grid
+        self._made_from, self._kept_alive = _fingerprint(mask_mod)  # or a new tensor might get an old one's address
 
     @classmethod
     def from_blocks(
@@ -46,6 +49,8 @@ class BlockMask:
         (rows, columns), (row_shift, key_shift) = blocks.shape[-2:], _shifts("block_size", block_size)
         if seq_lengths is None:
             seq_lengths = (min(rows << row_shift, columns << key_shift),) * 2
+        if not isinstance(seq_lengths, Sequence) or len(seq_lengths) != 2:
+            raise TypeError(f"seq_lengths is {seq_lengths!r}, but must be a pair: (queries, keys).")
         queries, keys = (_positive("seq_lengths", length) for length in seq_lengths)
         grid = BlockGrid(keys - queries, keys, keys, row_shift, key_shift, 0)
         if (rows, columns) != _table_shape(grid):
@@ -54,7 +59,7 @@ class BlockMask:
                 f"{_table_shape(grid)} in blocks of {block_size}. Pass seq_lengths=(queries, keys)."
             )
         states = _states_of(blocks, ~blocks)[(None,) * (4 - blocks.ndim)]
-        return cls(_BlockLookup(states, grid).visible, states, grid)
+        return cls(_BlockLookup(states, grid), states, grid)
 
     @property
     def blocks(self) -> Tensor:
@@ -65,6 +70,16 @@ class BlockMask:
         block_size = (1 << self._grid.row_shift, 1 << self._grid.key_shift)
         return f"BlockMask(blocks={tuple(self._states.shape)}, block_size={block_size}, device='{self._states.device}')"
 
+    def _table(self) -> tuple[Tensor, BlockGrid]:
+        """Runs at every call. A table that may be out of date is overruled, so that `mask_mod` alone decides."""
+        if _fingerprint(self.mask_mod)[0] == self._made_from:
+            return self._states, self._grid
+        warn_once(
+            "A block mask's mask_mod, or something that it reads, has changed since the mask was made, so no block "
+            "is skipped. Call create_block_mask again."
+        )
+        return self._states, self._grid._replace(forced_state=SOME_VISIBLE | SOME_HIDDEN)
+
 
 class _BlockLookup:
     def __init__(self, states: Tensor, grid: BlockGrid) -> None:
@@ -73,10 +88,33 @@ class _BlockLookup:
         self.rows = states.shape[2]
         self.per_request, self.per_head = int(states.shape[0] > 1), int(states.shape[1] > 1)
 
-    def visible(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         row = (q_idx - self.first_position) >> self.row_shift
         row = torch.where(row < 0, self.rows, row)  # outside the table, where a negative index would wrap around
         return self.states[b * self.per_request, h * self.per_head, row, kv_idx >> self.key_shift] == 1
+
+
+def _fingerprint(mask_mod: Callable[..., Any]) -> tuple[object, tuple[Tensor, ...]]:
+    """All that the host can know of what the function reads, and its tensors. Inference tensors count no writes."""
+    if isinstance(mask_mod, _BlockLookup):
+        return mask_mod, ()
+    bound = bind(None, (mask_mod,))
+    tensors = [
+        (each.data_ptr(), each.shape, each.stride(), each.is_inference() or each._version) for each in bound.tensors
+    ]
+    return (bound.hooks, bound.numbers, tensors), bound.tensors
+
+
+def check_sharing(mask_mod: Callable[..., Any], made_for: Sequence[int], batch: int, heads: int) -> None:
+    """A table for one request or head serves them all, unless the function tells them apart."""
+    for size, wanted, name, index, axis in zip(made_for, (batch, heads), "BH", "bh", _AXES, strict=True):
+        if size not in (1, wanted):
+            raise ValueError(f"block_mask is for {size} {axis}, but the call has {wanted}. Make it for {wanted}.")
+        if size < wanted and not isinstance(mask_mod, _BlockLookup) and bind(None, (mask_mod,)).hooks.reads(index):
+            raise ValueError(
+                f"block_mask was made with {name}=1, but its mask_mod depends on {index}, and the call has {wanted} "
+                f"{axis}. Make it with {name}={wanted}."
+            )
 
 
 def create_block_mask(
@@ -94,7 +132,7 @@ def create_block_mask(
     `mask_mod` reads, or else the current GPU. Make the mask again after changing anything that `mask_mod` reads.
     """
     bound = bind(None, (mask_mod,))
-    for name, size, index, axis in (("B", B, "b", "requests"), ("H", H, "h", "heads")):
+    for name, size, index, axis in zip("BH", (B, H), "bh", _AXES, strict=True):
         if size is None and bound.hooks.reads(index):
             raise ValueError(f"{name} is None, but mask_mod depends on {index}. Pass the number of {axis}.")
     batch, heads = _positive("B", 1 if B is None else B), _positive("H", 1 if H is None else H)
@@ -128,7 +166,8 @@ def strided_block_mask(
     earlier one. With `heads`, each head's vertical blocks are shifted, as in Phi-3-small. Use it with `causal=True`.
     """
     local, stride = _positive("local_blocks", local_blocks), _positive("vertical_stride", vertical_stride)
-    heads, (shift, _) = _positive("heads", 1 if heads is None else heads), _shifts("block_size", block_size)
+    heads = _positive("heads", 1 if heads is None else heads)
+    shift, _ = _shifts("block_size", count("block_size", block_size))
     column = torch.arange(-(-_positive("length", length) >> shift), device=_device(device))
     behind = column[:, None] - column
     offsets = torch.arange(heads, device=column.device)[:, None, None] * max(stride // heads, 1)

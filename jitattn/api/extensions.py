@@ -24,10 +24,10 @@ def extras_of(extension: Extension) -> Extras:
                 f"block_mask has type {type(block_mask).__module__}.{type(block_mask).__name__}, but must be a "
                 "jitattn.BlockMask. Make one with jitattn.create_block_mask."
             )
-        states, grid, mask_starts = block_mask._states, block_mask._grid, None
+        (states, grid), mask_starts = block_mask._table(), None
         mask_mods = tuple(other for other in mask_mods if other is not block_mask.mask_mod)
         if mask_mods:  # the table knows nothing of what they hide
-            grid = grid._replace(forced_state=SOME_HIDDEN)
+            grid = grid._replace(forced_state=grid.forced_state | SOME_HIDDEN)
         mask_mods = (block_mask.mask_mod, *mask_mods)
     tensors = (mask_starts, states, q_positions, k_positions)
     if score_mod is not None or mask_mods:
@@ -59,7 +59,10 @@ def extended(problem: Problem, extras: Extras, device: torch.device) -> Problem:
     if extras.rope:
         _check_rope(problem, *extras.rope)
     blocks: Blocks = "none"
-    if states:
+    if states and hooks:
+        from jitattn.api.block_masks import check_sharing
+
+        check_sharing(hooks.mask_mods[0], states.shape[:2], problem.batch, problem.heads)
         states, blocks = _shared_axes(problem, states), "per_head" if states.shape[1] > 1 else "shared"
     variant = replace(
         problem.variant, hooks=hooks and hooks.hooks, softmax=extras.softmax, blocks=blocks, rope=bool(extras.rope)
@@ -114,8 +117,5 @@ def _check_rope(problem: Problem, theta: float, scale: float) -> None:
 
 def _shared_axes(problem: Problem, states: Layout) -> Layout:
     (batch, heads, rows, columns), strides, dtype = states
-    for axis, size, wanted in (("requests", batch, problem.batch), ("heads", heads, problem.heads)):
-        if size not in (1, wanted):
-            raise ValueError(f"block_mask is for {size} {axis}, but the call has {wanted}. Make it for 1 or {wanted}.")
     shared = (strides[0] if batch > 1 else 0, strides[1] if heads > 1 else 0, strides[2], 1)
     return Layout((problem.batch, problem.heads, rows, columns), shared, dtype)

@@ -3,11 +3,13 @@
 import pytest
 import torch
 from torch.nn.attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import jitattn
 from jitattn import Backend, BlockMask, create_block_mask, strided_block_mask
 from jitattn.api import block_masks
 from tests.api.calls import dense, kvcache, randn, varlen
+from tests.support.backends import CUDA, INTERPRETER, TRITON
 
 LAYER = (32, 128, 8, None, torch.bfloat16, "auto", 16)
 
@@ -69,6 +71,8 @@ def test_changing_the_blocks_afterwards_changes_no_mask():
         (lambda: BlockMask.from_blocks(torch.ones(2, 2)), TypeError, "blocks has dtype torch.float32"),
         (lambda: all_blocks(4), ValueError, r"blocks has shape \(4,\)"),
         (lambda: all_blocks(2, 5), ValueError, "Pass seq_lengths"),
+        (lambda: BlockMask.from_blocks(torch.ones(1, 1).bool(), 16, 9), TypeError, "seq_lengths is 9"),
+        (lambda: strided_block_mask(100, 1, 4, (16, 32)), TypeError, "block_size"),
         (lambda: strided_block_mask(100, 0, 4), ValueError, "local_blocks is 0"),
     ],
 )
@@ -97,6 +101,64 @@ def reading(tensor):
 def test_a_bad_extension_is_refused_by_name(call, changes, error, message):
     with pytest.raises(error, match=message):
         call(**changes)()
+
+
+@pytest.mark.parametrize(("leading", "message"), [((1, 3), "B=1, .* Make it with B=2"), ((2, 1), "H=1, .* with H=3")])
+def test_a_table_for_one_is_not_shared_by_those_that_its_function_tells_apart(leading, message):
+    block_mask, q = create_block_mask(shifted_band, *leading, 64, 64, "cpu", 16), randn(2, 64, 3, 16)
+    one = q[: leading[0], :, : leading[1]]
+    masked = (
+        jitattn.flash_attn_func(one, one, one, **mask)
+        for mask in ({"block_mask": block_mask}, {"mask_mod": shifted_band})
+    )
+    assert torch.equal(*masked)
+    with pytest.raises(ValueError, match=message):
+        jitattn.flash_attn_func(q, q, q, block_mask=block_mask)
+
+
+class Documents:
+    def __init__(self, device):
+        self.ids, self.shift, self.apart = (torch.arange(256, device=device) // 128).int(), 0, True
+
+    def __call__(self, b, h, q_idx, kv_idx):
+        same = self.ids[q_idx] == self.ids[kv_idx] + self.shift
+        return same if self.apart else ~same
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda mask: mask.mask_mod.ids[64:192].fill_(2), id="a write"),
+        pytest.param(lambda mask: setattr(mask.mask_mod, "ids", mask.mask_mod.ids.roll(64)), id="another tensor"),
+        pytest.param(lambda mask: setattr(mask.mask_mod, "shift", 1), id="a number"),
+        pytest.param(lambda mask: setattr(mask.mask_mod, "apart", False), id="a branch"),
+        pytest.param(lambda mask: setattr(mask, "mask_mod", causal), id="another function"),
+    ],
+)
+@pytest.mark.parametrize(
+    "backend", [pytest.param(each, id=each.id, marks=each.marks) for each in (INTERPRETER, CUDA, TRITON)], indirect=True
+)
+def test_a_table_that_is_out_of_date_is_overruled(backend, change, warnings):
+    q, k, v = torch.randn(3, 1, 256, 1, 16, dtype=torch.float16, device=backend.device)
+    block_mask = create_block_mask(Documents(backend.device), None, None, 256, 256)
+    jitattn.flash_attn_func(q, k, v, block_mask=block_mask)
+    assert not warnings()
+
+    change(block_mask)
+    out = jitattn.flash_attn_func(q, k, v, block_mask=block_mask)
+    index = torch.arange(256, device=backend.device)
+    visible = block_mask.mask_mod(0, 0, index[:, None], index)
+    wanted = scaled_dot_product_attention(*(x[:, :, 0].float() for x in (q, k, v)), visible)
+    torch.testing.assert_close(out[:, :, 0].float(), wanted, rtol=2e-3, atol=2e-3)
+    assert "has changed since the mask was made" in warnings()[0]
+
+
+def test_a_mask_is_made_and_used_in_inference_mode():
+    with torch.inference_mode():
+        q, documents = torch.randn(1, 256, 1, 16), Documents("cpu")
+        out = jitattn.flash_attn_func(q, q, q, block_mask=create_block_mask(documents, None, None, 256, 256))
+        halves = q.view(2, 128, 1, 16)
+        torch.testing.assert_close(out, jitattn.flash_attn_func(halves, halves, halves).view_as(q))
 
 
 def test_without_a_softmax_there_is_no_lse():
@@ -136,7 +198,7 @@ def test_gradients_reach_a_captured_tensor():
     q, k, v = (torch.randn(1, 9, 2, 16) for _ in range(3))
     bias = torch.randn(2, 9, 9, requires_grad=True)
     ours = jitattn.flash_attn_func(q, k, v, score_mod=lambda score, b, h, q_idx, kv_idx: score + bias[h, q_idx, kv_idx])
-    theirs = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), bias)
+    theirs = scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), bias)
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), bias) for out in (ours, theirs)))
 
 
