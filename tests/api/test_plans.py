@@ -68,7 +68,7 @@ def test_alignment_is_part_of_the_key_and_backends_get_what_their_problem_descri
     seen = []
 
     def prepare(problem):
-        return lambda operands: seen.extend(zip(operands, problem.layouts, strict=True))
+        return lambda operands, *_: seen.extend(zip(operands, problem.layouts, strict=True))
 
     monkeypatch.setattr(triton, "prepare", prepare)
     monkeypatch.setattr(triton, "prepare_append", prepare)
@@ -147,8 +147,10 @@ def test_each_argument_lands_in_the_field_of_its_name(function, entry, monkeypat
     arguments = {name: torch.zeros(0) for name in names} | {"window_size": (torch.zeros(0), torch.zeros(0))}
     fields = {}
 
-    def record(tensors, options):
+    def record(tensors, options, extension):
         fields.update(Tensors(*tensors)._asdict() | Options(*options)._asdict())
+        fields.update({name: getattr(extension, name) for name in ("score_mod", "softmax", "block_mask")})
+        (fields["mask_mod"],) = extension.mask_mods
         return None, None
 
     monkeypatch.setattr(flash, "dispatch", record)
