@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 
+import jitattn
 from jitattn import log
 from jitattn.api.planned import alibi
 from jitattn.api.planned.memory import Memory
@@ -219,6 +220,31 @@ def test_a_setting_that_a_graph_cannot_follow_warns(monkeypatch, caplog):
         assert not caplog.text
         batch.planned("paged", wrapper, causal=True, custom_mask=flat(batch.random_masks()))
         assert "plan changed custom_mask" in caplog.text
+
+
+def test_hooks_that_a_graph_cannot_follow_warn(monkeypatch, caplog):
+    def hooks(slopes, width, block_mask):
+        return {
+            "score_mod": lambda score, b, h, q_idx, kv_idx: score * slopes[h],
+            "mask_mod": lambda b, h, q_idx, kv_idx: q_idx - kv_idx < width,
+            "block_mask": block_mask,
+        }
+
+    monkeypatch.setattr(log, "_said", set())
+    batch, slopes = Batch(STEPS[0]), torch.ones(64)
+    blocks, other_blocks = (jitattn.strided_block_mask(4096, local, 2, device="cpu") for local in (1, 2))
+    wrapper = batch.planned("paged", for_graphs("paged"), causal=True, **hooks(slopes, 9, blocks))
+    with as_if_capturing(wrapper, monkeypatch):
+        wrapper.run(*batch.inputs("paged"))
+    batch.planned("paged", wrapper, causal=True, **hooks(slopes.mul_(2), 9, blocks))
+    assert not caplog.text
+    for name, changed in {
+        "score_mod": hooks(slopes.clone(), 9, blocks),
+        "mask_mod": hooks(slopes, 10, blocks),
+        "block_mask": hooks(slopes, 9, other_blocks),
+    }.items():
+        batch.planned("paged", wrapper, causal=True, **changed)
+        assert f"plan changed {name} after" in caplog.text
 
 
 @contextlib.contextmanager

@@ -164,10 +164,18 @@ _SETTINGS = (*Sizes._fields, *Scoring._fields, "custom_mask")
 
 
 def _settings(attention: Attention) -> tuple[object, ...]:
-    """What a graph keeps as it was captured. Hooks count by their presence, as closures are made anew."""
+    """What a graph keeps as it was captured."""
     *scalars, score_mod, mask_mod, block_mask, softmax = attention.scoring
-    hooks = score_mod is None, mask_mod is None, block_mask is None
+    hooks = score_mod and _as_captured(score_mod, ()), mask_mod and _as_captured(None, (mask_mod,)), block_mask
     return *attention.sizes, *scalars, *hooks, softmax, attention.batch.mask is None
+
+
+def _as_captured(score_mod: Callable[..., Any] | None, mask_mods: tuple[Callable[..., Any], ...]) -> object:
+    """A fresh closure over the same numbers and tensors is no change, and neither is a write to those tensors."""
+    from jitattn.hooks.tracing import bind
+
+    bound = bind(score_mod, mask_mods)
+    return bound.hooks, bound.numbers, [(each.data_ptr(), each.shape, each.stride()) for each in bound.tensors]
 
 
 def _warn_of_changes(planned: tuple[object, ...], captured: Collection[tuple[object, ...]]) -> None:
