@@ -10,7 +10,6 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 
-
 # Of two written inputs in one buffer, Inductor copies the second. Before 2.13 it reads that copy from the wrong offset.
 COPIES_WRONGLY = torch.__version__ < "2.13"
 
