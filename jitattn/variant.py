@@ -54,6 +54,8 @@ class Variant:
     @property
     def extensions(self) -> tuple[str, ...]:
         """The parts of a name that say how this differs from ordinary attention."""
+        if self.hooks is None and self.softmax and self.blocks == "none" and not self.rope:  # asked at each new shape
+            return ()
         parts = (
             self.hooks and f"hooks{self.hooks.digest}",
             not self.softmax and "nosoftmax",

@@ -225,7 +225,7 @@ def all_lines(device: str) -> Iterator[Line]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     device, missed = parser.parse_args().device, False
     print("A CPU, with shrunken cases" if device == "cpu" else torch.cuda.get_device_name())
     for line in all_lines(device):

@@ -28,6 +28,9 @@ _DTYPE_NAMES = {getattr(torch, name): name for name in (*ITEM_BYTES, "int32")}
 _PER_REQUEST = ("seqused_q", "seqused_k", "cache_batch_idx", "cache_leftpad", "rotary_seqlens")
 
 
+_named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
+
+
 class Sizes(NamedTuple):
     batch: int
     heads: int
@@ -87,7 +90,7 @@ class Checker:
                     "Move all tensors to one device."
                 )
             dtype = _DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
-            self.layouts[field] = Layout(tuple(tensor.shape), tensor.stride(), dtype)
+            self.layouts[field] = _named(Layout, (tuple(tensor.shape), tensor.stride(), dtype))
         if self.options.only_qv and "qv" not in self.layouts:
             raise ValueError("only_qv is True, but qv is None. Pass qv.")
         for field in (self.q, self.k, "v"):

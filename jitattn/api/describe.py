@@ -1,6 +1,7 @@
 """From a call's arguments to the problems that backends see."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -120,11 +121,13 @@ def _layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | Non
         return None
     if strides[-1] != 1 and shape[-1] != 1:
         return f"has strides {strides}, but its last stride must be 1"
+    past, step = tensor.data_ptr() % 16, 16 // ITEM_BYTES[dtype]  # type: ignore[index]
+    if not past and not math.gcd(*strides[:-1]) % step:  # the usual case, in the fewest steps
+        return None
     if not variant.heads_are_aligned:  # only torch serves it, and torch takes any address
         return None
-    if tensor.data_ptr() % 16:
-        return f"starts {tensor.data_ptr() % 16} bytes past a multiple of 16, but must be aligned to 16 bytes"
-    step = 16 // ITEM_BYTES[dtype]  # type: ignore[index]
+    if past:
+        return f"starts {past} bytes past a multiple of 16, but must be aligned to 16 bytes"
     for axis in range(len(shape) - 1):
         if strides[axis] % step and shape[axis] != 1:
             return f"has strides {strides}, but they must keep each head aligned to 16 bytes"

@@ -17,9 +17,8 @@ _LARGEST_FACTOR = 1e30
 def checked(given: Options) -> Options:
     """The same options as plain Python numbers within their ranges."""
     entry, scale, max_q, max_k = given.entry, given.softmax_scale, given.max_seqlen_q, given.max_seqlen_k
-    softcap = 0.0 if given.softcap is None else _finite(argument_name("softcap", entry), given.softcap)
+    softcap = 0.0 if given.softcap is None else _finite(name := argument_name("softcap", entry), given.softcap)
     if softcap and softcap < 1 / _LARGEST_FACTOR:
-        name = argument_name("softcap", entry)
         raise ValueError(f"{name} is {softcap}, but must be at least {1 / _LARGEST_FACTOR:g}, or 0 for no cap.")
     return Options(
         entry,
