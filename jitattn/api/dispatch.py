@@ -1,7 +1,7 @@
 """The path of every call: look its plan up, and run it."""
 
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, is_grad_enabled
 
@@ -14,6 +14,8 @@ from jitattn.api.plans import Plan, make_plan, selection_for
 from jitattn.backends.selector import Selection
 from jitattn.problem import Extras
 from jitattn.runtime.launcher import signature
+
+T = TypeVar("T")
 
 # A server meets new shapes at every step. A full table is emptied, which costs each plan in use one more miss.
 MOST_PLANS = 4096
@@ -34,6 +36,13 @@ class Explained(BaseException):
 @settings.remembered
 def _plans() -> dict[int | None, Plan]:
     return {}
+
+
+def remember(table: dict[int | None, T], key: int | None, value: T) -> None:
+    if len(table) >= MOST_PLANS:
+        table.clear()
+    if key is not None:
+        table[key] = value
 
 
 def needs_gradients(tensors: tuple[Any, ...]) -> bool:
@@ -72,10 +81,7 @@ def dispatch(
     if plan is None:
         given, scalars = Tensors._make(tensors), checked(Options._make(options))
         plan = make_plan(_described(given, scalars, extras, gradients), scalars, given.v.device)
-        if len(plans) >= MOST_PLANS:
-            plans.clear()
-        if key is not None:
-            plans[key] = plan
+        remember(plans, key, plan)
     return plan(tensors, extras)
 
 

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from jitattn import settings
 from jitattn.api import describe
-from jitattn.api.dispatch import MOST_PLANS, key_of
+from jitattn.api.dispatch import key_of, remember
 from jitattn.backends import selector, triton
 from jitattn.backends.selector import Backend
 from jitattn.backends.torch import states
@@ -52,10 +52,7 @@ def _merge(operands: "StateOperands[Tensor]") -> tuple[Tensor, Tensor]:
         known, (key, gradients) = _known_merges(), key_of(operands, ())
         if (merge := known.get(key)) is None:
             merge = (None if gradients else _kernel_for(operands)) or states.merge
-            if len(known) >= MOST_PLANS:
-                known.clear()
-            if key is not None:
-                known[key] = merge
+            remember(known, key, merge)
     merge(*operands)  # type: ignore[misc]
     return operands.v_out, operands.s_out
 

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from jitattn import settings
 from jitattn.api.call import PLANNED, Extension, Options, Tensors
 from jitattn.api.describe import describe
-from jitattn.api.dispatch import MOST_PLANS, dispatch, explaining, key_of
+from jitattn.api.dispatch import dispatch, explaining, key_of, remember
 from jitattn.api.operators import trace
 from jitattn.api.options import checked
 from jitattn.api.planned import alibi
@@ -106,10 +106,7 @@ class Attention:
             self.check(q, k, v, qv)
             options = checked(self._options._replace(softmax_scale=scale, wants_lse=wants_lse))
             plan = make_plan(describe(Tensors._make(tensors), options, gradients), options, v.device)
-            if len(known) >= MOST_PLANS:
-                known.clear()
-            if key is not None:
-                known[key] = plan
+            remember(known, key, plan)
         return plan(tensors, _NO_EXTRAS)
 
     def _dispatch(self, tensors: Tensors, scale: float, wants_lse: bool) -> tuple[Tensor, Tensor | None]:
