@@ -7,7 +7,7 @@ from torch.compiler import is_compiling
 
 from jitattn import settings
 from jitattn.api.call import PAGED_DECODE, Options, Tensors
-from jitattn.api.dispatch import MOST_PLANS, dispatch, key_of, select
+from jitattn.api.dispatch import dispatch, key_of, remember, select
 from jitattn.api.operators import trace
 from jitattn.api.options import count
 from jitattn.errors import JitAttnError
@@ -43,10 +43,7 @@ def refusal(
     try:
         if key not in approved:
             select(_tensors(query, key_cache, value_cache, block_table, seq_lens, None), Options(PAGED_DECODE))
-            if len(approved) >= MOST_PLANS:
-                approved.clear()
-            if key is not None:
-                approved.add(key)
+            remember(approved, key, None)
         capacity = block_table.shape[1] * key_cache.shape[1]
         if not 0 < count("max_seq_len", max_seq_len) <= capacity:
             return f"max_seq_len is {max_seq_len}, but must be from 1 to the {capacity} keys that block_table holds."
@@ -56,8 +53,8 @@ def refusal(
 
 
 @settings.remembered
-def _approved() -> set[int]:
-    return set()
+def _approved() -> dict[int | None, None]:
+    return {}
 
 
 def _tensors(query: Tensor, k: Tensor, v: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor | None) -> Tensors:
