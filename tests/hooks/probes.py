@@ -49,6 +49,8 @@ def name_of(bound):
     return name
 
 
+# With AVX-512, oneDNN's gelu of infinity is NaN. Torch's own is infinity on every CPU.
+@torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
 def by_run(bound, grid):
     scores = grid.scores()
     if bound.score_mod:
