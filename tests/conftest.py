@@ -23,8 +23,9 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="jitattn-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["JITATTN_CACHE_DIR"] = folder.name
-    if hasattr(config, "workerinput"):
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+    if config.getoption("numprocesses", None):
+        # The workers already fill the cores. They must inherit this: a folder's conftest may import torch before now.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_runtest_setup(item):
