@@ -1,9 +1,12 @@
 """Facts about a graph's nodes that spare kernels work."""
 
+import math
 from collections.abc import Iterable
 
 from jitattn.hooks.graph import Hooks, Node
 from jitattn.hooks.operations import INTEGERS, OPERATIONS
+
+_APPROXIMATE = [name for name, operation in OPERATIONS.items() if operation.exact and name not in ("mul", "div")]
 
 
 def needed_for(hooks: Hooks, results: Iterable[int]) -> set[int]:
@@ -46,13 +49,26 @@ def slopes(hooks: Hooks) -> dict[int, int]:
 
 
 def exact(hooks: Hooks) -> set[int]:
-    """The nodes whose last bit matters, as they are later rounded or compared, like a T5 bucket's logarithm."""
+    """The nodes whose last bit matters: those that are later rounded or compared, like a T5 bucket's logarithm, and
+    quotients of exact numbers. The last bit of a score or of a function such as `exp` is noise already.
+    """
+    noisy = depending_on(hooks, "score", *_APPROXIMATE)
+    quotients = {
+        index
+        for index, node in enumerate(hooks.nodes)
+        if node.operation == "div" and index not in noisy and not _has_exact_inverse(hooks.nodes[node.operands[1]])
+    }
     jumping = (
         node
         for node in hooks.nodes
         if node.operation == "cast" or (node.operation in OPERATIONS and OPERATIONS[node.operation].jumps)
     )
-    return needed_for(hooks, (operand for node in jumping for operand in node.operands))
+    return quotients | needed_for(hooks, (operand for node in jumping for operand in node.operands))
+
+
+def _has_exact_inverse(node: Node) -> bool:
+    fraction, exponent = math.frexp(float(node.literal or 0)) if node.operation == "constant" else (0, 0)
+    return abs(fraction) == 0.5 and abs(exponent) < 126
 
 
 def never_negative(hooks: Hooks) -> set[int]:

@@ -39,7 +39,7 @@ class Operation:
     cuda: str
     triton: str
     spellings: str = ""  # torch's functions and methods that are just this
-    exact: tuple[str, str] | None = None  # slower CUDA and Triton forms, for a float that is then rounded or compared
+    exact: tuple[str, str] | None = None  # slower CUDA and Triton forms, for a float whose last bit matters
     compares: bool = False  # the result is a bool
     jumps: bool = False  # the last bit of a float operand can change the result by much
     keeps_nan: bool = True  # a NaN among the operands gives NaN

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from jitattn import devices
+from jitattn.backends.cuda import hooks as cuda_hooks
+from jitattn.backends.triton import hooks as triton_hooks
 from jitattn.compiler import compile_rendered
 from jitattn.hooks.operations import OPERATIONS
 from jitattn.hooks.tracing import bind
@@ -80,6 +82,24 @@ def test_approximate_operations_on_edge_values(emitted, is_compared):
     expressions, bound = approximate_table(is_compared)
     grid = Grid(heads=len(expressions))
     assert not (faults := differing(expressions, emitted(bound, grid), by_run(bound, grid), 2e-6)), faults
+
+
+@pytest.mark.parametrize(
+    ("hook", "is_exact"),
+    [
+        (lambda score, b, h, q_idx, kv_idx: score + q_idx / kv_idx, True),
+        (lambda score, b, h, q_idx, kv_idx: score + (q_idx - kv_idx) / 7, True),
+        (lambda score, b, h, q_idx, kv_idx: (score / 7).floor(), True),
+        (lambda score, b, h, q_idx, kv_idx: score + (q_idx - kv_idx) / 64, False),
+        (lambda score, b, h, q_idx, kv_idx: score / 7, False),
+        (lambda score, b, h, q_idx, kv_idx: score / RUN, False),
+        (lambda score, b, h, q_idx, kv_idx: score * torch.sigmoid(q_idx - kv_idx), False),
+    ],
+)
+def test_a_division_is_exact_unless_its_operands_are_not(hook, is_exact):
+    """Only a GPU has the approximate division, so no other test here can tell the two apart."""
+    hooks = bind(hook, ()).hooks
+    assert ("hook::div(" in cuda_hooks.source(hooks)) == ("tl.div_rn(" in triton_hooks.source(hooks)) == is_exact
 
 
 def test_the_tables_hold_every_operation():
