@@ -9,8 +9,10 @@ execute_process(
 
 # The driver is opened at run time, so the library builds and loads on a host with no GPU.
 add_library(launcher MODULE
+  jitattn/runtime/csrc/copy.cc
   jitattn/runtime/csrc/counters.cc
   jitattn/runtime/csrc/launch.cc
+  jitattn/runtime/csrc/lengths.cc
   jitattn/runtime/csrc/signature.cc)
 set_target_properties(launcher PROPERTIES PREFIX "lib" CXX_VISIBILITY_PRESET hidden)
 target_compile_features(launcher PRIVATE cxx_std_17)

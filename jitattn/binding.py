@@ -72,11 +72,11 @@ def batch_prefill_with_kv_cache_plan(
         page_size,
     )
     with on_stream(cuda_stream, device):
-        queries = lengths.query_spans("qo_indptr", borrowed("qo_indptr", qo_indptr), batch)
+        queries = lengths.spans("qo_indptr", borrowed("qo_indptr", qo_indptr), batch)
         storage = lengths.spans("kv_indptr", borrowed("kv_indptr", kv_indptr), batch)
         checked = lengths.with_stated_keys(queries, storage, page_size, "kv_len_arr", _key_counts(kv_len_arr))
-        if (rows := count("total_num_rows", total_num_rows)) < queries.end:
-            raise ValueError(f"total_num_rows is {rows}, but qo_indptr ends at {queries.end}.")
+        if (rows := count("total_num_rows", total_num_rows)) < checked.rows:
+            raise ValueError(f"total_num_rows is {rows}, but qo_indptr ends at {checked.rows}.")
         return records.plan(device, address(int_workspace_buffer), sizes, checked, rows if enable_cuda_graph else None)
 
 
@@ -101,7 +101,7 @@ def batch_prefill_with_ragged_kv_cache_run(
 ) -> None:
     record = records.find(plan_info)
     _check_sizes(record, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
-    if record.sizes[4] > 1 and (record.lengths.keys > record.lengths.storage.counts).any():
+    if record.sizes[4] > 1 and (record.lengths.keys > record.lengths.storage).any():
         raise ValueError(
             f"The plan is for pages of {record.sizes[4]} tokens, but k and v are ragged. Plan with page_size 1."
         )
@@ -242,7 +242,7 @@ def _check_sizes(record: records.Record, **tensors: Any) -> None:
     for name, given in tensors.items():
         if given is not None:
             device_of(name, given)
-            if tuple(given.shape) != (wanted := (record.lengths.keys.size + name.endswith("indptr"),)):
+            if tuple(given.shape) != (wanted := (record.lengths.size + name.endswith("indptr"),)):
                 raise ValueError(f"{name} has shape {tuple(given.shape)}, but the plan's batch calls for {wanted}.")
 
 

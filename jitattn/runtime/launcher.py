@@ -42,7 +42,11 @@ _library = tvm_ffi.load_module(str(_library_path()))
 load: Callable[..., int] = _library.load
 launch: Callable[..., None] = _library.launch
 signature: Callable[..., int] = _library.signature
+eager_signature: Callable[..., int | None] = _library.eager_signature
 address: Callable[..., int] = _library.address
+tabulate: Callable[..., bytes] = _library.tabulate
+copy: Callable[..., None] = _library.copy
 
-# It never blocks, and handing over the GIL would cost more than the call.
-_library.signature.release_gil = False
+# They never block, and handing over the GIL would cost more than the call.
+for _function in (_library.signature, _library.eager_signature, _library.tabulate):
+    _function.release_gil = False

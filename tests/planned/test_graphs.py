@@ -8,7 +8,7 @@ import torch
 
 import jitattn
 from jitattn import log
-from jitattn.api.planned import alibi
+from jitattn.api.planned import alibi, attention
 from jitattn.api.planned.memory import Memory
 from tests.planned.batches import (
     DECODE,
@@ -157,6 +157,7 @@ def as_if_capturing(wrapper, monkeypatch):
         patch.setattr(wrapper, "_on_gpu", True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         patch.setattr(Memory, "is_capturing", lambda _: True)
+        patch.setattr(attention, "eager_signature", lambda *_: None)
         yield
 
 
@@ -317,3 +318,54 @@ def test_tables_on_the_device(backend):
     batch = Batch(device="cuda")
     tables = {name: value.cuda() for name, value in batch.arguments("paged").items() if torch.is_tensor(value)}
     verify(batch, batch.run("paged", **tables))
+
+
+def test_a_block_mask_notices_a_plans_write_to_a_buffer(monkeypatch, caplog):
+    monkeypatch.setattr(log, "_said", set())
+    given, batch = buffers("cpu", 4, 4, POOL, 3), Batch(STEPS[0])
+    block_mask = jitattn.create_block_mask(lambda b, h, q_idx, kv_idx: kv_idx < given[0][3], None, None, 32, 32)
+    wrapper = batch.planned("paged", PAGED(workspace(), "NHD", True, *given), block_mask=block_mask)
+    verify(batch, wrapper.run(*batch.inputs("paged")))
+    assert "has changed since the mask was made" in caplog.text
+
+
+def test_pages_that_overlap_their_buffer_are_refused():
+    given, batch = buffers("cpu", 4, 4, POOL, 3), Batch(STEPS[0])
+    wrapper = batch.planned("paged", PAGED(workspace(), "NHD", True, *given))
+    with pytest.raises(ValueError, match="overlaps the buffer"):
+        batch.planned("paged", wrapper, paged_kv_indices=given[2][1:])
+    verify(batch, wrapper.run(*batch.inputs("paged")))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("by_launcher", [True, False])
+def test_copies_keep_what_their_sources_held(device, by_launcher):
+    """On a GPU they all wait in its queue, while the source changes. Devices that are not NVIDIA's go through torch."""
+    source = torch.zeros(100_000, dtype=torch.int32)
+    targets = torch.zeros(8, 4, len(source), dtype=torch.int32, device=device)
+    memory = Memory(targets.device, fixed=False)
+    memory._launcher_copies = by_launcher
+    for step, (sent, copied, first, second) in enumerate(targets):
+        if step % 4 == 0 and device == "cuda":
+            torch.cuda.synchronize()  # so that the later steps reuse the pinned memory
+            delay(20)
+        memory.send(source.fill_(step + 1), sent, len(source) - 1)
+        memory.send(sent, copied, 5)
+        memory.write(ints([step, 1, 2]).numpy().tobytes(), first[:2], 0, 8, second[:1], 8, 4)
+    wanted = [[step * (len(source) - 1), step * 5, step, 2] for step in range(1, 9)]
+    assert targets.sum(2).tolist() == wanted
+
+
+@on_gpu
+def test_a_repeated_run_is_noticed_in_a_capture(backend):
+    batch = Batch(STEPS[0], "cuda")
+    wrapper, inputs = batch.planned("paged", for_graphs("paged", "cuda", max_total_num_rows=20)), batch.inputs("paged")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        outs = [wrapper.run(*inputs) for _ in range(2)]
+    torch.cuda.synchronize()
+    verify(batch, outs[1])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        outs[0].zero_()  # torch warns of an empty graph
+        with pytest.raises(ValueError, match="a later plan may have 20 rows"):
+            wrapper.run(*inputs)

@@ -231,6 +231,24 @@ def test_a_known_run_follows_the_settings_and_can_be_explained():
         wrapper.run(*inputs)
 
 
+@pytest.mark.parametrize("place", range(3))
+def test_a_repeated_run_notices_an_input_that_needs_gradients(place):
+    batch = Batch()
+    wrapper, inputs = batch.planned("ragged"), batch.inputs("ragged")
+    assert not wrapper.run(*inputs).requires_grad
+    inputs[place].requires_grad_()
+    (gradient,) = torch.autograd.grad(wrapper.run(*inputs).square().sum(), inputs[place])
+    assert gradient.any()
+
+
+def test_scalars_that_equal_an_earlier_plans_are_still_checked():
+    batch = Batch()
+    wrapper = batch.planned("paged", num_kv_heads=1)
+    for wrong in (True, 1.0, [1]):
+        with pytest.raises(TypeError, match="num_kv_heads is"):
+            batch.planned("paged", wrapper, num_kv_heads=wrong)
+
+
 def test_gradients_flow_after_a_run_without_them():
     batch = Batch(((3, 5),), dtype=torch.float32)
     wrapper, (q, k, v) = batch.planned("ragged"), batch.inputs("ragged")

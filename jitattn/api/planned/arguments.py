@@ -1,17 +1,20 @@
 """Checks of the scalars that plans and runs take, under the names that FlashInfer gives them."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
 
-from jitattn.api.options import count
+from jitattn.api.options import LARGEST_LIMIT, count
 
 if TYPE_CHECKING:
     from jitattn.api.block_masks import BlockMask
+
+T = TypeVar("T")
 
 DTypeLike: TypeAlias = torch.dtype | str
 
@@ -104,6 +107,30 @@ def scoring_of(
     )
 
 
+def _remembering(check: Callable[..., T]) -> Callable[..., T]:
+    """A server plans with the same scalars at every step. Types count, since 1.0 and True are no sizes."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(check)
+
+    def remembered(*given: Any) -> T:
+        try:
+            return cached(*given)
+        except TypeError:  # if an argument has no hash, the check must still name it
+            pass
+        return check(*given)
+
+    return remembered
+
+
+planned_scoring = _remembering(scoring_of)
+
+
+@_remembering
+def sizes_of(
+    heads: object, kv_heads: object, head_dim_qk: object, head_dim_vo: object, page_size: int, *data_types: Any
+) -> Sizes:
+    return Sizes(*head_counts(heads, kv_heads), *head_dims(head_dim_qk, head_dim_vo), page_size, *dtypes(*data_types))
+
+
 def with_hooks(scoring: Scoring, hooks: Hooks) -> Scoring:
     for name in hooks:
         if name not in Hooks.__optional_keys__:
@@ -155,6 +182,8 @@ def dtype_of(name: str, given: object) -> torch.dtype:
 
 
 def positive(name: str, value: object) -> int:
+    if type(value) is int and 0 < value < LARGEST_LIMIT:
+        return value
     if not (number := count(name, value)):
         raise ValueError(f"{name} is 0, but must be positive.")
     return number
@@ -177,7 +206,7 @@ def one_of(name: str, value: str, choices: Sequence[str]) -> str:
 def refuse(**unserved: object) -> None:
     """Raises for the first of these arguments that is set: anything but None, False, 0 or an empty collection."""
     for name, value in unserved.items():
-        if value is not None and (isinstance(value, Tensor) or value):
+        if value is not None and value is not False and (isinstance(value, Tensor) or value):
             shown = f"is {value!r}" if isinstance(value, (numbers.Number, str)) else "is given"
             raise NotImplementedError(
                 f"{name} {shown}, but jitattn does not serve it. {_ALTERNATIVES.get(name, 'Leave it out.')}"

@@ -1,10 +1,11 @@
 """A plan in force: it checks each run against what was planned, and makes it a call like any other."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from jitattn import settings
@@ -14,12 +15,12 @@ from jitattn.api.dispatch import dispatch, explaining, key_of, remember
 from jitattn.api.operators import trace
 from jitattn.api.options import checked
 from jitattn.api.planned import alibi
-from jitattn.api.planned.arguments import DTYPES, Scoring, Sizes
+from jitattn.api.planned.arguments import DTYPES, FP8, Scoring, Sizes
 from jitattn.api.planned.batches import Batch
 from jitattn.api.planned.memory import Memory
 from jitattn.api.plans import Plan, make_plan
 from jitattn.problem import Extras
-from jitattn.runtime.launcher import signature
+from jitattn.runtime.launcher import eager_signature, signature
 
 Descales: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -44,9 +45,15 @@ class Names(NamedTuple):
     qv: str = ""  # only MLA has one
 
 
-@settings.remembered
-def _known_runs() -> dict[int | None, Plan]:
-    return {}
+_NO_OTHERS = (None,) * 11  # the fields of `Tensors` from q_descale on
+
+_known_runs: dict[int | None, Plan] = {}
+settings.on_change(_known_runs.clear)
+
+
+@functools.lru_cache(maxsize=256)
+def _number_of(sizes: Sizes, scalars: tuple[Any, ...], is_latent: bool) -> int:
+    return signature(*sizes[:5], *map(DTYPES.index, sizes[5:]), *scalars, is_latent)
 
 
 class Attention:
@@ -63,26 +70,65 @@ class Attention:
             if sizes.page_size
             else (batch.qo_indptr, batch.kv_indptr, None, batch.keys, None, None, None)
         )
-        self._options = Options(
-            PLANNED,
-            causal=scoring.causal and batch.mask is None,
-            window_left=scoring.window_left,
-            softcap=scoring.logits_soft_cap,
-            num_splits=int(not scoring.splits_keys),
-            only_qv=not sizes.head_dim,
-            max_seqlen_q=batch.most_queries,
-            max_seqlen_k=batch.most_keys,
-        )
+        self._causal = scoring.causal and batch.mask is None
         self._extension = self._extension_with(scoring.score_mod)
 
         # All that the checks and the kernels' plan depend on, beside a run's own arguments.
         self._number = None
         if self._extension is None and scoring.pos_encoding_mode == "NONE" and not is_compiling():
-            stated = (*sizes[:5], *map(DTYPES.index, sizes[5:]), batch.rows, batch.most_rows, bool(names.qv))
-            self._number = signature(*self._indexes, *self._options, *stated, 0 if sizes.page_size else batch.kv_end)
+            scalars = self._causal, scoring.window_left, scoring.logits_soft_cap, scoring.splits_keys
+            self._number = signature(
+                *self._indexes,
+                _number_of(sizes, scalars, bool(names.qv)),
+                batch.rows,
+                batch.most_rows,
+                batch.most_queries,
+                batch.most_keys,
+                0 if sizes.page_size else batch.kv_end,
+            )
+        self.narrows = sizes.q_dtype is FP8 and sizes.out_dtype is torch.float16  # kernels give bfloat16 for fp8
+        self._others = self._indexes + _NO_OTHERS
+
+    def _options(self, scale: float, wants_lse: bool) -> Options:
+        return Options(
+            PLANNED,
+            scale,
+            self._causal,
+            self.scoring.window_left,
+            softcap=self.scoring.logits_soft_cap,
+            num_splits=int(not self.scoring.splits_keys),
+            wants_lse=wants_lse,
+            only_qv=not self.sizes.head_dim,
+            max_seqlen_q=self.batch.most_queries,
+            max_seqlen_k=self.batch.most_keys,
+        )
 
     def with_scoring(self, scoring: Scoring, positions: Positions) -> "Attention":
         return Attention(self.sizes, self.batch, scoring, self.memory, self.names, positions)
+
+    def run_plainly(
+        self, q: Tensor | None, k: Tensor | None, v: Tensor, qv: Tensor | None, out: Tensor | None
+    ) -> Tensor | None:
+        """The run of nearly every layer, with the least work on the host. Gives None for one that needs more."""
+        if is_compiling() or self._number is None or self.narrows or self.memory.unused or explaining.get():
+            return None
+        try:
+            if is_grad_enabled() and (
+                v.requires_grad
+                or (q is not None and q.requires_grad)
+                or (k is not None and k.requires_grad)
+                or (qv is not None and qv.requires_grad)
+                or (out is not None and out.requires_grad)
+            ):
+                return None
+            key = eager_signature(v, q, k, qv, out, self._number, self.scale)
+        except (AttributeError, TypeError, RuntimeError):  # an argument of an unusual type is left to the checks
+            return None
+        if key is None:  # a capture, which the wrapper must note
+            return None
+        tensors = (q, k, v, out, None, qv) + self._others  # noqa: RUF005 (unpacking takes three times as long)
+        plan = _known_runs.get(key) or self._new_plan(key, tensors, self.scale, False, False)
+        return plan(tensors, _NO_EXTRAS)[0]
 
     def run(
         self,
@@ -101,13 +147,18 @@ class Attention:
         if self._number is None or is_compiling() or explaining.get():
             return self._dispatch(Tensors._make(tensors), scale, wants_lse)
         key, gradients = key_of((q, k, v, qv, out, sinks, *descales), (self._number, scale, wants_lse))
-        known = _known_runs()
-        if (plan := known.get(key)) is None:
-            self.check(q, k, v, qv)
-            options = checked(self._options._replace(softmax_scale=scale, wants_lse=wants_lse))
-            plan = make_plan(describe(Tensors._make(tensors), options, gradients), options, v.device)
-            remember(known, key, plan)
+        plan = _known_runs.get(key) or self._new_plan(key, tensors, scale, wants_lse, gradients)
         return plan(tensors, _NO_EXTRAS)
+
+    def _new_plan(
+        self, key: int | None, tensors: tuple[Any, ...], scale: float, wants_lse: bool, gradients: bool
+    ) -> Plan:
+        given = Tensors._make(tensors)
+        self.check(given.q, given.k, given.v, given.qv)
+        options = checked(self._options(scale, wants_lse))
+        plan = make_plan(describe(given, options, gradients), options, given.v.device)
+        remember(_known_runs, key, plan)
+        return plan
 
     def _dispatch(self, tensors: Tensors, scale: float, wants_lse: bool) -> tuple[Tensor, Tensor | None]:
         self.check(tensors.q, tensors.k, tensors.v, tensors.qv)
@@ -115,13 +166,12 @@ class Attention:
         if scoring.pos_encoding_mode == "ALIBI":
             if (slopes := self.positions.alibi_slopes) is None:
                 slopes = self.memory.constant(("slopes", self.sizes.heads), self._standard_slopes)
-            sees_no_later_key = self._options.causal or batch.most_queries <= 1
+            sees_no_later_key = self._causal or batch.most_queries <= 1
             if sees_no_later_key and tensors.sinks is None and scoring.score_mod is None and scoring.softmax is True:
                 tensors = tensors._replace(alibi_slopes=slopes)
             else:
                 extension = self._extension_with(alibi.signed_bias(slopes, batch.shifts, scoring.score_mod))
-        options = self._options._replace(softmax_scale=scale, wants_lse=wants_lse)
-        out, lse = (trace if is_compiling() else dispatch)(tensors, options, extension)
+        out, lse = (trace if is_compiling() else dispatch)(tensors, self._options(scale, wants_lse), extension)
         if tensors.alibi_slopes is not None and lse is not None:
             alibi.correct_lse(lse, tensors.alibi_slopes, batch.shifts, batch.qo_indptr)
         return out, lse

@@ -1,16 +1,17 @@
 """Puts a checked batch on the device. Kernels schedule themselves, so that is all that a plan does."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from jitattn.api.planned import custom_masks
 from jitattn.api.planned.custom_masks import CustomMask, MaskSource
 from jitattn.api.planned.graph_mode import Bounds, GraphMode
-from jitattn.api.planned.lengths import Lengths, check_index_tensor, longest
-from jitattn.api.planned.memory import Memory, send
+from jitattn.api.planned.lengths import Lengths, check_index_tensor
+from jitattn.api.planned.memory import Memory
 
 # The bound on the keys is rounded up to this, so that it is not a new one at each step of decoding.
 _KEY_STEP = 128
@@ -37,6 +38,7 @@ class Planner:
     def __init__(self, device: torch.device, graph_mode: GraphMode | None) -> None:
         self.memory, self.graph_mode = Memory(device, fixed=graph_mode is not None), graph_mode
         self._fixed_tables: Sequence[Tensor] = ()
+        self._fixed_places: list[Any] = []  # for `Memory.write`: the tables, and the caller's buffers
         self._fixed_mask: CustomMask | None = None
 
     def plan(
@@ -46,12 +48,10 @@ class Planner:
         memory, graph_mode = self.memory, self.graph_mode
         if memory.is_capturing():
             raise RuntimeError("plan cannot be captured in a CUDA graph. Call it before the capture, and each replay.")
-        rows, kv_end = lengths.queries.end, lengths.storage.end
-        queries = longest(lengths.queries.name, lengths.queries.counts)
-        keys = longest(lengths.storage.name, lengths.keys)
+        _, _, _, rows, kv_end, queries, keys = lengths
         indices = None if pages is None else _checked_pages(*pages, lengths)
         bounds = (
-            graph_mode.admit(lengths, Bounds(queries, keys), stated, mask)
+            graph_mode.admit(lengths, stated, mask)
             if graph_mode
             else (rows, queries, -(-keys // _KEY_STEP) * _KEY_STEP)
         )
@@ -68,7 +68,7 @@ class Planner:
             buffer = self.graph_mode.buffers.pages.tensor
             assert buffer is not None
             if not is_readable or indices.data_ptr() != buffer.data_ptr():
-                send(indices[:used], buffer[:used])
+                self.memory.send(indices, buffer, used)
             return buffer
         if is_readable and indices.is_cuda and indices.device == self.memory.device:
             return indices
@@ -84,24 +84,26 @@ class Planner:
         return stored
 
     def _store_lengths(self, lengths: Lengths) -> Sequence[Tensor]:
-        queries, storage, keys, last_page_len = lengths
-        parts = [queries.offsets, storage.offsets, storage.offsets[:-1], keys, keys - queries.counts]
-        if self.graph_mode and last_page_len is not None:  # only for the caller's buffer
-            parts.append(last_page_len)
-        sizes = [part.size for part in parts]
-        joined = self.memory.upload("lengths", parts, sum(sizes), torch.int32)
-        if not self.graph_mode:
-            return joined.split_with_sizes(sizes)
-        tables = self._fixed_tables = self._fixed_tables or joined.split_with_sizes(sizes)
-        qo_indptr, kv_indptr, _, key_counts, _, *last = tables
-        for (_, buffer), table in zip(self.graph_mode.buffers, (qo_indptr, kv_indptr, key_counts, *last), strict=False):
-            if buffer is not None:
-                buffer.copy_(table)
-        return tables[:5]
+        if not self._fixed_tables:
+            size = lengths.size
+            joined = self.memory.target("lengths", 5 * size + 2, torch.int32)
+            tables = joined.split_with_sizes((size + 1, size + 1, size, size, size))
+            places = [joined, 0, 4 * (5 * size + 2)]
+            if not self.graph_mode:
+                self.memory.write(lengths.table, *places)
+                return tables
+            firsts = 0, size + 1, 3 * size + 2, 5 * size + 2  # in the table, of what the first four buffers hold
+            for (_, buffer), first in zip(self.graph_mode.buffers, firsts, strict=False):
+                if buffer is not None:
+                    places += buffer, 4 * first, buffer.nbytes
+            self._fixed_tables, self._fixed_places = tables, places
+        self.memory.write(lengths.table, *self._fixed_places)
+        increment_version(self._fixed_places[::3])  # a block mask that reads a buffer must notice the write
+        return self._fixed_tables
 
 
 def _checked_pages(name: str, given: object, lengths: Lengths) -> Tensor:
-    indices, pages = check_index_tensor(name, given), lengths.storage
-    if indices.numel() < pages.end:
-        raise ValueError(f"{name} has {len(indices)} entries, but {pages.name} ends at {pages.end}.")
+    indices, end = check_index_tensor(name, given), lengths.storage_end
+    if indices.numel() < end:
+        raise ValueError(f"{name} has {len(indices)} entries, but {lengths.storage_name} ends at {end}.")
     return indices

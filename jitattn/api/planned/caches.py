@@ -13,7 +13,7 @@ PAGED_NAMES = Names(k="paged_kv_cache's K", v="paged_kv_cache's V")
 
 def paged_views(cache: Any, heads_first: bool) -> tuple[Any, ...]:
     """Pages of one token may come without their axis."""
-    if isinstance(cache, Tensor):
+    if type(cache) is not tuple and isinstance(cache, Tensor):  # the first test is much quicker to fail
         shape = cache.shape
         if len(shape) == 5 and shape[1] == 2:
             return (cache.transpose(2, 3) if heads_first else cache).unbind(1)

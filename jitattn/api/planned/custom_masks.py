@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from jitattn.api.planned.lengths import Integers, Lengths
-from jitattn.api.planned.memory import Memory, send, to_device
+from jitattn.api.planned.memory import Memory
 
 # Eight bools, read as one little-endian word and multiplied by this, line up in the top byte.
 _GATHER_BITS = 0x0102040810204080
+
+# Where each byte has its lowest zero. Without one, it is past the keys of any request.
+_FIRST_ZEROS = np.array([*((byte ^ (byte + 1)).bit_length() - 1 for byte in range(255)), 2**60], np.int64)
 
 
 class MaskSource(NamedTuple):
@@ -42,7 +45,7 @@ class CustomMask:
 
 
 def packed_sizes(lengths: Lengths) -> Integers:
-    return (lengths.queries.counts * lengths.keys + 7) >> 3
+    return (lengths.queries * lengths.keys + 7) >> 3
 
 
 def source_of(
@@ -53,7 +56,7 @@ def source_of(
         name, mask, dtype, sizes = "packed_custom_mask", packed_custom_mask, torch.uint8, packed_sizes(lengths)
         layout = "ceil(queries * keys / 8) bytes for each request, each starting on a new byte"
     elif custom_mask is not None:
-        name, mask, dtype, sizes = "custom_mask", custom_mask, torch.bool, lengths.queries.counts * lengths.keys
+        name, mask, dtype, sizes = "custom_mask", custom_mask, torch.bool, lengths.queries * lengths.keys
         layout = "a flattened (queries, keys) matrix for each request, with no padding"
     else:
         return None
@@ -83,38 +86,51 @@ def store(
     """Copies the mask, into `buffer` if there is one. Nothing here waits for the GPU."""
     packed = _packed(source.values) if source.values.dtype == torch.bool else source.values
     if buffer is None:
-        buffer = memory.store("mask", packed, torch.uint8)
+        buffer = bits = memory.store("mask", packed, torch.uint8)
     else:
-        send(packed, buffer[: len(packed)])
-    starts = _first_hidden_keys(buffer[: len(packed)], source.first_bits, lengths, keys)
-    first_bits = memory.upload("first_bits", [source.first_bits], source.first_bits.size, torch.int64)
-    return CustomMask(buffer, first_bits, keys, shifts, memory.store("mask_starts", starts, torch.int32))
+        memory.send(packed, buffer, packed.numel())
+        bits = buffer[: packed.numel()]
+    starts = _first_hidden_keys(bits, source.first_bits, lengths, keys, memory)
+    first_bits = memory.target("first_bits", lengths.size, torch.int64)
+    memory.write(source.first_bits.tobytes(), first_bits, 0, source.first_bits.nbytes)
+    starts = memory.target("mask_starts", lengths.size, torch.int32).copy_(starts)
+    return CustomMask(buffer, first_bits, keys, shifts, starts)
 
 
 def _packed(mask: Tensor) -> Tensor:
     """Requests need not start on a byte, since kernels are told their first bits."""
-    padded = mask.new_empty(-(-len(mask) // 8) * 8)
-    padded[-8:] = False
-    torch.ne(mask.view(torch.uint8), 0, out=padded[: len(mask)])  # a view of other bytes may be true without being 1
-    return padded.view(torch.int64).mul_(_GATHER_BITS).view(torch.uint8)[7::8]
+    ones = mask.view(torch.uint8).ne(0)  # a view of other bytes may be true without being 1
+    if spare := -ones.numel() % 8:
+        ones = torch.constant_pad_nd(ones, (0, spare))
+    return ones.view(torch.int64).mul_(_GATHER_BITS).view(torch.uint8)[7::8]
 
 
-def _first_hidden_keys(bits: Tensor, first_bits: Integers, lengths: Lengths, keys: Tensor) -> Tensor:
-    """For each request, the first key that any query does not see, or else the number of keys."""
-    queries = lengths.queries.counts * (lengths.keys > 0)
-    request = np.repeat(np.arange(queries.size), queries)
-    if not request.size:
+def _first_hidden_keys(bits: Tensor, first_bits: Integers, lengths: Lengths, keys: Tensor, memory: Memory) -> Tensor:
+    """For each request, the first key that any query does not see, or else the number of keys.
+
+    A row's first zero is in its first byte, or else in the next byte that has one. It may lie past the row's end. Both
+    bytes of all rows are looked at together, since each operation on a GPU costs the host more than its work does.
+    """
+    key_counts, size = lengths.keys, bits.numel()
+    queries = lengths.queries * (key_counts > 0)
+    request = np.arange(queries.size).repeat(queries)
+    if not (rows := request.size):
         return keys
-    row_bit = first_bits[request] + (np.arange(request.size) - _starts(queries)[request]) * lengths.keys[request]
-    rows = np.stack((request, row_bit, row_bit >> 3, (1 << (row_bit & 7)) - 1))
-    requests, row_bits, row_bytes, earlier_bits = to_device(torch.from_numpy(rows), bits.device)
+    row_bit = (first_bits - _starts(queries) * key_counts)[request] + np.arange(rows) * key_counts[request]
+    row_byte = row_bit >> 3
+    # The bits that do not count: those before the row, and all of a next byte that is no later than the first.
+    ignored = (1 << (row_bit & 7)) - 1, (row_byte == size - 1) * 255
+    joined = np.concatenate(
+        (row_byte, row_byte, *ignored, row_bit, row_bit, request, request, key_counts, _FIRST_ZEROS)
+    )
+    sent = torch.empty(joined.size, dtype=torch.int64, device=memory.device)
+    memory.write(joined.tobytes(), sent, 0, joined.nbytes)
+    places, masks, row_bits, requests, firsts, first_zeros = sent.split_with_sizes(
+        (*(2 * rows,) * 4, lengths.size, 256)
+    )
 
-    # A row's first zero is in its first byte, or else in the next byte that has one. It may lie past the row's end.
-    gaps = (bits != 255).cumsum(0, dtype=torch.int32 if len(bits) < 2**31 else torch.int64)
-    next_bytes = torch.searchsorted(gaps, gaps[row_bytes], right=True)
-    head = bits[row_bytes] | earlier_bits
-    is_in_head = head != 255
-    byte = head.where(is_in_head, bits[next_bytes.clamp(max=len(bits) - 1)])
-    trailing_ones = torch.frexp((byte ^ (byte + 1)).float()).exponent - 1
-    hidden = 8 * row_bytes.where(is_in_head, next_bytes) + trailing_ones - row_bits
-    return keys.long().scatter_reduce_(0, requests, hidden, "amin")
+    gaps = bits.ne(255).cumsum(0, dtype=torch.int32 if size < 2**31 else torch.int64)
+    heads, nexts = places.split_with_sizes((rows, rows))
+    torch.searchsorted(gaps[:-1], gaps.index_select(0, heads), right=True, out=nexts)  # the last byte, if there is none
+    zeros = first_zeros.index_select(0, masks.bitwise_or_(bits.index_select(0, places)))
+    return firsts.scatter_reduce_(0, requests, zeros.add_(places, alpha=8).sub_(row_bits), "amin")

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from jitattn.api.planned import arguments, lengths
-from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, positive, refuse, scoring_of
+from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, positive, refuse
 from jitattn.api.planned.caches import PAGED_NAMES, PagedCache, paged_views
 from jitattn.api.planned.graph_mode import Bounds, Buffer, GraphBuffers
 from jitattn.api.planned.results import Scale
@@ -83,21 +83,18 @@ class BatchDecodeWithPagedKVCacheWrapper(KVWrapper):
             v_sf_swizzled=v_sf_swizzled,
         )
         head_dim, tokens = positive("head_dim", head_dim), positive("q_len_per_req", q_len_per_req)
-        sizes = Sizes(
-            *arguments.head_counts(num_qo_heads, num_kv_heads),
-            head_dim,
-            head_dim,
-            positive("page_size", page_size),
-            *arguments.dtypes(q_data_type or data_type, kv_data_type or data_type, o_data_type),
-        )
+        page_size, types = positive("page_size", page_size), (q_data_type or data_type, kv_data_type or data_type)
+        sizes = arguments.sizes_of(num_qo_heads, num_kv_heads, head_dim, None, page_size, *types, o_data_type)
         # One query sees all keys either way, and the causal kernel is the one that a warm-up is sure to build.
         causal = True if is_causal is None or tokens == 1 else is_causal
-        scoring = scoring_of(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
+        scoring = arguments.planned_scoring(
+            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
+        )
         pages = lengths.spans("indptr", indptr)
-        queries = lengths.even_spans("q_len_per_req", pages.counts.size, tokens)
-        batch = lengths.of_pages(queries, pages, sizes.page_size, "last_page_len", last_page_len, seq_lens)
+        queries = lengths.Spans("q_len_per_req", tokens, pages.size)
+        batch = lengths.of_pages(queries, pages, page_size, "last_page_len", last_page_len, seq_lens)
         splits_keys = arguments.splits_keys(fixed_split_size, disable_split_kv)
-        self._plan(sizes, scoring, hooks, splits_keys, batch, ("indices", indices), None, Bounds(queries=tokens))
+        self._plan(sizes, scoring, hooks, splits_keys, batch, ("indices", indices), None, Bounds(tokens))
 
     begin_forward = plan
 
@@ -129,6 +126,9 @@ class BatchDecodeWithPagedKVCacheWrapper(KVWrapper):
         if q_len_per_req is not None and q_len_per_req * len(attention.batch.keys) != attention.batch.rows:
             raise ValueError(f"q_len_per_req is {q_len_per_req}, which is not the plan's. Pass it to plan.")
         k, v = paged_views(paged_kv_cache, self._heads_first)
+        is_plain = q_scale is k_scale is v_scale is sinks is lse is None and not return_lse
+        if is_plain and (result := attention.run_plainly(q, k, v, None, out)) is not None:
+            return result
         scales = q_scale, k_scale, v_scale
         return self._attend(attention, q, k, v, None, sinks, scales, out, lse, return_lse, "log2", "NH")
 

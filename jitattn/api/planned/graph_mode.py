@@ -35,15 +35,19 @@ class Bounds(NamedTuple):
     keys: int | None = None
 
 
-_STATES_QUERIES = "the first plan's q_len_per_req, uniform_q_len, max_token_per_sequence or max_q_len"
+_NO_BOUNDS = Bounds()
+
+_LIMITS_QUERIES = "the limit set by the first plan's q_len_per_req, uniform_q_len, max_token_per_sequence or max_q_len"
 
 
 def bounds_of(queries: object, keys: object, uniform_q_len: object, lengths: Lengths) -> Bounds:
     """FlashInfer drops `uniform_q_len` where the batch contradicts it."""
+    if queries is keys is uniform_q_len is None:
+        return _NO_BOUNDS
     most_queries = None if queries is None else positive("max_token_per_sequence", queries)
     if uniform_q_len is not None:
         each = positive("uniform_q_len", uniform_q_len)
-        most_queries = each if (lengths.queries.counts == each).all() else most_queries
+        most_queries = each if lengths.all_have(each) else most_queries
     return Bounds(most_queries, None if keys is None else positive("max_sequence_kv", keys))
 
 
@@ -54,28 +58,27 @@ class GraphMode:
         self._is_captured = False
         self._captured_entries: int | None = None  # of the largest tensor that kv_indptr points into, in any graph
 
-    def admit(
-        self, lengths: Lengths, found: Bounds, stated: Bounds, mask: MaskSource | None
-    ) -> tuple[int, int, int | None]:
+    def admit(self, lengths: Lengths, stated: Bounds, mask: MaskSource | None) -> tuple[int, int, int | None]:
         """The most rows of any plan, and the most queries and keys of a request. The first plan fixes them."""
-        storage, pages, bits = lengths.storage, self.buffers.pages, self.buffers.mask.tensor
-        if self._size not in (None, lengths.keys.size):
+        _, size, storage, used_rows, end, queries, keys = lengths
+        pages, bits = self.buffers.pages, self.buffers.mask.tensor
+        if self._size not in (None, size):
             raise ValueError(
-                f"{storage.name} has {lengths.keys.size} requests, but CUDA-graph mode has fixed the batch size at "
+                f"{storage} has {size} requests, but CUDA-graph mode has fixed the batch size at "
                 f"{self._size}. Pad the batch with empty requests, or use a wrapper for each size."
             )
-        rows, bounds = lengths.queries.end if self._rows is None else self._rows, self._bounds or stated
-        _check_room(lengths.queries.end, "rows of q", rows, "the limit set by the first plan or max_total_num_rows")
-        _check_room(found.queries, "queries in a request", bounds.queries, f"the limit set by {_STATES_QUERIES}")
-        _check_room(found.keys, "keys in a request", bounds.keys, "the limit set by the first plan's max_sequence_kv")
-        _check_room(storage.end, f"entries by {storage.name}", self._captured_entries, "as many as a graph captured")
+        rows, bounds = used_rows if self._rows is None else self._rows, self._bounds or stated
+        _check_room(used_rows, "rows of q", rows, "the limit set by the first plan or max_total_num_rows")
+        _check_room(queries, "queries in a request", bounds.queries, _LIMITS_QUERIES)
+        _check_room(keys, "keys in a request", bounds.keys, "the limit set by the first plan's max_sequence_kv")
+        _check_room(end, f"entries by {storage}", self._captured_entries, "as many as a graph captured")
         if pages.tensor is not None:
-            _check_room(storage.end, "pages", pages.tensor.numel(), f"the size of {pages.name}")
+            _check_room(end, "pages", pages.tensor.numel(), f"the size of {pages.name}")
         if mask is not None:
             if bits is None:
                 raise ValueError("A custom mask in CUDA-graph mode needs custom_mask_buf. Pass it to the constructor.")
             _check_room(mask.packed_bytes, "bytes of packed mask", bits.numel(), "the size of custom_mask_buf")
-        self._size, self._rows, self._bounds = lengths.keys.size, rows, bounds
+        self._size, self._rows, self._bounds = size, rows, bounds
         return rows, rows if bounds.queries is None else bounds.queries, bounds.keys
 
     def note_capture(self, q: Tensor, storage: Tensor | None) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from jitattn.api.options import count
 from jitattn.api.planned import arguments, lengths
-from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, positive, real, refuse, scoring_of
+from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, positive, real, refuse
 from jitattn.api.planned.attention import Names
 from jitattn.api.planned.graph_mode import Bounds, Buffer, GraphBuffers
 from jitattn.api.planned.results import Scale
@@ -85,7 +85,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
             positive("page_size", page_size),
             *arguments.dtypes(q_data_type, kv_data_type, output_dtype, "output_dtype"),
         )
-        scoring = scoring_of(causal, "NONE", -1, None, real("sm_scale", sm_scale), None, None)
+        scoring = arguments.planned_scoring(causal, "NONE", -1, None, real("sm_scale", sm_scale), None, None)
         given = [qo_indptr, kv_indptr, kv_indices, kv_len_arr, cum_seq_lens_q, block_tables, seq_lens]
         if metadata is not None:
             if any(tensor is not None for tensor in given):
@@ -97,7 +97,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
             raise TypeError(f"Got some of {', '.join(_CSR)} and some of {', '.join(_DENSE)}. Pass one form alone.")
         is_table &= not is_list
         batch, pages = _from_table(sizes.page_size, *given[4:]) if is_table else _from_list(sizes.page_size, *given[:4])
-        if max_q_len is None and (batch.queries.counts == 1).all():
+        if max_q_len is None and batch.all_have(1):
             max_q_len = 1  # or a graph for decoding would be laid out for one request that has all the rows
         bounds = Bounds(queries=None if max_q_len is None else positive("max_q_len", max_q_len))
         self._plan(sizes, scoring, hooks, True, batch, pages, None, bounds)
@@ -159,24 +159,27 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
                 f"return_lse_base_on_e is {return_lse_base_on_e}, but the plan's lse_mode is {self._lse_mode!r}."
             )
         v, scales = _with_head("ckv_cache", ckv_cache), (q_scale, kpe_scale, ckv_scale)
+        is_plain = q_scale is kpe_scale is ckv_scale is sinks is lse is None and not return_lse
+        if is_plain and (result := attention.run_plainly(q, k, v, q_nope, out)) is not None:
+            return result
         base = "ln" if return_lse_base_on_e else "log2"
         return self._attend(attention, q, k, v, q_nope, sinks, scales, out, lse, return_lse, base, "NH")
 
 
 def _from_list(page_size: int, *tensors: object) -> tuple[lengths.Lengths, tuple[str, object]]:
     qo_indptr, kv_indptr, kv_indices, kv_len_arr = tensors
-    queries = lengths.query_spans("qo_indptr", qo_indptr)
-    pages = lengths.spans("kv_indptr", kv_indptr, queries.counts.size)
+    queries = lengths.spans("qo_indptr", qo_indptr)
+    pages = lengths.spans("kv_indptr", kv_indptr, queries.size)
     return lengths.with_stated_keys(queries, pages, page_size, "kv_len_arr", kv_len_arr), ("kv_indices", kv_indices)
 
 
 def _from_table(page_size: int, *tensors: object) -> tuple[lengths.Lengths, tuple[str, object]]:
     cum_seq_lens_q, table, seq_lens = tensors
-    queries = lengths.query_spans("cum_seq_lens_q", cum_seq_lens_q)
-    if not isinstance(table, Tensor) or table.ndim != 2 or len(table) != queries.counts.size:
+    queries = lengths.spans("cum_seq_lens_q", cum_seq_lens_q)
+    if not isinstance(table, Tensor) or table.ndim != 2 or len(table) != queries.size:
         found = f"shape {tuple(table.shape)}" if isinstance(table, Tensor) else f"type {type(table).__name__}"
-        raise ValueError(f"block_tables has {found}, but must be a tensor of ({queries.counts.size}, pages).")
-    pages = lengths.even_spans("block_tables", *table.shape)
+        raise ValueError(f"block_tables has {found}, but must be a tensor of ({queries.size}, pages).")
+    pages = lengths.Spans("block_tables", table.shape[1], queries.size)
     return lengths.with_stated_keys(queries, pages, page_size, "seq_lens", seq_lens), ("block_tables", table.flatten())
 
 

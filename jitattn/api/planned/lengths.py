@@ -1,9 +1,6 @@
-"""A batch's lengths, read and checked on the host.
+"""A batch's lengths, read and checked on the host. runtime/csrc/lengths.cc checks the values."""
 
-NumPy does that several times as fast as torch, and its `argmin` and `argmax` as its `min` and `max`.
-"""
-
-import functools
+import struct
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,28 +8,56 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from jitattn.api.options import LARGEST_LIMIT
+from jitattn.runtime.launcher import tabulate
 
 Integers: TypeAlias = npt.NDArray[np.int64]
 
 _INDEX_DTYPES = (torch.int32, torch.int64, torch.uint32)
-_LARGEST_OFFSET = 2**31 - 1
+_SUMMARY = struct.Struct("4i")
 
 
 class Spans(NamedTuple):
-    """Request b has the `counts[b]` tokens or pages from `offsets[b]` on."""
+    """The tokens or pages of each request. Their values are not checked yet."""
 
     name: str
-    offsets: Integers
-    counts: Integers
-    end: int  # the last offset
+    offsets: Tensor | int  # on the host, or how many each request has
+    size: int  # of the batch
 
 
 class Lengths(NamedTuple):
-    queries: Spans
-    storage: Spans  # of pages, or of the rows of ragged keys
-    keys: Integers
-    last_page_len: Integers | None = None
+    """`table` holds, in int32 and one after the other: the offsets of the queries, those of the storage, the same
+    without the last, the keys, the keys less the queries, the last pages' lengths, and the last four fields.
+    """
+
+    table: bytes
+    size: int  # of the batch
+    storage_name: str  # the storage is of pages, or of the rows of ragged keys
+    rows: int  # of q
+    storage_end: int
+    most_queries: int  # of a request
+    most_keys: int
+
+    @property
+    def queries(self) -> Integers:
+        return self._counts(0)
+
+    @property
+    def storage(self) -> Integers:
+        return self._counts(self.size + 1)
+
+    @property
+    def keys(self) -> Integers:
+        return self._entries(3 * self.size + 2, self.size)
+
+    def all_have(self, queries: int) -> bool:
+        return self.most_queries <= queries and self.rows == self.size * queries
+
+    def _counts(self, first: int) -> Integers:
+        offsets = self._entries(first, self.size + 1)
+        return offsets[1:] - offsets[:-1]
+
+    def _entries(self, first: int, count: int) -> Integers:
+        return np.frombuffer(self.table, np.int32, count, 4 * first).astype(np.int64)
 
 
 def check_index_tensor(name: str, given: object, size: int | None = None) -> Tensor:
@@ -40,105 +65,58 @@ def check_index_tensor(name: str, given: object, size: int | None = None) -> Ten
         raise TypeError(f"{name} has type {type(given).__name__}, but must be a tensor of torch.int32.")
     if given.dtype not in _INDEX_DTYPES:
         raise TypeError(f"{name} has dtype {given.dtype}, but must be torch.int32. Pass {name}.int().")
-    if given.dim() != 1:
+    if given.ndim != 1:
         raise ValueError(f"{name} has shape {tuple(given.shape)}, but must have one axis.")
     if size is not None and given.numel() != size:
         raise ValueError(f"{name} has shape {tuple(given.shape)}, but must be ({size},), to match the batch.")
     return given
 
 
-def on_host(name: str, given: object, size: int | None = None) -> Integers:
-    """A copy. It waits for the GPU if the tensor is there."""
+def on_host(name: str, given: object, size: int | None = None) -> Tensor:
+    """It waits for the GPU if the tensor is there."""
     tensor = check_index_tensor(name, given, size)
-    return (tensor if tensor.is_cpu else tensor.cpu()).numpy().astype(np.int64)
+    return tensor if tensor.is_cpu else tensor.cpu()
 
 
 def spans(name: str, indptr: object, batch: int | None = None) -> Spans:
     offsets = on_host(name, indptr, None if batch is None else batch + 1)
-    if not offsets.size:
+    if (size := offsets.numel() - 1) < 0:
         raise ValueError(f"{name} is empty, but must have one entry more than there are requests.")
-    counts = offsets[1:] - offsets[:-1]
-    if _least(counts) < 0:
-        at = int((counts < 0).argmax())
-        raise ValueError(
-            f"{name} falls from {offsets[at]} to {offsets[at + 1]} at entry {at + 1}, but must never decrease. "
-            "It holds the running sum of the lengths."
-        )
-    first, end = offsets.item(0), offsets.item(-1)
-    if first < 0 or end > _LARGEST_OFFSET:
-        raise ValueError(f"{name} runs from {first} to {end}, but must stay from 0 to 2**31 - 1.")
-    return Spans(name, offsets, counts, end)
+    return Spans(name, offsets, size)
 
 
-def query_spans(name: str, indptr: object, batch: int | None = None) -> Spans:
-    queries = spans(name, indptr, batch)
-    if queries.offsets.item(0):
-        raise ValueError(f"{name} starts at {queries.offsets[0]}, but must start at 0. Cut q to the batch's rows.")
-    return queries
-
-
-@functools.lru_cache(maxsize=64)
-def even_spans(name: str, batch: int, each: int) -> Spans:
-    if batch * each > _LARGEST_OFFSET:
-        raise ValueError(f"{name} gives {batch} requests {each} entries each, but their sum must be below 2**31.")
-    return Spans(name, np.arange(batch + 1) * each, np.full(batch, each), batch * each)
-
-
-def with_last_pages(queries: Spans, pages: Spans, page_size: int, name: str, last_page_len: object) -> Lengths:
-    """The entry of a request without pages means nothing."""
-    last = on_host(name, last_page_len, pages.counts.size)
-    keys = (pages.counts - 1) * page_size + last
-    if _least(pages.counts) < 1 or _least(last) < 1 or _most(last) > page_size:
-        has_pages = pages.counts > 0
-        if (wrong := has_pages & ((last < 1) | (last > page_size))).any():
-            at = int(wrong.argmax())
-            raise ValueError(
-                f"{name}[{at}] is {last[at]}, but must be from 1 to page_size, {page_size}. A full page is not 0."
-            )
-        keys *= has_pages
-    return Lengths(queries, pages, keys, last)
+def of_rows(queries: Spans, rows: Spans) -> Lengths:
+    return _checked(queries, rows, 1, "", None, None)
 
 
 def with_stated_keys(queries: Spans, pages: Spans, page_size: int, name: str, stated: object) -> Lengths:
-    keys, room = on_host(name, stated, pages.counts.size), pages.counts * page_size
-    if _least(keys) < 0 or _least(room - keys) < 0:
-        at = int(((keys < 0) | (keys > room)).argmax())
-        raise ValueError(
-            f"{name}[{at}] is {keys[at]}, but must be from 0 to {room[at]}, which {pages.name} has room for."
-        )
-    return Lengths(queries, pages, keys)
+    return _checked(queries, pages, page_size, name, on_host(name, stated, pages.size), None)
 
 
 def of_pages(
     queries: Spans, pages: Spans, page_size: int, name: str, last_page_len: object, seq_lens: object
 ) -> Lengths:
     """`seq_lens`, if given, overrules the last pages' lengths."""
+    last = on_host(name, last_page_len, pages.size)
     if seq_lens is None:
-        return with_last_pages(queries, pages, page_size, name, last_page_len)
-    lengths = with_stated_keys(queries, pages, page_size, "seq_lens", _flat(seq_lens))
-    return lengths._replace(last_page_len=on_host(name, last_page_len, pages.counts.size))
+        return _checked(queries, pages, page_size, name, None, last)
+    return _checked(queries, pages, page_size, "seq_lens", on_host("seq_lens", _flat(seq_lens), pages.size), last)
 
 
-def check_repeats(name: str, stated: object, known: Spans) -> None:
+def _checked(
+    queries: Spans, storage: Spans, page_size: int, name: str, stated: Tensor | None, last: Tensor | None
+) -> Lengths:
+    storage_name, offsets, size = storage
+    table = tabulate(size, page_size, queries.name, queries.offsets, storage_name, offsets, name, stated, last)
+    return Lengths(table, size, storage_name, *_SUMMARY.unpack_from(table, -_SUMMARY.size))
+
+
+def check_repeats(name: str, stated: object, known: str, counts: Integers) -> None:
     """For an argument that FlashInfer lets some kernels take in place of the offsets."""
-    if stated is not None and not np.array_equal(on_host(name, _flat(stated)), known.counts):
+    if not np.array_equal(on_host(name, _flat(stated)).numpy(), counts):
         raise NotImplementedError(
-            f"{name} is not the differences of {known.name}, and jitattn serves no other. Leave it out."
+            f"{name} is not the differences of {known}, and jitattn serves no other. Leave it out."
         )
-
-
-def longest(name: str, counts: Integers) -> int:
-    if (most := _most(counts)) >= LARGEST_LIMIT:
-        raise ValueError(f"By {name}, a request has {most} tokens, but must have fewer than {LARGEST_LIMIT}.")
-    return most
-
-
-def _least(values: Integers) -> int:
-    return values.item(values.argmin()) if values.size else 0
-
-
-def _most(values: Integers) -> int:
-    return values.item(values.argmax()) if values.size else 0
 
 
 def _flat(given: object) -> object:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from jitattn.api.options import count
 from jitattn.api.planned import arguments, custom_masks, lengths
-from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, refuse, scoring_of
+from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, refuse
 from jitattn.api.planned.caches import PAGED_NAMES, PagedCache, paged_views
 from jitattn.api.planned.graph_mode import Buffer, GraphBuffers, bounds_of
 from jitattn.api.planned.results import Scale
@@ -104,19 +104,16 @@ class BatchPrefillWithPagedKVCacheWrapper(KVWrapper):
             use_token_head_sf=use_token_head_sf,
             v_sf_swizzled=v_sf_swizzled,
         )
-        sizes = Sizes(
-            *arguments.head_counts(num_qo_heads, num_kv_heads),
-            *arguments.head_dims(head_dim_qk, head_dim_vo),
-            arguments.positive("page_size", page_size),
-            *arguments.dtypes(q_data_type, kv_data_type, o_data_type),
+        page_size, types = arguments.positive("page_size", page_size), (q_data_type, kv_data_type, o_data_type)
+        sizes = arguments.sizes_of(num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, page_size, *types)
+        scoring = arguments.planned_scoring(
+            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
         )
-        scoring = scoring_of(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
-        queries = lengths.query_spans("qo_indptr", qo_indptr)
-        lengths.check_repeats("seq_lens_q", seq_lens_q, queries)
-        pages = lengths.spans("paged_kv_indptr", paged_kv_indptr, queries.counts.size)
-        batch = lengths.of_pages(
-            queries, pages, sizes.page_size, "paged_kv_last_page_len", paged_kv_last_page_len, seq_lens
-        )
+        queries = lengths.spans("qo_indptr", qo_indptr)
+        pages = lengths.spans("paged_kv_indptr", paged_kv_indptr, queries.size)
+        batch = lengths.of_pages(queries, pages, page_size, "paged_kv_last_page_len", paged_kv_last_page_len, seq_lens)
+        if seq_lens_q is not None:
+            lengths.check_repeats("seq_lens_q", seq_lens_q, queries.name, batch.queries)
         mask = custom_masks.source_of(custom_mask, packed_custom_mask, batch, self.is_cuda_graph_enabled)
         bounds = bounds_of(max_token_per_sequence, max_sequence_kv, uniform_q_len, batch)
         splits_keys = arguments.splits_keys(fixed_split_size, disable_split_kv)
@@ -157,6 +154,9 @@ class BatchPrefillWithPagedKVCacheWrapper(KVWrapper):
         if attention is None or args or keywords or window_left is not None:
             attention = self._for_one_run(args, window_left, keywords)
         k, v = paged_views(paged_kv_cache, self._heads_first)
+        is_plain = q_scale is k_scale is v_scale is sinks is lse is None and not return_lse
+        if is_plain and (result := attention.run_plainly(q, k, v, None, out)) is not None:
+            return result
         scales = q_scale, k_scale, v_scale
         return self._attend(attention, q, k, v, None, sinks, scales, out, lse, return_lse, lse_base, lse_layout)
 

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from jitattn.api.planned import arguments, custom_masks, lengths
-from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, refuse, scoring_of
+from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, refuse
 from jitattn.api.planned.caches import ragged_views
 from jitattn.api.planned.graph_mode import Buffer, GraphBuffers, bounds_of
 from jitattn.api.planned.results import Scale
@@ -90,18 +90,18 @@ class BatchPrefillWithRaggedKVCacheWrapper(KVWrapper):
             o_indptr=o_indptr,
             use_token_head_sf=use_token_head_sf,
         )
-        sizes = Sizes(
-            *arguments.head_counts(num_qo_heads, num_kv_heads),
-            *arguments.head_dims(head_dim_qk, head_dim_vo),
-            0,
-            *arguments.dtypes(q_data_type, kv_data_type, o_data_type),
+        types = q_data_type, kv_data_type, o_data_type
+        sizes = arguments.sizes_of(num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, 0, *types)
+        scoring = arguments.planned_scoring(
+            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
         )
-        scoring = scoring_of(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
-        queries = lengths.query_spans("qo_indptr", qo_indptr if qo_indptr_cpu is None else qo_indptr_cpu)
-        keys = lengths.spans("kv_indptr", kv_indptr if kv_indptr_cpu is None else kv_indptr_cpu, queries.counts.size)
-        lengths.check_repeats("seq_lens_q", seq_lens_q, queries)
-        lengths.check_repeats("seq_lens", seq_lens, keys)
-        batch = lengths.Lengths(queries, keys, keys.counts)
+        queries = lengths.spans("qo_indptr", qo_indptr if qo_indptr_cpu is None else qo_indptr_cpu)
+        keys = lengths.spans("kv_indptr", kv_indptr if kv_indptr_cpu is None else kv_indptr_cpu, queries.size)
+        batch = lengths.of_rows(queries, keys)
+        if seq_lens_q is not None:
+            lengths.check_repeats("seq_lens_q", seq_lens_q, queries.name, batch.queries)
+        if seq_lens is not None:
+            lengths.check_repeats("seq_lens", seq_lens, keys.name, batch.keys)
         mask = custom_masks.source_of(custom_mask, packed_custom_mask, batch, self.is_cuda_graph_enabled)
         bounds = bounds_of(max_token_per_sequence, max_sequence_kv, uniform_q_len, batch)
         splits_keys = arguments.splits_keys(fixed_split_size, disable_split_kv)
@@ -136,6 +136,9 @@ class BatchPrefillWithRaggedKVCacheWrapper(KVWrapper):
             attention = self._for_one_run(args, None, keywords)
         if self._heads_first:
             k, v = ragged_views(k, v)
+        is_plain = q_scale is k_scale is v_scale is lse is None and not return_lse
+        if is_plain and (result := attention.run_plainly(q, k, v, None, out)) is not None:
+            return result
         scales = q_scale, k_scale, v_scale
         return self._attend(attention, q, k, v, None, None, scales, out, lse, return_lse, lse_base, lse_layout)
 

@@ -46,7 +46,7 @@ def plan(
     """Returns the `plan_info`. A plan replaces the earlier one with the int workspace at the same address."""
     with _lock:
         if graph_rows is not None:
-            shape = (device, workspace, sizes, lengths.keys.size, graph_rows)
+            shape = (device, workspace, sizes, lengths.size, graph_rows)
             if number := _for_graphs.get(shape):
                 return _recorded(number, _records[number].planner, sizes, lengths)
             planner = Planner(device, GraphMode(GraphBuffers(), device, graph_rows))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from jitattn.api.planned import arguments, results
-from jitattn.api.planned.arguments import FP8, LAYOUTS, Hooks, RunKeywords, Scoring, Sizes, one_of, window, with_hooks
+from jitattn.api.planned.arguments import LAYOUTS, Hooks, RunKeywords, Scoring, Sizes, one_of, window, with_hooks
 from jitattn.api.planned.attention import NO_DESCALES, Attention, Names, Positions
 from jitattn.api.planned.batches import Planner
 from jitattn.api.planned.custom_masks import MaskSource
@@ -112,8 +112,7 @@ class Wrapper:
         wants_lse = bool(return_lse) or lse is not None
         if wants_lse:
             results.check_lse(lse, lse_base, lse_layout, queries)
-        sizes = attention.sizes
-        narrows = sizes.q_dtype is FP8 and sizes.out_dtype is torch.float16  # kernels give bfloat16 for fp8
+        sizes, narrows = attention.sizes, attention.narrows
         if narrows and out is not None and isinstance(queries, Tensor):
             results.check_result("out", out, (*queries.shape[:-1], sizes.head_dim_v), torch.float16, self.device)
         result, natural = attention.run(q, k, v, qv, None if narrows else out, sinks, scale, descales, wants_lse)

@@ -1,10 +1,13 @@
 // The key under which a call is remembered. Python takes ten times as long to read the same metadata.
 #include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
 #include <mutex>
 #include <string>
 #include <unordered_map>
+
+#include "driver.h"
 
 namespace jitattn {
 namespace {
@@ -60,6 +63,16 @@ int64_t signature(ffi::PackedArgs args) {
   return number_of(key);
 }
 
+// Whether work on this tensor may go into a graph. The default stream cannot be captured, which spares the driver.
+bool may_be_captured(const DLTensor& tensor) {
+  const auto [type, index] = tensor.device;
+  if (type != kDLCUDA) return type != kDLCPU;
+  const auto stream = static_cast<CUstream>(TVMFFIEnvGetStream(kDLCUDA, index));
+  CUstreamCaptureStatus status;
+  return stream && (DRIVER_FUNCTION(cuStreamIsCapturing)(stream, &status) != CUDA_SUCCESS ||
+                    status != CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
 }  // namespace
 }  // namespace jitattn
 
@@ -70,5 +83,16 @@ extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_signature(void*, const TVMFFIAny* ar
   TVM_FFI_SAFE_CALL_BEGIN();
   const tvm::ffi::PackedArgs packed(reinterpret_cast<const tvm::ffi::AnyView*>(args), count);
   *reinterpret_cast<tvm::ffi::Any*>(result) = jitattn::signature(packed);
+  TVM_FFI_SAFE_CALL_END();
+}
+
+// The signature, or None if the current stream of the first argument, a tensor, may be capturing.
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_eager_signature(void*, const TVMFFIAny* args, int32_t count,
+                                                            TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  const tvm::ffi::PackedArgs packed(reinterpret_cast<const tvm::ffi::AnyView*>(args), count);
+  if (count && !jitattn::may_be_captured(*packed[0].cast<DLTensor*>())) {
+    *reinterpret_cast<tvm::ffi::Any*>(result) = jitattn::signature(packed);
+  }
   TVM_FFI_SAFE_CALL_END();
 }
