@@ -90,8 +90,8 @@ extern "C" int probe{number}(const Params& p, const int* grid, float* checked, f
         const bool inside = {name}_is_inside(p, {b}, h, q, first, first + {run} - 1);
         runs_inside += inside;
         for (int offset = 0; offset < {run}; offset++, checked++, unchecked++) {{
-          *checked = {name}(p, *checked, {b}, h, q, first, offset);
-          *unchecked = inside ? {name}_inside(p, *unchecked, {b}, h, q, first, offset) : *checked;
+          *checked = {name}(p, {b}, h, q, first)(*checked, offset);
+          *unchecked = inside ? {name}_inside(p, {b}, h, q, first)(*unchecked, offset) : *checked;
         }}
       }}
   return faults ? -1 : runs_inside;
@@ -181,7 +181,7 @@ extern "C" __global__ void probe(const __grid_constant__ Params p) {{
   const int q = p.first_query + row, first = p.first_key + column / {run} * {run}, offset = column % {run};
   float& score = ((float*)p.scores)[h * blockDim.x + threadIdx.x];
   const bool inside = {name}_is_inside(p, {b}, h, q, first, first + {run} - 1);
-  score = inside ? {name}_inside(p, score, {b}, h, q, first, offset) : {name}(p, score, {b}, h, q, first, offset);
+  score = inside ? {name}_inside(p, {b}, h, q, first)(score, offset) : {name}(p, {b}, h, q, first)(score, offset);
 }}
 """
 

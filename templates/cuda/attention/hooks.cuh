@@ -24,19 +24,30 @@ struct HookedRow {
     } else return false;
   }
 
-  // For the key `first_key + offset`. A constant offset goes into the addresses of the hook's loads for free.
+  // The hook as a function of a score and of its key's offset from `first_key`. A constant offset goes into the
+  // addresses of the hook's loads for free. A kernel with many keys a row compiles much sooner if it asks only once.
+  template <Hook HOOK, bool INSIDE = false, class P> DEVICE auto from(const P& p, int first_key) const {
+    return [inner = generated<HOOK, INSIDE>(p, first_key)](float score, int offset) __attribute__((always_inline)) {
+      // This product must not fuse with the subtraction of the row's base: of a score such as -1e20, that would leave a
+      // rounding error large enough to overflow the weight.
+      return HOOK == Hook::score && SOFTMAX ? __fmul_rn(inner(score, offset), LOG2_E) : inner(score, offset);
+    };
+  }
+
   template <Hook HOOK, bool INSIDE = false, class P>
   DEVICE float apply(const P& p, float score, int first_key, int offset) const {
+    return from<HOOK, INSIDE>(p, first_key)(score, offset);
+  }
+
+ private:
+  template <Hook HOOK, bool INSIDE, class P> DEVICE auto generated(const P& p, int first_key) const {
     if constexpr (HOOK == Hook::score && SCORE_MOD) {
-      score = INSIDE ? score_mod_inside(p, score, request, head, position, first_key, offset)
-                     : score_mod(p, score, request, head, position, first_key, offset);
+      if constexpr (INSIDE) return score_mod_inside(p, request, head, position, first_key);
+      else return score_mod(p, request, head, position, first_key);
     } else if constexpr (HOOK == Hook::mask && MASK_MOD) {
-      score = INSIDE ? mask_mod_inside(p, score, request, head, position, first_key, offset)
-                     : mask_mod(p, score, request, head, position, first_key, offset);
-    }
-    // This product must not fuse with the subtraction of the row's base: of a score such as -1e20, that would leave a
-    // rounding error large enough to overflow the weight.
-    return HOOK == Hook::score && SOFTMAX ? __fmul_rn(score, LOG2_E) : score;
+      if constexpr (INSIDE) return mask_mod_inside(p, request, head, position, first_key);
+      else return mask_mod(p, request, head, position, first_key);
+    } else return [](float score, int) { return score; };
   }
 };
 
