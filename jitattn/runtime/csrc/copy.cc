@@ -93,7 +93,8 @@ Span span_of(ffi::AnyView given) {
   if ((bytes && !ffi::IsContiguous(tensor)) || (type != kDLCPU && type != kDLCUDAHost && type != kDLCUDA)) {
     TVM_FFI_THROW(TypeError) << "a copy takes contiguous tensors on the host or on a CUDA device";
   }
-  return {static_cast<char*>(tensor.data) + tensor.byte_offset, bytes, type == kDLCUDA ? tensor.device.device_id : HOST};
+  const int device = type == kDLCUDA ? tensor.device.device_id : HOST;
+  return {static_cast<char*>(tensor.data) + tensor.byte_offset, bytes, device};
 }
 
 struct Piece {
