@@ -18,6 +18,11 @@ template <int ROWS, int ROW_BYTES> struct alignas(1024) Panels {
     return panel(index / 8) + row * PANEL_ROW_BYTES + (index % 8 ^ row % 8) * 16;
   }
 
+  // `chunk(row, 2 * step + half)`, in a form that leaves the compiler no address to keep in a register for each step.
+  DEVICE u32 chunk_of_step(int row, int step, int half) const {
+    return (chunk(row, half) ^ step % 4 * STEP_BYTES) + step / 4 * PANEL_BYTES;
+  }
+
   // Descriptors of the part that one instruction reads, for a depth along the rows (Q and K) and across them (V).
   DEVICE u64 along_rows(int step) const { return descriptor(step / 4 * PANEL_BYTES + step % 4 * STEP_BYTES); }
   DEVICE u64 across_rows(int step, int first_panel = 0) const {

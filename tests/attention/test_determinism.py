@@ -62,6 +62,11 @@ def test_a_request_does_not_depend_on_its_batch(backend, case):
         Case(((300, 700),) * 40, head_dim=64, group=8, kv_heads=1, window=(127, 0)),
         Case(((300, 700),) * 6, head_dim=256),
         Case(decodes(*[4000] * 12), packed_q=False, **PAGED),
+        Case(decodes(*[900] * 5), packed_q=False, **PAGED),
+        Case(decodes(100_000), packed_q=False, kv_heads=1, **PAGED),
+        Case(
+            decodes(*[900] * 200), packed_q=False, qv=True, head_dim=64, head_dim_v=512, kv_heads=1, group=16, **PAGED
+        ),
         Case(((200, 2000),) * 12, **PAGED),
     ],
     COMPILED,

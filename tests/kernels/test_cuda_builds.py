@@ -44,8 +44,9 @@ DECODES = [
 ]
 RECIPES = [
     *(prefill.recipe(each, prefill.loaders(each)[0]) for each in PREFILLS),
-    *(decode.recipe(each) for each in DECODES),
+    *(decode.recipe(each, balances) for each in DECODES for balances in (False, True)),
     *cuda.recipes(variant(64, 512, qv=True, page_size=64), ARCH),
+    latent.recipe(variant(64, 512, qv=True, page_size=16, softcap=True), "page_boxes"),
     latent.recipe(variant(32, 256, dtype="float16", qv=True, softcap=True), "gather"),
 ]
 
@@ -61,7 +62,7 @@ def faults_of(build, folder):
     faults = {
         "spills": re.search(r"\b(STL|LDL)\b", sass),
         "serialises wgmma": re.search(r"\bC75\d\d\b", build.log) or 2 * waits > products,
-        "ignores setmaxnreg": products and sass.count("USETMAXREG") < 2,
+        "ignores setmaxnreg": build.artifact.threads > 256 and sass.count("USETMAXREG") < 2,
         # With a cache hint, ptxas 13.0 can emit this form and set neither register.
         "miscompiles cp.async": re.search(r"LDGSTS\S* \[R\d+\+UR0[^;]*desc\[UR1\]", sass),
     }

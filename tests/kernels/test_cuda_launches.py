@@ -92,6 +92,17 @@ def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longes
         assert [each.values["decode_tokens"] for each in bound] == [4, 4]
 
 
+@pytest.mark.parametrize(
+    ("batch", "keys", "balances", "in_cluster", "has_scratch"),
+    [(1, 1024, False, True, False), (1, 32768, False, False, True), (2, 32768, True, False, True)],
+)
+def test_each_kind_of_decode_gets_its_form(launches_of, batch, keys, balances, in_cluster, has_scratch):
+    """The kernel tells a cluster by its lack of scratch."""
+    [(recipe, _, values, cluster)] = launches_of(paged_problem(batch, batch, 1, keys))
+    found = dict(recipe.constants)["balances"], cluster > 1, values["partial_bytes"] > 0
+    assert found == (balances, in_cluster, has_scratch)
+
+
 def test_every_launch_is_listed_and_within_the_limits(launches_of):
     for problem in (each for drawn in random_problems() for each in (drawn, latent(drawn))):
         for recipe, grid, values, cluster in launches_of(problem):
@@ -109,7 +120,7 @@ def test_with_one_split_no_request_is_cut(launches_of):
         for problem in (drawn, latent(drawn)):
             for recipe, grid, values, _ in launches_of(dataclasses.replace(problem, num_splits=1)):
                 if recipe.entry != "prefill":
-                    assert (values["balances"], grid[1], values.get("teams", 1)) == (False, 1, 1)
+                    assert (values["balances"], grid[1], values.get("log2_teams", 0)) == (False, 1, 0)
 
 
 @pytest.mark.parametrize("name", EXPECTED)

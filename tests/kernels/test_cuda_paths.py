@@ -15,6 +15,13 @@ LATENT = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, **PAGED}
     [
         *(Case(decodes(*[900, 3, 0, 400, 77, 129, 16, 1][:batch]), kv_heads=8, **PAGED) for batch in (1, 2, 4, 8)),
         *(Case(decodes(*SKEWED[:batch]), kv_heads=8, **PAGED) for batch in (33, 70, 300)),
+        *(
+            Case(decodes(keys), kv_heads=kv_heads, **FOLLOWS_LENGTHS)
+            for keys in (0, 17, 300, 9000)
+            for kv_heads in (1, 8)
+        ),
+        Case(decodes(9000, queries=2), window=(3000, 0), leftpad=(5,), sinks="float32", **FOLLOWS_LENGTHS),
+        Case(decodes(*SKEWED * 3), kv_heads=1, **PAGED),
         Case(decodes(900, 400, queries=4), kv_heads=11, **PAGED),
         Case(decodes(*SKEWED[:70], queries=3), kv_heads=4, group=7, **PAGED),
         Case(decodes(9000, 2, 700), kv_heads=1, group=71, **FOLLOWS_LENGTHS),
@@ -52,6 +59,8 @@ def test_each_tiling_in_a_mixed_batch(backend, case):
         Case(decodes(*SKEWED[:70]), group=128, **LATENT),
         Case(decodes(9000, 0, 70, queries=2), group=40, sinks="bfloat16", window=(2000, 0), **LATENT),
         Case(decodes(5000, 700), group=16, profile="rising", peak=200.0, **LATENT),
+        Case(decodes(*[length % 130 for length in SKEWED * 2]), group=16, **LATENT),
+        Case(decodes(5000, 700), group=16, dtype="float16", profile="rising", peak=200.0, **LATENT),
         Case(((150, 400), (1, 300)), group=16, **LATENT),
     ],
     (CUDA,),

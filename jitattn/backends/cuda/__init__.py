@@ -31,7 +31,9 @@ def recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
     if variant.qv:
         return (*(latent.recipe(variant, loader) for loader in latent.loaders(variant)), latent.merge_recipe(variant))
     prefills = tuple(prefill.recipe(variant, loader) for loader in prefill.loaders(variant))
-    return (*prefills, decode.recipe(variant)) if variant.blocks == "none" else prefills
+    if variant.blocks != "none":
+        return prefills
+    return (*prefills, decode.recipe(variant, balances=True), decode.recipe(variant, balances=False))
 
 
 def refusal(problem: Problem) -> str | None:

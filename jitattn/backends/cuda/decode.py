@@ -27,28 +27,34 @@ def _step_bytes(variant: Variant) -> int:
     return STEP_KEYS * (row_bytes(variant.head_dim, variant.kv_dtype) + row_bytes(variant.head_dim_v, variant.kv_dtype))
 
 
-def tiling_for(variant: Variant) -> Tiling:
-    unit_rows = 16 if variant.head_dim + 2 * variant.head_dim_v <= 448 else 8
+def unit_rows_for(variant: Variant) -> int:
+    return 16 if variant.head_dim + 2 * variant.head_dim_v <= 448 else 8
+
+
+def tiling_for(variant: Variant, balances: bool) -> Tiling:
+    """A warp to each scheduler ends a short request soonest, and leaves room for a second thread block."""
+    unit_rows = unit_rows_for(variant)
     if _step_bytes(variant) > 12288:
         return Tiling(4, 3, unit_rows)
-    return Tiling(8, 2 if _step_bytes(variant) > 4096 else 3, unit_rows)
+    return Tiling(8 if balances else 4, 2 if _step_bytes(variant) > 4096 else 3, unit_rows)
 
 
 def is_better_than_prefill(problem: Problem) -> bool:
     return problem.num_splits != 1 and problem.max_seqlen_q * problem.variant.group_size <= _MOST_ROWS
 
 
-def recipe(variant: Variant) -> Recipe:
+def recipe(variant: Variant, balances: bool) -> Recipe:
+    """The form that deals a whole batch's keys evenly, or the one that gives each request its own thread blocks."""
     variant, name = shares.generic(variant)
-    tiling = tiling_for(variant)
+    tiling = tiling_for(variant, balances)
     warp_bytes = max(tiling.stages * _step_bytes(variant), tiling.unit_rows * shares.partial_row_bytes(variant))
     inbox_bytes = (tiling.unit_rows + MOST_IN_CLUSTER) * shares.partial_row_bytes(variant)
     return templates.recipe(
         "decode",
-        name,
+        name if balances else f"{name}-each",
         variant,
-        asdict(tiling) | {"step_keys": STEP_KEYS, "most_in_cluster": MOST_IN_CLUSTER},
-        (*by_address("k", "v"), *shares.PARAMETERS, Parameter("teams", "i32"), Parameter("log2_teams", "i32")),
+        asdict(tiling) | {"step_keys": STEP_KEYS, "most_in_cluster": MOST_IN_CLUSTER, "balances": balances},
+        (*by_address("k", "v"), *shares.PARAMETERS, Parameter("log2_teams", "i32")),
         threads=32 * tiling.warps,
         shared_bytes=tiling.warps * round_up(warp_bytes, 1024) + round_up(inbox_bytes, 1024),
     )

@@ -10,7 +10,7 @@ from jitattn.variant import Variant
 
 UNIT_ROWS = STEP_KEYS = 64
 REQUEST_BYTES = 8  # of scratch, for the range of shares that hold its pieces
-_HANDOVER_AND_BARRIER_BYTES = 11 * 1024
+_ROTARY_QUERY_AND_BARRIER_BYTES = 11 * 1024
 _PARAMETERS = (*shares.PARAMETERS, *by_address("qv"))
 _CONSTANTS = {"unit_rows": UNIT_ROWS, "step_keys": STEP_KEYS}
 
@@ -29,14 +29,17 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
     suffix, constants, keys_and_values = templates.loading(loader, box_keys(variant))
     variant, name = shares.generic(variant)
     block_bytes = STEP_KEYS * sum(row_bytes(size, variant.dtype) for size in (variant.head_dim, variant.head_dim_v))
+    constants |= {"block_keys": STEP_KEYS, "gatherers": 4, "reads_keys_once": True}
+    # The scorer's registers leave room for a quarter of the output. The rest is one product or two.
+    constants |= {"scorer_columns": variant.head_dim_v // 4, "product_columns": 192}
     return templates.recipe(
         "latent",
         name + suffix,
         variant,
-        constants | _CONSTANTS | {"block_keys": STEP_KEYS, "gatherers": 4, "reads_keys_once": True},
+        constants | _CONSTANTS,
         (*keys_and_values, *_PARAMETERS),
-        threads=384,
-        shared_bytes=3 * block_bytes + _HANDOVER_AND_BARRIER_BYTES,
+        threads=256,
+        shared_bytes=3 * block_bytes + _ROTARY_QUERY_AND_BARRIER_BYTES,
     )
 
 

@@ -15,11 +15,14 @@ from jitattn.problem import Extras, Operands, Problem
 from jitattn.runtime import kernel
 from jitattn.variant import Variant
 
-# Half of the multiprocessors can draw all the memory's bandwidth. In a mixed batch, the rest start on the prefills.
-_MIXED_SHARE = 0.5
+# This share of the multiprocessors draws nearly all the bandwidth. In a mixed batch, the rest start on the prefills.
+_MIXED_SHARE = 0.43
 
 # With more keys than this for each thread block, an uneven deal can cost more than balancing does.
 _SHORT_PIECE = 512
+
+# A lone request needs no balancing. But above this many rows, the balancing form's eight warps merge it sooner.
+_MOST_LONE_ROWS = 8
 
 _MOST_TEAMS = 4
 
@@ -101,8 +104,9 @@ def _prefill(problem: Problem, decode_tokens: int) -> Runner:
 
 
 @settings.remembered
-def _decode_kernel(variant: Variant, device: int) -> tuple[kernel.Kernel, decode.Tiling]:
-    return kernel.load(decode.recipe(variant), device, extra.operands(variant)), decode.tiling_for(variant)
+def _decode_kernel(variant: Variant, balances: bool, device: int) -> tuple[kernel.Kernel, decode.Tiling]:
+    loaded = kernel.load(decode.recipe(variant, balances), device, extra.operands(variant))
+    return loaded, decode.tiling_for(variant, balances)
 
 
 def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal, int]:
@@ -114,6 +118,8 @@ def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal
     cluster = min(max(blocks * 7 // 8 // whole, min(blocks // whole, 2)), decode.MOST_IN_CLUSTER)
     if cluster and problem.max_seqlen_k <= cluster * _SHORT_PIECE:
         return shares.Deal(cluster, balances=False), 1
+    if problem.batch == 1 and problem.max_seqlen_q * problem.variant.group_size <= _MOST_LONE_ROWS:
+        return shares.Deal(max(blocks // units, 1), balances=False, in_scratch=True), 1
     # In a large batch, teams make for fewer and longer pieces, and so for fewer pauses between them.
     teams = 1
     while teams < _MOST_TEAMS and units % (2 * teams) == 0 and 16 * whole >= 15 * 2 * teams * blocks:
@@ -122,15 +128,16 @@ def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal
 
 
 def _decode(problem: Problem, tokens: int, blocks: int) -> Runner:
-    loaded, tiling = _decode_kernel(problem.variant, problem.device.index)
-    units = shares.unit_count(problem, tokens, tiling.unit_rows)
+    units = shares.unit_count(problem, tokens, decode.unit_rows_for(problem.variant))
     deal, teams = _decode_deal(problem, units, blocks)
+    loaded, tiling = _decode_kernel(problem.variant, deal.balances, problem.device.index)
     values, scratch_bytes = shares.values_for(problem, tokens, tiling.unit_rows, deal)
     team = tiling.warps // teams
-    values.update(least_quota=team, half_gap=3 * team // 2, teams=teams, log2_teams=teams.bit_length() - 1)
-    cluster = 1 if deal.balances else deal.shares
+    values.update(least_quota=team, half_gap=3 * team // 2, log2_teams=teams.bit_length() - 1)
+    cluster = 1 if deal.in_scratch else deal.shares
     grid = deal.grid(units // teams, problem.batch)
-    launch = loaded.bind(grid, values, cluster=cluster, overlap_predecessor=_may_start_early(problem))
+    starts_early = teams == 1 and _may_start_early(problem)  # it costs a large batch 1%
+    launch = loaded.bind(grid, values, cluster=cluster, overlap_predecessor=starts_early)
     return _runner(problem, scratch_bytes, launch)
 
 
@@ -180,7 +187,7 @@ def prepare(problem: Problem) -> Runner:
     # A plain prefill should not pay for a second launch, and only the prefill kernel follows a block mask.
     if (invariant and not variant.page_size) or variant.blocks != "none":
         return _prefill(problem, 0)
-    few = max(decode.tiling_for(variant).unit_rows // variant.group_size, 1)
+    few = max(decode.unit_rows_for(variant) // variant.group_size, 1)
     if longest <= few or decode.is_better_than_prefill(problem):
         return _decode(problem, longest, _multiprocessors(problem))
     packed_unevenly = layouts.cu_seqlens_q and (invariant or layouts.q.shape[0] != problem.batch * longest)

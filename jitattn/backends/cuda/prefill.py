@@ -85,6 +85,8 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
     tiling, pack = tiling_for(variant), packed_heads(variant)
     widens = variant.kv_dtype == "float8_e4m3fn"
     gatherers = 2 if loader == "gather" and not widens and tiling.consumers == 2 else 1
+    if gatherers > 1:  # their registers come out of the consumers'
+        tiling = replace(tiling, supplier_registers=32)
     suppliers = 2 if widens or gatherers > 1 else 1  # warpgroups
     columns = round_up(variant.head_dim_v, 16)
     suffix, constants, keys_and_values = templates.loading(loader, box_keys(variant))

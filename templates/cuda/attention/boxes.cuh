@@ -28,9 +28,12 @@ class Box {
 
   template <Type TYPE, int COLUMNS, bool ONCE = false, class Buffer>
   DEVICE void load(Buffer& to, int first_row, Barrier& landed) const {
-    UNROLL for (int i = 0; i < panels<TYPE, COLUMNS>(); i++) {
-      load_box<ONCE>(to.panel(i) + first_row * PANEL_ROW_BYTES, map_, panel<TYPE>(i), landed);
-    }
+    UNROLL for (int i = 0; i < panels<TYPE, COLUMNS>(); i++) load_panel<TYPE, ONCE>(to, i, first_row, landed);
+  }
+
+  template <Type TYPE, bool ONCE, class Buffer>
+  DEVICE void load_panel(Buffer& to, int index, int first_row, Barrier& landed) const {
+    load_box<ONCE>(to.panel(index) + first_row * PANEL_ROW_BYTES, map_, panel<TYPE>(index), landed);
   }
 
   template <Type TYPE, int COLUMNS, class Buffer> DEVICE void store(const Buffer& from) const {

@@ -35,18 +35,21 @@ template <int KEYS> DEVICE void subtract_distances(float* scores, int half, floa
   }
 }
 
+template <int KEYS, class F> DEVICE void apply_by_row(float* scores, float factor, const F& upper, const F& lower) {
+  UNROLL for (int i = 0; i < KEYS / 2; i++) {
+    const float score = scores[i] * factor;
+    scores[i] = half_of(i) ? lower(score, fragment_column(i)) : upper(score, fragment_column(i));
+  }
+}
+
 // Multiplies by `factor` first.
 template <Hook HOOK, int KEYS>
 DEVICE void apply_hook(const Params& p, float* scores, float factor, const HookedRow (&rows)[2], int first_key) {
   const int first = first_key + first_column(), last = first + fragment_column(KEYS / 2 - 1);
   if (rows[0].stays_inside<HOOK>(p, first, last) & rows[1].stays_inside<HOOK>(p, first, last)) {
-    UNROLL for (int i = 0; i < KEYS / 2; i++) {
-      scores[i] = rows[half_of(i)].apply<HOOK, true>(p, scores[i] * factor, first, fragment_column(i));
-    }
+    apply_by_row<KEYS>(scores, factor, rows[0].from<HOOK, true>(p, first), rows[1].from<HOOK, true>(p, first));
   } else {
-    UNROLL for (int i = 0; i < KEYS / 2; i++) {
-      scores[i] = rows[half_of(i)].apply<HOOK>(p, scores[i] * factor, first, fragment_column(i));
-    }
+    apply_by_row<KEYS>(scores, factor, rows[0].from<HOOK>(p, first), rows[1].from<HOOK>(p, first));
   }
   __syncwarp();  // lanes may have taken different branches, and wgmma's instructions want them together
 }

@@ -50,9 +50,14 @@ template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
       : box_(cache, page, from.kv_head, rows_in_page(p, from)) {}
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
-    if (lane() == 0) full.arrive_and_expect(to.BYTES);
-    __syncwarp();
-    if (lane() < BOXES) box_.load<CACHE, COLUMNS, READS_KEYS_ONCE>(to, lane() * BOX_KEYS, full);
+    full.arrive_and_expect_if(lane() == 0, to.BYTES);
+    copy_panels<CachedBlock<COLUMNS>::COUNT>(to, 0, full);
+  }
+
+  template <int COUNT> DEVICE void copy_panels(CachedBlock<COLUMNS>& to, int first, Barrier& full) const {
+    if (lane() >= BOXES) return;
+    UNROLL for (int i = 0; i < COUNT; i++)
+        box_.load_panel<CACHE, READS_KEYS_ONCE>(to, first + i, lane() * BOX_KEYS, full);
   }
 
  private:

@@ -70,12 +70,33 @@ DEVICE char* output_row(const Params& p, const QueryRow& row) {
   return row.in(p.out, p.out_batch_stride, p.out_row_stride, p.out_head_stride);
 }
 
+// All that ending a row takes but its sums, so that it can be fetched while those are on their way.
+class RowResult {
+ public:
+  DEVICE RowResult(const Params& p, const QueryRow& row)
+      : p_(p),
+        row_(row),
+        output_(reinterpret_cast<uint2*>(output_row(p, row))),
+        sink_(sink_of(p, row.head)),
+        descale_(value_descale(p, row.request, row.kv_head)) {}
+
+  DEVICE void store(int slice, const PartialSlice& all) const {
+    const RowEnd end = RowEnd::of(all.base, all.sum, sink_);
+    const float factor = end.factor * descale_;
+    output_[slice] = {pack<OUTPUT>(all.output.x * factor, all.output.y * factor),
+                      pack<OUTPUT>(all.output.z * factor, all.output.w * factor)};
+    if (p_.lse && slice == 0) store_lse(p_, row_.request, row_.head, row_.row, end.lse);
+  }
+
+ private:
+  const Params& p_;
+  const QueryRow row_;
+  uint2* const output_;
+  const float sink_, descale_;
+};
+
 DEVICE void store_result(const Params& p, const QueryRow& row, int slice, const PartialSlice& all) {
-  const RowEnd end = RowEnd::of(all.base, all.sum, sink_of(p, row.head));
-  const float factor = end.factor * value_descale(p, row.request, row.kv_head);
-  reinterpret_cast<uint2*>(output_row(p, row))[slice] = {pack<OUTPUT>(all.output.x * factor, all.output.y * factor),
-                                                         pack<OUTPUT>(all.output.z * factor, all.output.w * factor)};
-  if (p.lse && slice == 0) store_lse(p, row.request, row.head, row.row, end.lse);
+  RowResult(p, row).store(slice, all);
 }
 
 // For a merge in a launch of its own. They follow the partial rows.

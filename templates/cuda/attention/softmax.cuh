@@ -1,9 +1,9 @@
 // The running softmax over scores in a wgmma accumulator.
 //
 // A weight is 2^(logit - base), and any base gives the same output as long as no weight leaves the range of its type.
-// So only a row's first block pays for a maximum. Later blocks bet that its base will still do, which spares them the
-// maximum and the rescaling of the output.
-// The scores survive the bet, so losing it costs a second pass, and no accuracy.
+// So at most a row's first block pays for a maximum. Later blocks bet that its base will still do, which spares them
+// the maximum and the rescaling of the output. The scores survive the bet, so losing it costs a second pass, and no
+// accuracy.
 #pragma once
 #include "attention/hooks.cuh"
 #include "attention/logits.cuh"
@@ -17,6 +17,12 @@ template <Type WEIGHT> class RunningSoftmax {
   DEVICE explicit RunningSoftmax(float to_log2) : to_log2_(to_log2) {}
 
   template <int KEYS> DEVICE void start(u32* weights, const float* scores) {
+    if constexpr (SAMPLES_FIRST_BLOCK) {
+      UNROLL for (int half = 0; half < 2; half++) base_[half] =
+          fmaxf(fitting_base<SAMPLED_KEYS>(scores, half), NO_KEY_YET);
+      weigh<KEYS, 0>(weights, scores, nullptr, sum_);
+      if (__builtin_expect(!any_lane(fmaxf(sum_[0], sum_[1]) > LARGEST_SUM), 1)) return;
+    }
     UNROLL for (int half = 0; half < 2; half++) base_[half] = fmaxf(fitting_base<KEYS>(scores, half), NO_KEY_YET);
     weigh<KEYS, 0>(weights, scores, nullptr, sum_);
   }
@@ -38,6 +44,21 @@ template <Type WEIGHT> class RunningSoftmax {
     UNROLL for (int half = 0; half < 2; half++) sum_[half] += added[half];
   }
 
+  // With no registers to keep the scores in, every block pays for a maximum. The base still rises only when it must.
+  // Gives what the output so far is to be multiplied by. It needs no `start`.
+  template <int KEYS> DEVICE float2 advance_in_place(u32* weights, const float* scores) {
+    float shrink[2], added[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float fitting = fitting_base<KEYS>(scores, half),
+                  raised = fitting > base_[half] + SLACK ? fitting : base_[half];
+      shrink[half] = exp2_approx(base_[half] - raised);
+      base_[half] = raised;
+    }
+    weigh<KEYS, 0>(weights, scores, nullptr, added);
+    UNROLL for (int half = 0; half < 2; half++) sum_[half] = fmaf(sum_[half], shrink[half], added[half]);
+    return {shrink[0], shrink[1]};
+  }
+
   DEVICE float base(int half) const { return base_[half]; }
   DEVICE float sum(int half) const { return lanes_sum<1, 4>(sum_[half]); }
 
@@ -50,6 +71,12 @@ template <Type WEIGHT> class RunningSoftmax {
   // A bound on one thread's weights in one block.
   // With bfloat16, it keeps what a later rescaling flushes to zero negligible.
   static constexpr float LARGEST_SUM = WEIGHT == Type::bf16 ? 0x1p30f : 65504;
+
+  // With room for a bad guess, even the first block bets, on its first keys. A window or a hook would often hide those.
+  static constexpr int SAMPLED_KEYS = 8;
+  static constexpr bool SAMPLES_FIRST_BLOCK = WEIGHT == Type::bf16 && MASK != Mask::local && !TRUE_SCORES && !MASK_MOD;
+
+  static constexpr float SLACK = 8;  // a weight of 2^8 above the headroom fits every type
 
   DEVICE float weight(const float* scores, int i) const {
     return exp2_approx(fmaf(scores[i], to_log2_, -base_[half_of(i)]));
@@ -85,8 +112,8 @@ template <Type WEIGHT> class RunningSoftmax {
   }
 
   const float to_log2_;
-  float base_[2];
-  float sum_[2];  // of this thread's columns alone, until `finish`
+  float base_[2] = {NO_KEY_YET, NO_KEY_YET};
+  float sum_[2] = {};  // of this thread's columns alone, until `finish`
 };
 
 // Without a softmax, the scores are the weights.

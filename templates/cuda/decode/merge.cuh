@@ -1,4 +1,4 @@
-// Merges a piece's results: first those of a team's warps, then those of the request's pieces.
+// Merges a piece's results: first those of a team's warps, then those of the request's thread blocks.
 #pragma once
 #include "decode/shared.cuh"
 #include "ptx/cluster.cuh"
@@ -9,86 +9,86 @@ constexpr int SLICES = HEAD_DIM_V / 4;
 // Calls `visit(team, unit, row, slice)` for each four columns of the thread block's rows, spread over its threads.
 template <class Visit> DEVICE void for_each_slice(const Params& p, const Piece& piece, Visit visit) {
   const int rows = uniform(min(piece.request.q_length * p.group_size, UNIT_ROWS));
-  ROLLED for (u32 first = 0; first < rows * p.teams * SLICES; first += WARPS * WARP) {
+  ROLLED for (u32 first = 0; first < rows * teams(p) * SLICES; first += WARPS * WARP) {
     const u32 item = first + threadIdx.x;
-    const int team = item / SLICES & p.teams - 1, row = item / SLICES >> p.log2_teams;
+    const int team = item / SLICES & teams(p) - 1, row = item / SLICES >> log2_teams(p);
     const Unit unit = unit_of_team(p, piece, team);
     if (row < unit.rows) visit(team, unit, row, item % SLICES);
     __syncwarp();
   }
 }
 
-// The pieces are one cluster's thread blocks, which own the rows in turn.
-class ClusterMeeting {
- public:
-  DEVICE ClusterMeeting(const Params& p, Shared& shared) : p_(p), shared_(shared) {}
-
-  DEVICE void open() const { wait_for_cluster(); }  // all have started, so their shared memory exists
-  DEVICE PartialRow& place(int, int row) const { return in_thread_block(inbox(row)[blockIdx.y], row - turn_of(row)); }
-
-  DEVICE bool gather() const {
-    arrive_at_cluster();
-    wait_for_cluster();
-    return true;
+// Each size of team has code of its own, which takes half the instructions of a loop.
+template <int TEAMS = 1> DEVICE PartialSlice merged_warps(const Params& p, const PartialRow& first, int slice) {
+  constexpr int MEMBERS = WARPS / TEAMS;
+  if constexpr (BALANCES && MEMBERS > 1) {
+    if (teams(p) > TEAMS) return merged_warps<2 * TEAMS>(p, first, slice);
   }
-
-  DEVICE void finish(int, const Unit& unit, int row, int slice) const {
-    if (row - turn_of(row) != blockIdx.y) return;
-    store_result(p_, unit.row(row), slice,
-                 PartialSlice::merged<MOST_IN_CLUSTER>(inbox(row), sizeof(PartialRow), gridDim.y, slice));
-  }
-
- private:
-  DEVICE int turn_of(int row) const { return Divisor{u64(p_.by_shares)}.quotient(row) * gridDim.y; }
-  DEVICE PartialRow* inbox(int row) const { return shared_.inbox + turn_of(row); }
-
-  const Params& p_;
-  Shared& shared_;
-};
+  return PartialSlice::merged<MEMBERS>(&first, TEAMS * sizeof(WarpMemory), MEMBERS, slice);
+}
 
 // The pieces meet in global memory, and the last to arrive does the work.
-class ScratchMeeting {
+// Ends with a barrier after its last read of the warps' memory.
+DEVICE void merge_in_scratch(const Params& p, Shared& shared, const Piece& piece) {
+  const int count = piece.shares.end - piece.shares.begin, first_unit = blockIdx.x * teams(p);
+  __syncthreads();
+  for_each_slice(p, piece, [&](int team, const Unit& unit, int row, int slice) {
+    const PartialSlice merged = merged_warps(p, shared.warps[team].results[row], slice);
+    if (count == 1) store_result(p, unit.row(row), slice, merged);
+    else merged.store(partial_row(p, piece.shares, blockIdx.y, first_unit + team, row), slice);
+  });
+  __syncthreads();  // thread 0 vouches for the whole thread block's rows
+  if (count == 1) return;
+  u32* const counter = p.counters + 1 + piece.shares.begin * gridDim.x + blockIdx.x;  // 0 is the prefill kernel's
+  if (!uniform(__syncthreads_or(threadIdx.x == 0 && arrives_last(counter, count)))) return;
+  for_each_slice(p, piece, [&](int team, const Unit& unit, int row, int slice) {
+    store_result(p, unit.row(row), slice, merged_pieces<8>(p, piece.shares, first_unit + team, row, slice));
+  });
+}
+
+// A cluster's thread blocks own the rows in turn, and send each row to its owner. A barrier that counts the bytes takes
+// the place of the cluster's own, whose fence is slow.
+class ClusterMeeting {
  public:
-  DEVICE ScratchMeeting(const Params& p, Range shares) : p_(p), shares_(shares) {}
+  DEVICE ClusterMeeting(const Params& p, Inbox& inbox) : p_(p), inbox_(inbox) {}
 
-  DEVICE void open() const {}
-  DEVICE PartialRow& place(int team, int row) const { return of_share(blockIdx.y, team, row); }
-
-  // Counter 0 is the prefill kernel's.
-  DEVICE bool gather() const {
-    __syncthreads();  // thread 0 vouches for the whole thread block's rows
-    if (count() == 1) return false;
-    u32* const counter = p_.counters + 1 + shares_.begin * gridDim.x + blockIdx.x;
-    return uniform(__syncthreads_or(threadIdx.x == 0 && arrives_last(counter, count())));
+  DEVICE void open() const {
+    if (threadIdx.x == 0) {
+      inbox_.filled.init(1);
+      publish_barriers();
+    }
+    __syncwarp();
+    arrive_at_cluster();
   }
 
-  DEVICE void finish(int team, const Unit& unit, int row, int slice) const {
-    store_result(p_, unit.row(row), slice, merged_pieces<8>(p_, shares_, blockIdx.x * p_.teams + team, row, slice));
+  DEVICE void merge(Shared& shared, const Piece& piece) const {
+    const Unit unit = unit_of_team(p_, piece, 0);
+    const int owned = turn_of(max(unit.rows, 0) + gridDim.y - 1 - blockIdx.y);
+    inbox_.filled.arrive_and_expect_if(threadIdx.x == 0, owned * gridDim.y * sizeof(PartialRow));
+    wait_for_cluster();  // all have opened
+    __syncthreads();
+    for_each_slice(p_, piece, [&](int, const Unit&, int row, int slice) {
+      send(merged_warps(p_, shared.warps[0].results[row], slice), row, slice);
+    });
+    ROLLED for (u32 item = threadIdx.x; item < owned * SLICES; item += WARPS * WARP) {
+      const int first = item / SLICES * gridDim.y, slice = item % SLICES;
+      const RowResult result(p_, unit.row(first + blockIdx.y));
+      inbox_.filled.wait(0);
+      result.store(slice,
+                   PartialSlice::merged<MOST_IN_CLUSTER>(inbox_.rows + first, sizeof(PartialRow), gridDim.y, slice));
+    }
   }
 
  private:
-  DEVICE int count() const { return shares_.end - shares_.begin; }
-  DEVICE PartialRow& of_share(int share, int team, int row) const {
-    return partial_row(p_, shares_, share, blockIdx.x * p_.teams + team, row);
+  DEVICE int turn_of(int row) const { return Divisor{u64(p_.by_shares)}.quotient(row); }
+
+  DEVICE void send(const PartialSlice& part, int row, int slice) const {
+    const int first = turn_of(row) * gridDim.y, owner = row - first;
+    PartialRow& place = inbox_.rows[first + blockIdx.y];
+    send_to_thread_block(owner, place.output[slice], part.output, inbox_.filled);
+    if (slice == 0) send_to_thread_block(owner, place.base_and_sum, {part.base, part.sum}, inbox_.filled);
   }
 
   const Params& p_;
-  const Range shares_;
+  Inbox& inbox_;
 };
-
-// Ends with a barrier after its last read of the warps' memory.
-template <class Meeting>
-DEVICE void merge_piece(const Params& p, Shared& shared, const Piece& piece, const Meeting& meeting) {
-  __syncthreads();
-  meeting.open();
-  for_each_slice(p, piece, [&](int team, const Unit& unit, int row, int slice) {
-    const PartialRow* const first = &shared.warps[team].results[row];
-    const PartialSlice merged =
-        PartialSlice::merged<WARPS>(first, p.teams * sizeof(WarpMemory), WARPS >> p.log2_teams, slice);
-    if (piece.shares.end - piece.shares.begin == 1) store_result(p, unit.row(row), slice, merged);
-    else merged.store(meeting.place(team, row), slice);
-  });
-  if (!meeting.gather()) return;
-  for_each_slice(p, piece,
-                 [&](int team, const Unit& unit, int row, int slice) { meeting.finish(team, unit, row, slice); });
-}

@@ -19,9 +19,11 @@ struct QueryOctet {
   float shrunk_by = 1;  // a power of two that the products must be multiplied by
 
   // `row` is the address of row lane / 4.
-  DEVICE void load(const char* row) {
-    // ptxas moves the loads down to their first use, behind the keys' copies. This at least starts them early.
+  DEVICE static void prefetch(const char* row) {
     prefetch_into_l1(row + lane() % 4 * HEAD_DIM * bytes_of(ELEMENT) / 4);
+  }
+
+  DEVICE void load(const char* row) {
     UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
       UNROLL for (int half = 0; half < 2; half++) {
         const int column = 16 * step + (WIDENS ? lane() % 4 * 4 + 2 * half : 8 * half + lane() % 4 * 2);
@@ -32,7 +34,6 @@ struct QueryOctet {
     }
   }
 
-  // Apart from `load`, so that the keys can be asked for before anything waits for the queries.
   DEVICE void convert() {
     if constexpr (ELEMENT == Type::e4m3) {
       UNROLL for (auto& step : steps) UNROLL for (u32& pair : step) pair = widen_to_f16(pair, 0);

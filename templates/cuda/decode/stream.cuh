@@ -40,7 +40,7 @@ class KeyStream {
   DEVICE void advance() {
     __syncwarp();
     const int page = next_page_;
-    next_page_ = look_up(slot_ + stride_);
+    if (slot_ + stride_ < end_slot_) next_page_ = look_up(slot_ + stride_);
     fetch(stage_, page);
     stage_ = stage_ + 1 == STAGES ? 0 : stage_ + 1;
   }
@@ -53,11 +53,14 @@ class KeyStream {
 
   // Always two groups of copies, empty ones too, since the waits count groups.
   DEVICE void fetch(int stage, int page) {
-    const char* const address = pool_.row(page, row_in_page(p_, slot_ + lane() % STEP_KEYS), 0);
-    const int count = end_slot_ - slot_;
-    if (count > 0) gather_rows<STEP_KEYS, true>(memory_.stages[stage].keys, 0, &address, 0, count);
-    end_copy_group();
-    if (count > 0) gather_rows<STEP_KEYS, true>(memory_.stages[stage].values, 0, &address, STEP_KEYS, count);
+    if (const int count = end_slot_ - slot_; count > 0) {
+      const char* const address = pool_.row(page, row_in_page(p_, slot_ + lane() % STEP_KEYS), 0);
+      gather_rows<STEP_KEYS, true>(memory_.stages[stage].keys, 0, &address, 0, count);
+      end_copy_group();
+      gather_rows<STEP_KEYS, true>(memory_.stages[stage].values, 0, &address, STEP_KEYS, count);
+    } else {
+      end_copy_group();
+    }
     end_copy_group();
     slot_ += stride_;
   }

@@ -10,8 +10,10 @@ template <int OCTETS> class WarpAttention {
 
   // Leaves its rows in `memory.results`.
   DEVICE void run(WarpMemory& memory, int first_key, int stride) {
-    load_queries();
+    // Loading the queries first would hold up the keys: ptxas waits for them together with the page numbers.
+    UNROLL for (int n = 0; n < OCTETS; n++) QueryOctet::prefetch(query_address(n));
     KeyStream stream(p_, memory, piece_, unit_.kv_head, first_key, stride);
+    UNROLL for (int n = 0; n < OCTETS; n++) queries_[n].load(query_address(n));
     set_up_rows();
     const int first_masked = MASK_MOD ? uniform(mask_start(p_, piece_.request_index)) : 0;
     ROLLED for (int key = first_key; key < piece_.keys.end; key += stride) {
@@ -46,11 +48,8 @@ template <int OCTETS> class WarpAttention {
 
   DEVICE static int row_index(int n, int j) { return 8 * n + lane() % 4 * 2 + j; }
 
-  DEVICE void load_queries() {
-    UNROLL for (int n = 0; n < OCTETS; n++) {
-      const QueryRow row = unit_.row(8 * n + lane() / 4);
-      queries_[n].load(row.in(p_.q, p_.q_batch_stride, p_.q_row_stride, p_.q_head_stride));
-    }
+  DEVICE const char* query_address(int n) const {
+    return unit_.row(8 * n + lane() / 4).in(p_.q, p_.q_batch_stride, p_.q_row_stride, p_.q_head_stride);
   }
 
   DEVICE void set_up_rows() {

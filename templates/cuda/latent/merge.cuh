@@ -2,20 +2,22 @@
 // much for the last thread block to read alone, as it does in the decode kernel.
 #pragma once
 #include "attention/partial.cuh"
-#include "ptx/warp.cuh"
+#include "attention/shares.cuh"
 
 extern "C" __global__ __launch_bounds__(HEAD_DIM_V / 4) void merge(const __grid_constant__ Params p) {
-  wait_for_predecessor();
-  let_successor_start();
   const int request_index = blockIdx.x, slice = threadIdx.x;
-  const Request request = Request::read(p, request_index);
-  const Range shares = shares_of_requests(p)[request_index];  // not written if the request has no query
-  if (request.q_length == 0 || request.q_length > p.decode_tokens || shares.end - shares.begin == 1) return;
+  const Request request = Request::read(p, request_index);  // the latent kernel started us once these were ready
+  let_successor_start();
 
-  for (int flat = blockIdx.y; flat < p.units * p.scratch_rows; flat += gridDim.y) {
+  ROLLED for (u32 flat = blockIdx.y; flat < p.units * p.scratch_rows; flat += gridDim.y) {
     const int index = flat / p.scratch_rows, row = flat % p.scratch_rows;
     const Unit unit(p, request, request_index, index);
-    if (row >= unit.rows) continue;
-    store_result(p, unit.row(row), slice, merged_pieces<4>(p, shares, index, row, slice));
+    if (!is_served(p, request) || row >= unit.rows) continue;
+    const RowResult result(p, unit.row(row));
+    wait_for_predecessor();
+    const Range shares = shares_of_requests(p)[request_index];
+    if (shares.end - shares.begin == 1) return;
+    result.store(slice, merged_pieces<4>(p, shares, index, row, slice));
   }
+  wait_for_predecessor();  // or a launch after this one could start before the latent kernel has ended
 }

@@ -1,68 +1,117 @@
-// The first warpgroup brings in queries and keys.
+// Finds the jobs, and brings in their queries and keys. All four warps of the first warpgroup do this together.
 #pragma once
 #include "attention/loaders.cuh"
 #include "latent/shared.cuh"
 
-// It gathers 16 rows to a warp. Half of the lanes find the rows' rotary parts, and half their latent parts.
-constexpr int WARP_ROWS = WARP / 2;
-DEVICE int gathered_row() { return threadIdx.x / WARP * WARP_ROWS + lane() % WARP_ROWS; }
-DEVICE bool finds_rotary() { return lane() < WARP_ROWS; }
+// Gathers 16 rows to a warp. Half of the lanes find the rows' rotary parts, and half their latent parts.
+struct RowGather {
+  static constexpr int ROWS = WARP / 2;
 
-// `count` of the block's rows exist.
-template <bool READ_ONCE> DEVICE void gather_block(Block& to, const char* address, int count, Barrier& full) {
-  const int first_row = threadIdx.x / WARP * WARP_ROWS;
-  gather_rows<WARP_ROWS, READ_ONCE>(to.rotary, first_row, &address, 0, count - first_row);
-  gather_rows<WARP_ROWS, READ_ONCE>(to.latent, first_row, &address, WARP_ROWS, count - first_row);
-  full.arrive_after_copies();
-}
+  DEVICE static int row() { return threadIdx.x / WARP * ROWS + lane() % ROWS; }
+  DEVICE static bool finds_rotary() { return lane() < ROWS; }
+
+  // `count` of the block's rows exist.
+  template <bool READ_ONCE> DEVICE static void into(Block& to, Barrier& full, const char* address, int count) {
+    const int first_row = threadIdx.x / WARP * ROWS;
+    gather_rows<ROWS, READ_ONCE>(to.rotary, first_row, &address, 0, count - first_row);
+    gather_rows<ROWS, READ_ONCE>(to.latent, first_row, &address, ROWS, count - first_row);
+    full.expect_copies();
+    __syncwarp();
+    full.arrive_if(lane() == 0);
+  }
+};
 
 // Any page size.
-DEVICE void load_keys(const Params& p, Shared& shared, const Pool& k, const Pool& v, BlockSource from, Range items) {
-  const auto look_up = [&](int slot) { return page_of(p, from.cache_row, slot, slot < from.slots.end); };
-  int page = look_up(from.slots.begin + gathered_row());
-  ROLLED for (int item = items.begin; item < items.end; item++, from.slots.begin += STEP_KEYS) {
-    const int slot = from.slots.begin + gathered_row();
-    const char* const key = (finds_rotary() ? k : v).row(page, row_in_page(p, slot), from.kv_head);
-    page = look_up(slot + STEP_KEYS);  // before the copies, since a warp's loads return in order
-    shared.key_pipe.wait_for_room(item);
-    gather_block<READS_KEYS_ONCE>(shared.keys[item % STAGES], key, from.slots.end - from.slots.begin,
-                                  shared.key_pipe.full(item));
-  }
+DEVICE int look_up(const Params& p, const Pool&, const BlockSource& from) {
+  const int slot = from.slots.begin + RowGather::row();
+  return page_of(p, from.cache_row, slot, slot < from.slots.end);
 }
 
-template <int COLUMNS> DEVICE void load_boxes(const Params& p, Shared& shared, const MappedTensor& cache,
-                                              CachedBlock<COLUMNS> Block::* part, BlockSource from, Range items) {
-  using Load = BlockLoader<Loader::page_boxes, COLUMNS>;
-  ROLLED for (int item = items.begin; item < items.end; item++, from.slots.begin += STEP_KEYS) {
-    const Load load(p, cache, from, Load::look_up(p, from));
-    shared.key_pipe.wait_for_room(item);
-    load.into(shared.keys[item % STAGES].*part, shared.key_pipe.full(item));
-    __syncwarp();
-  }
+DEVICE void load_keys(const Params& p, Block& to, Barrier& full, const Pool& k, const Pool& v, const BlockSource& from,
+                      int page) {
+  const int row = row_in_page(p, from.slots.begin + RowGather::row());
+  const char* const key = (RowGather::finds_rotary() ? k : v).row(page, row, from.kv_head);
+  RowGather::into<READS_KEYS_ONCE>(to, full, key, from.slots.end - from.slots.begin);
 }
 
-// Pages that the copy engine can take.
-DEVICE void load_keys(const Params& p, Shared& shared, const MappedTensor& k, const MappedTensor& v,
-                      const BlockSource& from, Range items) {
+// Pages that the copy engine can take. Each warp asks for a quarter of the latent panels.
+DEVICE int look_up(const Params& p, const MappedTensor&, const BlockSource& from) {
+  return BlockLoader<Loader::page_boxes, HEAD_DIM>::look_up(p, from);
+}
+
+DEVICE void load_keys(const Params& p, Block& to, Barrier& full, const MappedTensor& k, const MappedTensor& v,
+                      const BlockSource& from, int page) {
+  constexpr int PANELS = decltype(to.latent)::COUNT / WARPS_A_GROUP;
   const int warp = uniform(threadIdx.x / WARP);
-  if (warp == 1) load_boxes<HEAD_DIM>(p, shared, k, &Block::rotary, from, items);
-  if (warp == 2) load_boxes<HEAD_DIM_V>(p, shared, v, &Block::latent, from, items);
+  full.arrive_and_expect_if(lane() == 0, sizeof(Block) / WARPS_A_GROUP);
+  if (warp == 0) BlockLoader<Loader::page_boxes, HEAD_DIM>(p, k, from, page).copy_panels<1>(to.rotary, 0, full);
+  BlockLoader<Loader::page_boxes, HEAD_DIM_V>(p, v, from, page).copy_panels<PANELS>(to.latent, warp * PANELS, full);
+  __syncwarp();
 }
 
-DEVICE void supply(const Params& p, Shared& shared, Share& share) {
-  int turn = 0, item = 0;
-  for_each_piece(p, share, [&](const Piece& piece, const Unit& unit, int steps) {
-    const QueryRow row = unit.row(gathered_row());
-    const char* const query = finds_rotary() ? row.in(p.q, p.q_batch_stride, p.q_row_stride, p.q_head_stride)
-                                             : row.in(p.qv, p.qv_batch_stride, p.qv_row_stride, p.qv_head_stride);
-    shared.query_pipe.wait_for_room(turn);
-    gather_block<false>(shared.queries, query, unit.rows, shared.query_pipe.full(turn++));
+class Supplier {
+ public:
+  DEVICE Supplier(const Params& p, Shared& shared) : p_(p), shared_(shared), share_(p) {
+    if (p.balances) share_.survey(shared.survey, [] { gather_warpgroup(); });
+    else share_.take_whole(blockIdx.z);
+  }
 
-    const int start = piece.request.k_start;
-    const BlockSource from{
-        cache_row(p, piece.request_index), unit.kv_head, {start + piece.keys.begin, start + piece.keys.end}};
-    load_keys(p, shared, keys_in(p, p.k), values_in(p, p.v), from, {item, item + steps});
-    item += steps;
-  });
-  wait_for_all_copies();
-}
+  DEVICE void fill_up_to(u32 end_item) {
+    ROLLED for (; item_ < end_item && steps_left_ >= 0; item_++) {
+      if (steps_left_ > 0) supply_keys();
+      else supply_job();
+    }
+  }
+
+ private:
+  DEVICE void supply_keys() {
+    const BlockSource from = from_;
+    const int page = page_;
+    from_.slots.begin += STEP_KEYS;
+    steps_left_--;
+    page_ = look_up(p_, keys_in(p_, p_.k), from_);
+    shared_.pipe.wait_for_room(item_);
+    load_keys(p_, shared_.block(item_), shared_.pipe.full(item_), keys_in(p_, p_.k), values_in(p_, p_.v), from, page);
+  }
+
+  DEVICE void supply_job() {
+    const Job job = next_job();
+    shared_.pipe.wait_for_room(item_);
+    if (threadIdx.x == 0) shared_.job(turn_) = job;
+    __syncwarp();
+    turn_++;
+    steps_left_ = job.steps ? job.steps : -1;
+    if (job.steps == 0) return shared_.pipe.full(item_).arrive_if(lane() == 0);
+
+    const Unit unit = job.unit(p_);
+    const int start = job.piece.request.k_start;
+    from_ = {uniform(cache_row(p_, job.piece.request_index)),
+             unit.kv_head,
+             {uniform(start + job.piece.keys.begin), uniform(start + job.piece.keys.end)}};
+    page_ = look_up(p_, keys_in(p_, p_.k), from_);
+    const QueryRow row = unit.row(RowGather::row());
+    const char* const query = RowGather::finds_rotary()
+                                  ? row.in(p_.q, p_.q_batch_stride, p_.q_row_stride, p_.q_head_stride)
+                                  : row.in(p_.qv, p_.qv_batch_stride, p_.qv_row_stride, p_.qv_head_stride);
+    RowGather::into<false>(shared_.block(item_), shared_.pipe.full(item_), query, unit.rows);
+  }
+
+  DEVICE Job next_job() {
+    for (Job job; share_.next(job.piece);) {
+      const Unit unit = job.unit(p_);
+      if (uniform(unit.rows) <= 0) continue;
+      job.piece.keys.end = min(job.piece.keys.end, job.piece.request.keys_seen_by_any(p_, unit.tokens()).end);
+      job.steps = uniform(job.piece.steps());
+      return job;
+    }
+    return {};
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  Share share_;
+  u32 turn_ = 0, item_ = 0;
+  int steps_left_ = 0;  // of the current job; -1 after the last
+  BlockSource from_ = {};
+  int page_ = 0;  // for the next step
+};

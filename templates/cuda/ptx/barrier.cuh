@@ -22,6 +22,17 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
+  // For a whole warp to call.
+  DEVICE void arrive_and_expect_if(bool condition, int bytes) {
+    if (condition) arrive_and_expect(bytes);
+    __syncwarp();
+  }
+
+  // Keeps the phase from ending until all of this thread's earlier `copy_16_bytes` have landed.
+  DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Arrives when all of this thread's earlier `copy_16_bytes` have landed.
   DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");

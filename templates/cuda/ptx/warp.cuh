@@ -26,9 +26,9 @@ template <int FIRST, int END> DEVICE float lanes_max(float value) {
   return value;
 }
 
-// The sum over this lane and all below it.
-DEVICE int running_sum(int value) {
-  UNROLL for (int step = 1; step < WARP; step *= 2) {
+// The sum over this lane and all below it, for the first LANES lanes.
+template <int LANES = WARP> DEVICE int running_sum(int value) {
+  UNROLL for (int step = 1; step < LANES; step *= 2) {
     const int below = __shfl_up_sync(ALL_LANES, value, step);
     if (lane() >= step) value += below;
   }

@@ -5,11 +5,14 @@
 
 constexpr int WGMMA_ROWS = 64;
 
+// How the depth of a product runs through an operand in shared memory.
+enum class Depth { along_rows, across_rows };
+
 // Both give d (64 x COLUMNS, float32) = a b, plus d if they add. generated.jinja defines them for the widths in use.
-// Here a and b are in shared memory, each with the depth along its rows.
-template <int COLUMNS, bool ADD> DEVICE void wgmma_shared(float* d, u64 a, u64 b);
-// Here a is four registers, and b has the depth across its rows. It always adds.
-template <int COLUMNS> DEVICE void wgmma_registers(float* d, const u32* a, u64 b);
+// Here a is in shared memory, with the depth along its rows.
+template <int COLUMNS, bool ADD, Depth B = Depth::along_rows> DEVICE void wgmma_shared(float* d, u64 a, u64 b);
+// Here a is four registers. It always adds.
+template <int COLUMNS, Depth B = Depth::across_rows> DEVICE void wgmma_registers(float* d, const u32* a, u64 b);
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

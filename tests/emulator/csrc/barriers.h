@@ -55,7 +55,14 @@ inline Step barrier_step(const Opcode& op) {
     }};
   }
   // A product ends for all four warps at once.
-  if (op.starts("wgmma.wait_group")) return {[](Thread& t) { meet(t, -1 - t.index / WARPGROUP, WARPGROUP, true); }};
+  if (op.starts("wgmma.wait_group")) {
+    return {[](Thread& t) {
+      const int number = -1 - t.index / WARPGROUP;
+      const std::vector<Thread*>& others = t.block->meetings[number].waiting;
+      require(others.empty() || others.front()->pc - 1 == t.pc, "a warpgroup's warps run different products");
+      meet(t, number, WARPGROUP, true);
+    }};
+  }
   if (op.starts("barrier.cluster.arrive")) return {[](Thread& t) { t.cluster_arrivals++, t.cluster->arrivals++; }};
   if (op.starts("barrier.cluster.wait")) {
     return {[](Thread& t) {

@@ -73,8 +73,9 @@ inline Step copy_step(const Opcode& op) {
   if (op.has("commit_group")) return {[](Thread& t) { t.copy_groups.emplace_back(); }};
   if (op.has("wait_group")) return {[=](Thread& t) { end_copy_groups(t, u32(t.r[a])); }};
   if (op.has("wait_all")) return {[](Thread& t) { t.copy_groups.emplace_back(), end_copy_groups(t, 0); }};
-  if (op.starts("cp.async.mbarrier.arrive.noinc")) {
-    return {[=](Thread& t) {
+  if (op.starts("cp.async.mbarrier.arrive")) {
+    return {[=, counts_itself_in = !op.has("noinc")](Thread& t) {
+      Barrier::at(*t.block, t.r[a] + t.r[b]).arrivals_due += counts_itself_in;
       t.cluster->in_flight.push_back(
           [copies = std::move(t.copy_groups.back()), &landed = Barrier::at(*t.block, t.r[a] + t.r[b])] {
             for (const Action& copy : copies) copy();
@@ -112,8 +113,27 @@ inline Step access_step(const Opcode& op) {
   }};
 }
 
+// An address in a cluster's shared memory has its thread block's rank from this bit on.
+constexpr int RANK_BIT = 24;
+
+inline Step send_step(const Opcode& op) {
+  return {[s = op.slots](Thread& t) {
+    const u32 to = t.r[s[0]] + t.r[s[1]], barrier = t.r[s[6]] + t.r[s[7]];
+    require(to >> RANK_BIT == barrier >> RANK_BIT, "a store and its barrier are in different thread blocks");
+    Block& block = t.cluster->blocks.at(to >> RANK_BIT);
+    char* const place = block.at(to % (1 << RANK_BIT), 16);
+    const std::array<u32, 4> words = {u32(t.r[s[2]]), u32(t.r[s[3]]), u32(t.r[s[4]]), u32(t.r[s[5]])};
+    std::memset(place, POISON, 16);
+    t.cluster->in_flight.push_back([=, &landed = Barrier::at(block, barrier % (1 << RANK_BIT))] {
+      std::memcpy(place, words.data(), 16);
+      landed.count(0, 16);
+    });
+  }};
+}
+
 inline Step memory_step(const Opcode& op) {
   const int d = op.slot(0), a = op.slot(1), b = op.slot(2), c = op.slot(3);
+  if (op.starts("st.async")) return op.has("v4") && op.has("f32") ? send_step(op) : Step{};
   if (op.name() == "ld" || op.name() == "st") return access_step(op);
   if (op.starts("cp.async")) return copy_step(op);
   if (op.name() == "atom" && op.has("u32") && (op.has("add") || op.has("inc"))) {
@@ -128,8 +148,6 @@ inline Step memory_step(const Opcode& op) {
       t.r[d] = t.r[a] + sign * i64(shared ? t.block->shared : parameter ? t.cluster->parameters : nullptr);
     }};
   }
-  if (op.text == "mapa.u64") {
-    return {[=](Thread& t) { t.r[d] = t.r[a] + (t.cluster->blocks.at(u32(t.r[b])).shared - t.block->shared); }};
-  }
+  if (op.text == "mapa.shared::cluster.u32") return {[=](Thread& t) { t.r[d] = t.r[a] | t.r[b] << RANK_BIT; }};
   return {};
 }
