@@ -18,7 +18,7 @@ namespace {
 
 namespace ffi = tvm::ffi;
 
-constexpr size_t MOST_BLOCK_BYTES = 4096, MOST_ARGUMENTS = 512;
+constexpr size_t MOST_BLOCK_BYTES = 4096;
 
 // A place in the argument block that is filled in at each launch.
 struct Hole {
@@ -49,19 +49,18 @@ struct Kernel {
   CUcontext context;
   CUfunction function;
   unsigned threads, shared_bytes;
-  std::vector<int64_t> argument_offsets;
+  bool takes_one_struct;
   std::vector<Hole> holes;
   Counters* counters = nullptr;
 };
 
 int64_t load(ffi::Bytes binary, ffi::String entry, int device, int threads, int shared_bytes,
              ffi::Array<int64_t> argument_offsets, ffi::Bytes holes) {
-  if (argument_offsets.size() > MOST_ARGUMENTS) TVM_FFI_THROW(JitAttnLaunchError) << "too many kernel arguments";
   auto kernel = std::make_unique<Kernel>();
   kernel->device = device;
   kernel->threads = threads;
   kernel->shared_bytes = shared_bytes;
-  for (const int64_t offset : argument_offsets) kernel->argument_offsets.push_back(offset);
+  kernel->takes_one_struct = argument_offsets.size() == 1;
   kernel->holes.resize(holes.size() / sizeof(Hole));
   std::memcpy(kernel->holes.data(), holes.data(), kernel->holes.size() * sizeof(Hole));
 
@@ -127,17 +126,16 @@ void fill_holes(const Kernel& kernel, char* block, ffi::PackedArgs tensors, CUst
 void launch(ffi::PackedArgs args) {
   const Kernel& kernel = *reinterpret_cast<const Kernel*>(args[0].cast<int64_t>());
   const auto packed = args[1].cast<ffi::Bytes>();
-  if (packed.size() - sizeof(Geometry) > MOST_BLOCK_BYTES) TVM_FFI_THROW(ValueError) << "bad argument block";
+  size_t block_bytes = packed.size() - sizeof(Geometry);
+  if (block_bytes > MOST_BLOCK_BYTES) TVM_FFI_THROW(ValueError) << "bad argument block";
   Geometry geometry;
   alignas(128) char block[MOST_BLOCK_BYTES];
   std::memcpy(&geometry, packed.data(), sizeof geometry);
-  std::memcpy(block, packed.data() + sizeof geometry, packed.size() - sizeof geometry);
+  std::memcpy(block, packed.data() + sizeof geometry, block_bytes);
 
   const ContextScope context(kernel.context);
   const auto stream = static_cast<CUstream>(TVMFFIEnvGetStream(kDLCUDA, kernel.device));
   fill_holes(kernel, block, args.Slice(2), stream);
-  void* arguments[MOST_ARGUMENTS];
-  for (size_t i = 0; i < kernel.argument_offsets.size(); i++) arguments[i] = block + kernel.argument_offsets[i];
 
   CUlaunchAttribute attributes[2];
   unsigned count = 0;
@@ -151,7 +149,12 @@ void launch(ffi::PackedArgs args) {
   }
   const CUlaunchConfig config{geometry.grid[0],    geometry.grid[1], geometry.grid[2], kernel.threads, 1, 1,
                               kernel.shared_bytes, stream,           attributes,       count};
-  DRIVER(cuLaunchKernelEx, &config, kernel.function, arguments, nullptr);
+  // Many arguments go as one buffer, which the driver copies faster. A struct may be aligned beyond a buffer's start.
+  void* one_struct[] = {block};
+  void* buffer[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, block, CU_LAUNCH_PARAM_BUFFER_SIZE, &block_bytes,
+                    CU_LAUNCH_PARAM_END};
+  if (kernel.takes_one_struct) DRIVER(cuLaunchKernelEx, &config, kernel.function, one_struct, nullptr);
+  else DRIVER(cuLaunchKernelEx, &config, kernel.function, nullptr, buffer);
 }
 
 }  // namespace
