@@ -26,14 +26,14 @@ _named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
 
 _Q, _OUT, _LSE, _SEQUSED_K = map(Tensors._fields.index, ("q", "out", "lse", "seqused_k"))
 
-# Picks the append's operands from a call's tensors followed by the three that the append's step adds.
-_SOURCES = (*Tensors._fields, "new_seqlens", "q_to_rotate", "rotated_q")
+# Picks the append's operands from the tensors that attention gets, followed by the three that the append's step adds.
+_SOURCES = (*Tensors._fields, "cache_seqlens", "q_to_rotate", "rotated_q")
 _RENAMED = {
     "k": "k_new",
     "v": "v_new",
     "k_cache": "k",
     "v_cache": "v",
-    "cache_seqlens": "seqused_k",
+    "new_seqlens": "seqused_k",
     "q": "q_to_rotate",
 }
 _append_operands = operator.itemgetter(*(_SOURCES.index(_RENAMED.get(name, name)) for name in AppendOperands._fields))
@@ -154,13 +154,13 @@ def _appending(problem: AppendProblem, runner: AppendRunner, device: torch.devic
     rotated = problem.layouts.rotated_q
 
     def plan(tensors: Sequence[Any], extras: Extras) -> tuple[Tensor, Tensor | None]:
-        changed = list(tensors)
-        new_seqlens = changed[_SEQUSED_K] = empty_like(tensors[_SEQUSED_K])
-        q = rotated_q = None
+        cache_seqlens = tensors[_SEQUSED_K]
+        changed = [*tensors, cache_seqlens, None, None]
+        changed[_SEQUSED_K] = empty_like(cache_seqlens)
         if rotated is not None:
-            q = tensors[_Q]
-            rotated_q = changed[_Q] = empty_strided(rotated.shape, rotated.strides, dtype=q.dtype, device=device)
-        runner(_named(AppendOperands, _append_operands((*tensors, new_seqlens, q, rotated_q))))
+            q = changed[-2] = tensors[_Q]
+            changed[-1] = changed[_Q] = empty_strided(rotated.shape, rotated.strides, dtype=q.dtype, device=device)
+        runner(*_append_operands(changed))
         return then(changed, extras)
 
     return plan

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from jitattn.compiler.recipe import Recipe
-from jitattn.problem import AppendOperands, AppendProblem, Extras, Operands, Problem
+from jitattn.problem import AppendProblem, Extras, Operands, Problem
 from jitattn.variant import Variant
 
 if TYPE_CHECKING:
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 # Fills `out`, and `lse` if there is one, for any tensors that have the problem's layouts.
 Runner: TypeAlias = Callable[["Operands[Tensor]", Extras], None]
 
-# Writes the caches, `new_seqlens`, and `rotated_q` if there is one.
-AppendRunner: TypeAlias = Callable[["AppendOperands[Tensor]"], None]
+# Takes the fields of `AppendOperands`. Writes the caches, `new_seqlens`, and `rotated_q` if there is one.
+AppendRunner: TypeAlias = Callable[..., None]
 
 
 class Implementation(Protocol):

@@ -71,7 +71,7 @@ def test_alignment_is_part_of_the_key_and_backends_get_what_their_problem_descri
         return lambda operands, *_: seen.extend(zip(operands, problem.layouts, strict=True))
 
     monkeypatch.setattr(triton, "prepare", prepare)
-    monkeypatch.setattr(triton, "prepare_append", prepare)
+    monkeypatch.setattr(triton, "prepare_append", lambda problem: lambda *operands: prepare(problem)(operands))
     q, scale = randn(2, 3, 4, 64), torch.ones(1)
     for call in (kvcache, rotating):
         call()()

@@ -92,15 +92,10 @@ def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longes
         assert [each.values["decode_tokens"] for each in bound] == [4, 4]
 
 
-@pytest.mark.parametrize(
-    ("batch", "keys", "balances", "in_cluster", "has_scratch"),
-    [(1, 1024, False, True, False), (1, 32768, False, False, True), (2, 32768, True, False, True)],
-)
-def test_each_kind_of_decode_gets_its_form(launches_of, batch, keys, balances, in_cluster, has_scratch):
-    """The kernel tells a cluster by its lack of scratch."""
-    [(recipe, _, values, cluster)] = launches_of(paged_problem(batch, batch, 1, keys))
-    found = dict(recipe.constants)["balances"], cluster > 1, values["partial_bytes"] > 0
-    assert found == (balances, in_cluster, has_scratch)
+@pytest.mark.parametrize(("batch", "keys", "balances"), [(8, 1024, False), (1, 32768, True), (64, 1024, True)])
+def test_only_a_few_short_requests_get_clusters(launches_of, batch, keys, balances):
+    [(recipe, _, _, cluster)] = launches_of(paged_problem(batch, batch, 1, keys))
+    assert (dict(recipe.constants)["balances"], cluster == 1) == (balances, balances)
 
 
 def test_every_launch_is_listed_and_within_the_limits(launches_of):

@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import jitattn
-from jitattn.bench.timing import HOST_CALLS, host_time
+from jitattn.bench.timing import HOST_CALLS, host_time, medians
 
 CALLS = 10 * HOST_CALLS
 
@@ -57,10 +57,13 @@ def calling() -> dict[str, float]:
         "paged decode": lambda: jitattn.flash_attn_with_kvcache(token, *pages, **cache),
         "paged decode with append": lambda: jitattn.flash_attn_with_kvcache(token, *pages, new, new, **cache),
     }
-    times = {}
-    for name, call in repeated.items():
+    for call in repeated.values():
         call()
-        times[f"host, {name} (us)"] = host_time([call] * CALLS, "cuda")
+    rounds = {
+        f"host, {name} (us)": functools.partial(host_time, [call] * HOST_CALLS, "cuda")
+        for name, call in repeated.items()
+    }
+    times = medians(rounds, rounds=41, rest=0)
 
     longest = 128 + CALLS
     pools = _draw(longest, 32, 128), _draw(longest, 8, 128), _draw(longest, 8, 128)

@@ -21,9 +21,6 @@ _MIXED_SHARE = 0.43
 # With more keys than this for each thread block, an uneven deal can cost more than balancing does.
 _SHORT_PIECE = 512
 
-# A lone request needs no balancing. But above this many rows, the balancing form's eight warps merge it sooner.
-_MOST_LONE_ROWS = 8
-
 _MOST_TEAMS = 4
 
 
@@ -118,8 +115,6 @@ def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal
     cluster = min(max(blocks * 7 // 8 // whole, min(blocks // whole, 2)), decode.MOST_IN_CLUSTER)
     if cluster and problem.max_seqlen_k <= cluster * _SHORT_PIECE:
         return shares.Deal(cluster, balances=False), 1
-    if problem.batch == 1 and problem.max_seqlen_q * problem.variant.group_size <= _MOST_LONE_ROWS:
-        return shares.Deal(max(blocks // units, 1), balances=False, in_scratch=True), 1
     # In a large batch, teams make for fewer and longer pieces, and so for fewer pauses between them.
     teams = 1
     while teams < _MOST_TEAMS and units % (2 * teams) == 0 and 16 * whole >= 15 * 2 * teams * blocks:
@@ -134,7 +129,7 @@ def _decode(problem: Problem, tokens: int, blocks: int) -> Runner:
     values, scratch_bytes = shares.values_for(problem, tokens, tiling.unit_rows, deal)
     team = tiling.warps // teams
     values.update(least_quota=team, half_gap=3 * team // 2, log2_teams=teams.bit_length() - 1)
-    cluster = 1 if deal.in_scratch else deal.shares
+    cluster = 1 if deal.balances else deal.shares
     grid = deal.grid(units // teams, problem.batch)
     starts_early = teams == 1 and _may_start_early(problem)  # it costs a large batch 1%
     launch = loaded.bind(grid, values, cluster=cluster, overlap_predecessor=starts_early)

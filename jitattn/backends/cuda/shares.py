@@ -24,7 +24,6 @@ class Deal(NamedTuple):
 
     shares: int  # of the whole batch if it balances, and otherwise of each request
     balances: bool
-    in_scratch: bool = False  # where a request's pieces meet, if not in a cluster
 
     def grid(self, blocks_a_share: int, batch: int) -> tuple[int, int, int]:
         return blocks_a_share, self.shares, 1 if self.balances else batch
@@ -37,7 +36,7 @@ def balanced(blocks: int, blocks_a_share: int, batch: int) -> Deal:
     shares = max(blocks // blocks_a_share, 1)
     # For a few idle multiprocessors, requests of like lengths are cut in fewer places, or in none.
     spare = shares % batch
-    return Deal(shares - spare if 16 * spare <= shares else shares, balances=True, in_scratch=True)
+    return Deal(shares - spare if 16 * spare <= shares else shares, balances=True)
 
 
 def generic(variant: Variant) -> tuple[Variant, str]:
@@ -58,7 +57,7 @@ def values_for(problem: Problem, tokens: int, unit_rows: int, deal: Deal) -> tup
     """For requests of up to `tokens` queries. Also gives the bytes of scratch that their partial rows need."""
     group_size, units = problem.variant.group_size, unit_count(problem, tokens, unit_rows)
     scratch_rows = min(tokens * group_size, unit_rows)
-    places = 2 * deal.shares if deal.in_scratch and deal.shares > 1 else 0
+    places = 2 * deal.shares if deal.balances and deal.shares > 1 else 0
     partial_bytes = places * units * scratch_rows * partial_row_bytes(problem.variant)
     values = common_values(problem, tokens)
     values.update(

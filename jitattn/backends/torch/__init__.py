@@ -7,7 +7,7 @@ import functools
 
 from jitattn.backends.protocol import AppendRunner, Runner
 from jitattn.compiler.recipe import Recipe
-from jitattn.problem import AppendProblem, Problem
+from jitattn.problem import AppendOperands, AppendProblem, Problem
 from jitattn.variant import Variant
 
 
@@ -39,4 +39,4 @@ def prepare(problem: Problem) -> Runner:
 def prepare_append(problem: AppendProblem) -> AppendRunner:
     from jitattn.backends.torch.append import append
 
-    return functools.partial(append, problem)
+    return lambda *operands: append(problem, AppendOperands(*operands))

@@ -51,5 +51,4 @@ def prepare(problem: AppendProblem) -> AppendRunner:
     }
     # The first `batch` programs also write the new lengths.
     programs = max(key_tiles + query_tiles, problem.batch)
-    launch = _kernel(problem.variant, problem.device).bind((programs, 1, 1), arguments)
-    return lambda operands: launch(*operands)
+    return _kernel(problem.variant, problem.device).bind((programs, 1, 1), arguments)

@@ -10,7 +10,7 @@ constexpr int KEY_BYTES = HEAD_DIM * bytes_of(CACHE), VALUE_BYTES = HEAD_DIM_V *
 // What the tensor cores multiply. An fp8 cache is widened on its way into registers.
 constexpr Type OPERAND = CACHE == Type::e4m3 ? Type::f16 : CACHE;
 
-DEVICE bool is_cluster(const Params& p) { return !BALANCES && gridDim.y > 1 && !p.partials; }
+DEVICE bool is_cluster() { return !BALANCES && gridDim.y > 1; }
 
 // A team of warps serves one unit. A thread block's warps are dealt to its teams in turn.
 DEVICE int log2_teams(const Params& p) { return BALANCES ? p.log2_teams : 0; }
