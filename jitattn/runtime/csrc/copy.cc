@@ -47,9 +47,10 @@ class Stages {
     {
       const std::lock_guard lock(mutex_);
       std::deque<Stage>& used = used_[stage.bytes];
-      if (!used.empty() && DRIVER_FUNCTION(cuEventQuery)(used.front().read) == CUDA_SUCCESS) {
-        stage = used.front();
-        used.pop_front();
+      for (auto each = used.begin(); each != used.end(); ++each) {  // streams do not finish in order
+        if (DRIVER_FUNCTION(cuEventQuery)(each->read) != CUDA_SUCCESS) continue;
+        stage = *each;
+        used.erase(each);
         return stage;
       }
     }

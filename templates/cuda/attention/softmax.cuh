@@ -49,8 +49,8 @@ template <Type WEIGHT> class RunningSoftmax {
   template <int KEYS> DEVICE float2 advance_in_place(u32* weights, const float* scores) {
     float shrink[2], added[2];
     UNROLL for (int half = 0; half < 2; half++) {
-      const float fitting = fitting_base<KEYS>(scores, half),
-                  raised = fitting > base_[half] + SLACK ? fitting : base_[half];
+      const float fitting = fitting_base<KEYS>(scores, half);
+      const float raised = fitting - base_[half] > SLACK ? fitting : base_[half];
       shrink[half] = exp2_approx(base_[half] - raised);
       base_[half] = raised;
     }

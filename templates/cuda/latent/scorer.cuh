@@ -75,6 +75,7 @@ class Scorer {
     output_.shrink(shrink);
   }
 
+  // The rotary part goes first: a warp that has its scores overwrites it, and waits for no other.
   DEVICE void issue_scores() {
     const Block& keys = shared_.block(item_);
     wgmma_begin();
