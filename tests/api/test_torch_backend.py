@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import jitattn
-from jitattn.backends.torch import fused, tiles
+from jitattn.backends.torch import attention, fused, tiles
 from tests.api.calls import dense, ints, randn, rotating
 from tests.attention.test_combinations import any_kernel, random_case
 from tests.support import reference
@@ -56,6 +57,20 @@ def test_on_a_gpu_it_never_reads_a_tensor_on_the_host(seed, pretend, small_tiles
         result = call.run()
     assert not watcher.waits
     verify(call, result)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "calls"), [(((40, 40),) * 3, 1), (((1, 40),) * 3, 1), (((40, 40), (40, 40), (39, 39)), 3)]
+)
+def test_packed_requests_of_equal_lengths_share_a_call_and_keep_their_bits(lengths, calls):
+    call = prepare(Case(lengths), "cpu")
+    with mock.patch.object(fused, "attend", wraps=fused.attend) as attend:
+        result = call.run()
+    assert attend.call_count == calls
+    verify(call, result)
+    together = [part.clone() for part in call.rows_of(result)]
+    with mock.patch.object(attention, "_attend_as_dense", return_value=False):
+        assert all(map(torch.equal, together, call.rows_of(call.run())))
 
 
 def test_the_watcher_notices_the_cpu_path_reading_lengths():

@@ -35,7 +35,10 @@ def attend(problem: Problem, given: Operands[Tensor], extras: Extras) -> None:
             tiles.attend(problem, operands, extras, queries, keys, slice(first, first + step), problem.max_seqlen_q)
         return None
     _check_lengths(problem, operands, queries, keys)
-    for request, (query_span, key_span) in enumerate(zip(_on_host(queries), _on_host(keys), strict=True)):
+    query_spans, key_spans = _on_host(queries), _on_host(keys)
+    if _attend_as_dense(problem, operands, query_spans, key_spans):
+        return None
+    for request, (query_span, key_span) in enumerate(zip(query_spans, key_spans, strict=True)):
         if query_span[2] and not _attend_fused(problem, operands, query_span, key_span):
             tiles.attend(problem, operands, extras, queries, keys, slice(request, request + 1), query_span[2])
     return None
@@ -88,6 +91,26 @@ def _check_lengths(problem: Problem, operands: Operands[Tensor], queries: Spans,
     elif operands.cache_batch_idx is not None:
         rows = len(operands.k if operands.page_table is None else operands.page_table)
         check_within("cache_batch_idx", keys.row, 0, rows - 1, "a row")
+
+
+def _attend_as_dense(
+    problem: Problem, operands: Operands[Tensor], query_spans: list[list[int]], key_spans: list[list[int]]
+) -> bool:
+    """Packed requests of equal lengths through one call of SDPA, if they fit."""
+    # Alone, a request of one head may get SDPA's threads inside its products, and so other bits.
+    if operands.page_table is not None or problem.heads == 1:
+        return False
+    for spans in (query_spans, key_spans):
+        length = spans[0][2]
+        if not length or any(span != [0, index * length, length] for index, span in enumerate(spans)):
+            return False
+
+    def dense(tensor: Tensor, spans: list[list[int]]) -> Tensor:
+        return torch.unflatten(tensor[0, : len(spans) * spans[0][2]], 0, (len(spans), -1))
+
+    q, out = dense(operands.q, query_spans), dense(operands.out, query_spans)
+    lse = None if operands.lse is None else dense(operands.lse, query_spans)
+    return fused.attend(problem, q, dense(operands.k, key_spans), dense(operands.v, key_spans), out, lse)
 
 
 def _attend_fused(problem: Problem, operands: Operands[Tensor], query_span: list[int], key_span: list[int]) -> bool:
