@@ -26,7 +26,7 @@ def published() -> list[Published]:
 
 def draw(path: Path) -> None:
     lines = [(row.case, {row.peer: float(row.speed)}) for row in published()]
-    chart.save(path, "jitattn beside the fastest peer of each case, on an H100", lines)
+    chart.save(path, "jitattn beside the fastest peer of each case, on an H200", lines)
 
 
 if __name__ == "__main__":
