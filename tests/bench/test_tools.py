@@ -11,7 +11,7 @@ from tools.benchmark import chart, sweep
 from tools.benchmark.cases import CASES
 from tools.benchmark.sweep import Point
 
-H100 = "NVIDIA H100 80GB HBM3"
+H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
 
 
 def smooth():
@@ -57,7 +57,7 @@ def test_the_published_table_is_consistent():
     rows, page = chart.published(), chart.PAGE.read_text()
     for case, row in zip(CASES, rows, strict=True):
         assert row.case == case.name
-        assert float(row.floor) == round(case.floor(H100), len(row.floor.partition(".")[2]))
+        assert float(row.floor) == round(case.floor(H200), len(row.floor.partition(".")[2]))
         assert float(row.speed) == pytest.approx(float(row.best) / float(row.ours), rel=0.01)
     assert f"geometric mean is {statistics.geometric_mean(float(row.speed) for row in rows):.2f}" in page
     ahead = re.search(r"A peer is still ahead in(.*?)\n\n", page, re.DOTALL)[1]

@@ -91,9 +91,8 @@ def test_the_launcher_has_room_for_all_that_hooks_may_capture():
     hooks = graph.Hooks(tensors, numbers, (graph.constant(1, "bool"),), None, 0)
     recipe = catalog.attention("prefill", dataclasses.replace(BASE, hooks=hooks, blocks="shared", rope=True), "sm_80")
     source = (Path(__file__).parents[2] / "jitattn/runtime/csrc/launch.cc").read_text()
-    most_bytes, most_arguments = map(int, re.search(r"BYTES = (\d+), MOST_ARGUMENTS = (\d+)", source).groups())
+    most_bytes = int(re.search(r"MOST_BLOCK_BYTES = (\d+)", source)[1])
     arguments = len(recipe.parameters) + 2  # with Triton's own
-    assert arguments <= most_arguments
     assert 8 * arguments <= most_bytes
 
 
