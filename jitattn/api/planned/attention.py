@@ -45,7 +45,8 @@ class Names(NamedTuple):
     qv: str = ""  # only MLA has one
 
 
-_NO_OTHERS = (None,) * 11  # the fields of `Tensors` from q_descale on
+_NO_OTHERS = (None,) * (len(Tensors._fields) - Tensors._fields.index("q_descale"))
+_NONE_AFTER_SINKS = (None,) * (len(Tensors._fields) - Tensors._fields.index("sinks") - 1)
 
 _known_runs: dict[int | None, Plan] = {}
 settings.on_change(_known_runs.clear)
@@ -143,7 +144,7 @@ class Attention:
         wants_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
         """A repeated run is found under a key of its own, shorter than a call's, which vouches for `check` too."""
-        tensors = (q, k, v, out, None, qv, *self._indexes, *descales, sinks, None, None, None, None, None, None, None)
+        tensors = (q, k, v, out, None, qv, *self._indexes, *descales, sinks, *_NONE_AFTER_SINKS)
         if self._number is None or is_compiling() or explaining.get():
             return self._dispatch(Tensors._make(tensors), scale, wants_lse)
         key, gradients = key_of((q, k, v, qv, out, sinks, *descales), (self._number, scale, wants_lse))

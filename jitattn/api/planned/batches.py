@@ -1,5 +1,6 @@
 """Puts a checked batch on the device. Kernels schedule themselves, so that is all that a plan does."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch.autograd.graph import increment_version
 from jitattn.api.planned import custom_masks
 from jitattn.api.planned.custom_masks import CustomMask, MaskSource
 from jitattn.api.planned.graph_mode import Bounds, GraphMode
-from jitattn.api.planned.lengths import Lengths, check_index_tensor
+from jitattn.api.planned.lengths import Lengths, check_index_tensor, table_starts
 from jitattn.api.planned.memory import Memory
 
 # The bound on the keys is rounded up to this, so that it is not a new one at each step of decoding.
@@ -85,14 +86,14 @@ class Planner:
 
     def _store_lengths(self, lengths: Lengths) -> Sequence[Tensor]:
         if not self._fixed_tables:
-            size = lengths.size
-            joined = self.memory.target("lengths", 5 * size + 2, torch.int32)
-            tables = joined.split_with_sizes((size + 1, size + 1, size, size, size))
-            places = [joined, 0, 4 * (5 * size + 2)]
+            starts = table_starts(lengths.size)
+            joined = self.memory.target("lengths", starts.last_page_len, torch.int32)  # kernels read all before it
+            tables = joined.split_with_sizes([end - start for start, end in itertools.pairwise(starts)])
+            places = [joined, 0, 4 * starts.last_page_len]
             if not self.graph_mode:
                 self.memory.write(lengths.table, *places)
                 return tables
-            firsts = 0, size + 1, 3 * size + 2, 5 * size + 2  # in the table, of what the first four buffers hold
+            firsts = starts.query_offsets, starts.storage_offsets, starts.keys, starts.last_page_len  # as the buffers
             for (_, buffer), first in zip(self.graph_mode.buffers, firsts, strict=False):
                 if buffer is not None:
                     places += buffer, 4 * first, buffer.nbytes

@@ -1,5 +1,7 @@
 """A batch's lengths, read and checked on the host. runtime/csrc/lengths.cc checks the values."""
 
+import functools
+import itertools
 import struct
 from typing import NamedTuple, TypeAlias
 
@@ -24,10 +26,24 @@ class Spans(NamedTuple):
     size: int  # of the batch
 
 
+class TableStarts(NamedTuple):
+    """Where each part of a table of lengths starts, counted in its int32 entries."""
+
+    query_offsets: int
+    storage_offsets: int
+    storage_starts: int  # the offsets without the last
+    keys: int
+    shifts: int  # the keys less the queries
+    last_page_len: int
+
+
+@functools.lru_cache(maxsize=1024)
+def table_starts(size: int) -> TableStarts:
+    return TableStarts(*itertools.accumulate((size + 1, size + 1, size, size, size), initial=0))
+
+
 class Lengths(NamedTuple):
-    """`table` holds, in int32 and one after the other: the offsets of the queries, those of the storage, the same
-    without the last, the keys, the keys less the queries, the last pages' lengths, and the last four fields.
-    """
+    """`table` holds the parts that `TableStarts` names, and then the last four fields."""
 
     table: bytes
     size: int  # of the batch
@@ -39,15 +55,15 @@ class Lengths(NamedTuple):
 
     @property
     def queries(self) -> Integers:
-        return self._counts(0)
+        return self._counts(table_starts(self.size).query_offsets)
 
     @property
     def storage(self) -> Integers:
-        return self._counts(self.size + 1)
+        return self._counts(table_starts(self.size).storage_offsets)
 
     @property
     def keys(self) -> Integers:
-        return self._entries(3 * self.size + 2, self.size)
+        return self._entries(table_starts(self.size).keys, self.size)
 
     def all_have(self, queries: int) -> bool:
         return self.most_queries <= queries and self.rows == self.size * queries
