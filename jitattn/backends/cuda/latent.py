@@ -26,7 +26,7 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
 
 
 def recipe(variant: Variant, loader: Loader) -> Recipe:
-    suffix, constants, keys_and_values = templates.loading(loader, box_keys(variant))
+    suffix, constants, keys_and_values = templates.loading(loader, variant.page_size, box_keys(variant))
     variant, name = shares.generic(variant)
     block_bytes = STEP_KEYS * sum(row_bytes(size, variant.dtype) for size in (variant.head_dim, variant.head_dim_v))
     constants |= {"block_keys": STEP_KEYS, "gatherers": 4, "reads_keys_once": True}

@@ -8,7 +8,7 @@ from torch import Tensor
 from jitattn import settings
 from jitattn.backends import extras as extra
 from jitattn.backends.cuda import decode, latent, prefill, shares
-from jitattn.backends.cuda.maps import clipping_map
+from jitattn.backends.cuda.maps import AXIS_SIZE, clipping_map
 from jitattn.backends.cuda.parameters import Values, common_values
 from jitattn.backends.protocol import Runner
 from jitattn.problem import Extras, Operands, Problem
@@ -53,9 +53,10 @@ def _runner(problem: Problem, scratch_bytes: int, *launches: kernel.Launch) -> R
 
 def _add_key_maps(values: Values, problem: Problem, box_keys: int) -> None:
     variant = problem.variant
+    mapped, count = ("batch", AXIS_SIZE) if variant.page_size else ("head", problem.kv_heads)
     for name, columns in (("k", variant.head_dim), ("v", variant.head_dim_v)):
-        strides = values[f"{name}_row_stride"], values[f"{name}_head_stride"]
-        values[name] = clipping_map(variant.kv_dtype, problem.kv_heads, columns, *strides, 1, box_keys)
+        strides = values[f"{name}_row_stride"], values[f"{name}_{mapped}_stride"]
+        values[name] = clipping_map(variant.kv_dtype, count, columns, *strides, 1, box_keys)
 
 
 @settings.remembered

@@ -89,7 +89,7 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
         tiling = replace(tiling, supplier_registers=32)
     suppliers = 2 if widens or gatherers > 1 else 1  # warpgroups
     columns = round_up(variant.head_dim_v, 16)
-    suffix, constants, keys_and_values = templates.loading(loader, box_keys(variant))
+    suffix, constants, keys_and_values = templates.loading(loader, variant.page_size, box_keys(variant))
     constants |= asdict(tiling) | {
         "consumer_registers": (512 - suppliers * tiling.supplier_registers) // tiling.consumers // 8 * 8,
         "gatherers": gatherers,

@@ -25,11 +25,16 @@ def row_bytes(columns: int, dtype: DType) -> int:
     return round_up(columns * ITEM_BYTES[dtype], PANEL_ROW_BYTES)
 
 
-def loading(loader: Loader, box_keys: int) -> tuple[str, dict[str, Constant], tuple[Parameter, ...]]:
+def loading(loader: Loader, page_size: int, box_keys: int) -> tuple[str, dict[str, Constant], tuple[Parameter, ...]]:
     """The end of a recipe's name, its constants and its parameters, for a way of loading keys and values."""
-    suffix = {"contiguous": "", "page_boxes": f"-box{box_keys}", "gather": "-gather"}[loader]
+    gather = "-page1" if page_size == 1 else "-gather"
+    suffix = {"contiguous": "", "page_boxes": f"-box{box_keys}", "gather": gather}[loader]
     maps = (Parameter("k", "tensor_map"), Parameter("v", "tensor_map"))
-    constants: dict[str, Constant] = {"loader": f"Loader::{loader}", "box_keys": 8 if loader == "gather" else box_keys}
+    constants: dict[str, Constant] = {
+        "loader": f"Loader::{loader}",
+        "box_keys": 8 if loader == "gather" else box_keys,
+        "one_slot_pages": page_size == 1,
+    }
     return suffix, constants, by_address("k", "v") if loader == "gather" else maps
 
 

@@ -2,9 +2,11 @@
 //
 // The engine clips at a tensor's end, but we must clip at a request's: a store would overwrite the next request, and a
 // load would bring values that may be NaN, which no weight of 0 cancels. So our tensor maps have the axes (column,
-// head, row, fine, coarse). The row axis is far longer than any request, and the last two axes add any offset to the
+// mapped, row, fine, coarse). The row axis is far longer than any request, and the last two axes add any offset to the
 // address, modulo 2^64. We pick the offset that makes the row axis end where the request does.
-// jitattn/backends/cuda/maps.py makes these maps.
+//
+// The mapped axis counts heads, and the request goes into the offset. In a pool it counts pages, which spares the
+// loader a multiplication, and the head goes into the offset. jitattn/backends/cuda/maps.py makes these maps.
 #pragma once
 #include "panels.cuh"
 #include "ptx/copy.cuh"
@@ -14,17 +16,21 @@ constexpr int AXIS_BITS = 30, AXIS_SIZE = 1 << AXIS_BITS, FINE_BITS = 4;
 // The strides are in bytes.
 struct MappedTensor {
   const TensorMap& map;
-  i64 batch_stride, row_stride;
+  i64 unmapped_stride, row_stride;
 };
 
-// A box that starts at `rows.begin`, and takes nothing from `rows.end` on.
 class Box {
  public:
-  DEVICE Box(const MappedTensor& tensor, int batch, int head, Range rows)
+  // One that starts at `rows.begin`, and takes nothing from `rows.end` on.
+  DEVICE Box(const MappedTensor& tensor, int unmapped, int mapped, Range rows)
       : map_(tensor.map),
-        head_(head),
+        mapped_(mapped),
         row_(AXIS_SIZE - (rows.end - rows.begin)),
-        offset_(batch * tensor.batch_stride + (rows.end - AXIS_SIZE) * tensor.row_stride) {}
+        offset_(unmapped * tensor.unmapped_stride + (rows.end - AXIS_SIZE) * tensor.row_stride) {}
+
+  // One that needs no clipping.
+  DEVICE Box(const MappedTensor& tensor, int unmapped, int mapped, int first_row)
+      : map_(tensor.map), mapped_(mapped), row_(first_row), offset_(unmapped * tensor.unmapped_stride) {}
 
   template <Type TYPE, int COLUMNS, bool ONCE = false, class Buffer>
   DEVICE void load(Buffer& to, int first_row, Barrier& landed) const {
@@ -47,10 +53,10 @@ class Box {
 
   template <Type TYPE> DEVICE Coordinates panel(int index) const {
     const int fine = (offset_ >> FINE_BITS) % AXIS_SIZE, coarse = offset_ >> (FINE_BITS + AXIS_BITS);
-    return {{index * (PANEL_ROW_BYTES / bytes_of(TYPE)), head_, row_, fine, coarse}};
+    return {{index * (PANEL_ROW_BYTES / bytes_of(TYPE)), mapped_, row_, fine, coarse}};
   }
 
   const TensorMap& map_;
-  int head_, row_;
+  int mapped_, row_;
   u64 offset_;
 };

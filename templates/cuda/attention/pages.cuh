@@ -4,15 +4,14 @@
 #include "ptx/copy.cuh"
 #include "ptx/warp.cuh"
 
+DEVICE const int* entry_of(const Params& p, int cache_row, int slot) {
+  return p.page_table + cache_row * p.page_table_stride + Divisor{u64(p.by_page_size)}.quotient(slot);
+}
+
 // Without a page table, a row of the cache is one page that is as long as any. The entry of a slot that is not `used`
-// is not read. A predicate, not a branch, so that several look-ups are in flight together.
+// is not read.
 DEVICE int page_of(const Params& p, int cache_row, int slot, bool used) {
-  const int* const entry = p.page_table + cache_row * p.page_table_stride + Divisor{u64(p.by_page_size)}.quotient(slot);
-  int page = p.page_table ? 0 : cache_row;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.s32 %0, [%1]; }"
-               : "+r"(page)
-               : "l"(entry), "r"(u32(used && p.page_table)));
-  return page;
+  return load_if(used && p.page_table, entry_of(p, cache_row, slot), p.page_table ? 0 : cache_row);
 }
 DEVICE int row_in_page(const Params& p, int slot) {
   return slot - Divisor{u64(p.by_page_size)}.quotient(slot) * p.page_size;
@@ -23,7 +22,7 @@ struct Pool {
   const char* base;
   i64 page_stride, row_stride, head_stride;
 
-  DEVICE const char* row(int page, int row, int head) const {
+  DEVICE const char* row(u32 page, u32 row, u32 head) const {
     return base + page * page_stride + row * row_stride + head * head_stride;
   }
 };

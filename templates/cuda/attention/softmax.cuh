@@ -20,26 +20,28 @@ template <Type WEIGHT> class RunningSoftmax {
     if constexpr (SAMPLES_FIRST_BLOCK) {
       UNROLL for (int half = 0; half < 2; half++) base_[half] =
           fmaxf(fitting_base<SAMPLED_KEYS>(scores, half), NO_KEY_YET);
-      weigh<KEYS, 0>(weights, scores, nullptr, sum_);
+      weigh<KEYS>(weights, scores, sum_);
       if (__builtin_expect(!any_lane(fmaxf(sum_[0], sum_[1]) > LARGEST_SUM), 1)) return;
     }
     UNROLL for (int half = 0; half < 2; half++) base_[half] = fmaxf(fitting_base<KEYS>(scores, half), NO_KEY_YET);
-    weigh<KEYS, 0>(weights, scores, nullptr, sum_);
+    weigh<KEYS>(weights, scores, sum_);
   }
 
   // `wait_for_output` must end the product that reads `weights` and writes `output`. The first EARLY weights of a
   // thread are worked out while it runs, at a register each.
   template <int KEYS, int EARLY, int OUTPUTS, class Wait>
   DEVICE void advance(u32* weights, const float* scores, float (&output)[OUTPUTS], Wait wait_for_output) {
-    float early[EARLY + 1], added[2];
-    UNROLL for (int i = 0; i < EARLY; i++) early[i] = weight(scores, i);
-    pin<EARLY>(early);
-    wait_for_output();
-    weigh<KEYS, EARLY>(weights, scores, early, added);
+    float added[2];
+    if constexpr (EARLY > 0) {
+      weigh_in_order<KEYS, EARLY>(weights, scores, added, wait_for_output);
+    } else {
+      wait_for_output();
+      weigh<KEYS>(weights, scores, added);
+    }
     pin<KEYS / 4>(weights);
     if (__builtin_expect(any_lane(fmaxf(added[0], added[1]) > LARGEST_SUM), 0)) {
       raise_base<KEYS>(scores, output);
-      weigh<KEYS, 0>(weights, scores, nullptr, added);
+      weigh<KEYS>(weights, scores, added);
     }
     UNROLL for (int half = 0; half < 2; half++) sum_[half] += added[half];
   }
@@ -54,7 +56,7 @@ template <Type WEIGHT> class RunningSoftmax {
       shrink[half] = exp2_approx(base_[half] - raised);
       base_[half] = raised;
     }
-    weigh<KEYS, 0>(weights, scores, nullptr, added);
+    weigh<KEYS>(weights, scores, added);
     UNROLL for (int half = 0; half < 2; half++) sum_[half] = fmaf(sum_[half], shrink[half], added[half]);
     return {shrink[0], shrink[1]};
   }
@@ -78,17 +80,46 @@ template <Type WEIGHT> class RunningSoftmax {
 
   static constexpr float SLACK = 8;  // a weight of 2^8 above the headroom fits every type
 
-  DEVICE float weight(const float* scores, int i) const {
-    return exp2_approx(fmaf(scores[i], to_log2_, -base_[half_of(i)]));
+  // Pair n is the scores 2n and 2n + 1, which lie in the row n % 2.
+  DEVICE float2 exponents(const float* scores, int n) const {
+    return {fmaf(scores[2 * n], to_log2_, -base_[n % 2]), fmaf(scores[2 * n + 1], to_log2_, -base_[n % 2])};
+  }
+  DEVICE static float2 powers(float2 pair) { return {exp2_approx(pair.x), exp2_approx(pair.y)}; }
+  DEVICE static void add(float* sums, int n, float2 pair) {
+    sums[n % 2] = (n < 2 ? pair.x : sums[n % 2] + pair.x) + pair.y;
   }
 
-  template <int KEYS, int EARLY> DEVICE void weigh(u32* weights, const float* scores, const float* early, float* sums) {
-    UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
-      const float even = i < EARLY ? early[i] : weight(scores, i),
-                  odd = i < EARLY ? early[i + 1] : weight(scores, i + 1);
-      weights[i / 2] = pack<WEIGHT>(even, odd);
-      sums[half_of(i)] = (i < 4 ? even : sums[half_of(i)] + even) + odd;
+  template <int KEYS> DEVICE void weigh(u32* weights, const float* scores, float* sums) const {
+    UNROLL for (int n = 0; n < KEYS / 4; n++) {
+      const float2 pair = powers(exponents(scores, n));
+      weights[n] = pack<WEIGHT>(pair.x, pair.y);
+      add(sums, n, pair);
     }
+  }
+
+  // The same, as a pipeline that ptxas may not reorder. It would hoist the wait above all the exponentials, and read
+  // each of them too soon after its issue. Here they are read LAG steps later.
+  template <int KEYS, int EARLY, class Wait>
+  DEVICE void weigh_in_order(u32* weights, const float* scores, float* sums, Wait wait_to_write) const {
+    constexpr int PAIRS = KEYS / 4, LAG = 3;
+    float2 pairs[PAIRS] = {exponents(scores, 0)};
+    const auto write = [&](int n) { weights[n] = pack<WEIGHT>(pairs[n].x, pairs[n].y); };
+    // Writing starts late, and goes twice as fast until it has caught up.
+    const auto written_before = [](int step) { return clamp(2 * step - EARLY, 0, larger(step - LAG, 0)); };
+
+    UNROLL for (int step = 0; step < PAIRS; step++) {
+      if (2 * step == EARLY) wait_to_write();
+      if (step + 1 < PAIRS) pairs[step + 1] = exponents(scores, step + 1);
+      pairs[step] = powers(pairs[step]);
+      if (step >= LAG) add(sums, step - LAG, pairs[step - LAG]);
+      const int first = written_before(step), end = written_before(step + 1);
+      if (first < end) write(first);
+      if (first + 1 < end) write(first + 1);
+      keep_order();
+    }
+    if (2 * PAIRS == EARLY) wait_to_write();
+    UNROLL for (int n = PAIRS - LAG; n < PAIRS; n++) add(sums, n, pairs[n]);
+    UNROLL for (int n = written_before(PAIRS); n < PAIRS; n++) write(n);
   }
 
   template <int KEYS> DEVICE float fitting_base(const float* scores, int half) const {

@@ -21,31 +21,32 @@ struct RowGather {
   }
 };
 
-// Any page size.
-DEVICE int look_up(const Params& p, const Pool&, const BlockSource& from) {
-  const int slot = from.slots.begin + RowGather::row();
-  return page_of(p, from.cache_row, slot, slot < from.slots.end);
+// Each lane looks up one slot of a block: that of its row if it gathers, or else the first of its box.
+constexpr bool GATHERS = LOADER == Loader::gather;
+DEVICE int looked_up_row() { return GATHERS ? RowGather::row() : lane() * BOX_KEYS; }
+
+DEVICE LanePages<1> look_up(const Params& p, const PageCursor& cursor, const BlockSource& from) {
+  const bool paged = !GATHERS || p.page_table, used = looked_up_row() < min(from.keys_left(), STEP_KEYS);
+  return {cursor, cursor.page(paged && used, paged ? 0 : from.cache_row)};
 }
 
+// Any page size.
 DEVICE void load_keys(const Params& p, Block& to, Barrier& full, const Pool& k, const Pool& v, const BlockSource& from,
-                      int page) {
-  const int row = row_in_page(p, from.slots.begin + RowGather::row());
-  const char* const key = (RowGather::finds_rotary() ? k : v).row(page, row, from.kv_head);
-  RowGather::into<READS_KEYS_ONCE>(to, full, key, from.slots.end - from.slots.begin);
+                      const LanePages<1>& pages) {
+  const Pool pool = RowGather::finds_rotary() ? k : v;
+  const char* const key = pool.row(pages.numbers[0], pages.cursor.row(), from.kv_head);
+  RowGather::into<READS_KEYS_ONCE>(to, full, key, from.keys_left());
 }
 
 // Pages that the copy engine can take. Each warp asks for a quarter of the latent panels.
-DEVICE int look_up(const Params& p, const MappedTensor&, const BlockSource& from) {
-  return BlockLoader<Loader::page_boxes, HEAD_DIM>::look_up(p, from);
-}
-
 DEVICE void load_keys(const Params& p, Block& to, Barrier& full, const MappedTensor& k, const MappedTensor& v,
-                      const BlockSource& from, int page) {
+                      const BlockSource& from, const LanePages<1>& pages) {
   constexpr int PANELS = decltype(to.latent)::COUNT / WARPS_A_GROUP;
   const int warp = uniform(threadIdx.x / WARP);
   full.arrive_and_expect_if(lane() == 0, sizeof(Block) / WARPS_A_GROUP);
-  if (warp == 0) BlockLoader<Loader::page_boxes, HEAD_DIM>(p, k, from, page).copy_panels<1>(to.rotary, 0, full);
-  BlockLoader<Loader::page_boxes, HEAD_DIM_V>(p, v, from, page).copy_panels<PANELS>(to.latent, warp * PANELS, full);
+  if (warp == 0) BlockLoader<Loader::page_boxes, HEAD_DIM>(p, k, from, pages).copy_panels<1>(to.rotary, 0, full);
+  __syncwarp();
+  BlockLoader<Loader::page_boxes, HEAD_DIM_V>(p, v, from, pages).copy_panels<PANELS>(to.latent, warp * PANELS, full);
   __syncwarp();
 }
 
@@ -66,12 +67,12 @@ class Supplier {
  private:
   DEVICE void supply_keys() {
     const BlockSource from = from_;
-    const int page = page_;
+    const LanePages<1> pages = pages_;
     from_.slots.begin += STEP_KEYS;
     steps_left_--;
-    page_ = look_up(p_, keys_in(p_, p_.k), from_);
+    pages_ = look_up(p_, pages.cursor.after<STEP_KEYS>(p_), from_);
     shared_.pipe.wait_for_room(item_);
-    load_keys(p_, shared_.block(item_), shared_.pipe.full(item_), keys_in(p_, p_.k), values_in(p_, p_.v), from, page);
+    load_keys(p_, shared_.block(item_), shared_.pipe.full(item_), keys_in(p_, p_.k), values_in(p_, p_.v), from, pages);
   }
 
   DEVICE void supply_job() {
@@ -88,7 +89,7 @@ class Supplier {
     from_ = {uniform(cache_row(p_, job.piece.request_index)),
              unit.kv_head,
              {uniform(start + job.piece.keys.begin), uniform(start + job.piece.keys.end)}};
-    page_ = look_up(p_, keys_in(p_, p_.k), from_);
+    pages_ = look_up(p_, {p_, from_.cache_row, from_.slots.begin + looked_up_row()}, from_);
     const QueryRow row = unit.row(RowGather::row());
     const char* const query = RowGather::finds_rotary()
                                   ? row.in(p_.q, p_.q_batch_stride, p_.q_row_stride, p_.q_head_stride)
@@ -113,5 +114,5 @@ class Supplier {
   u32 turn_ = 0, item_ = 0;
   int steps_left_ = 0;  // of the current job; -1 after the last
   BlockSource from_ = {};
-  int page_ = 0;  // for the next step
+  LanePages<1> pages_ = {};  // for the next step
 };

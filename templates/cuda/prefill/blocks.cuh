@@ -10,10 +10,12 @@ template <class Kind, bool ASKS_FOR_TILES, class Source>
 DEVICE void stream_blocks(const Params& p, TileQueue& tiles, const Source& source, typename Kind::Buffers& buffers,
                           typename Kind::Pipe& pipe) {
   u32 item = 0;
-  for (u32 turn = 0; tiles.take(turn).blocks; turn++) {
+  for (u32 turn = 0; uniform(tiles.take(turn).blocks); turn++) {
     const Tile& tile = tiles.peek(turn);
-    const int blocks = tile.blocks, start = tile.request.k_start;
-    BlockSource from{tile.cache_row, tile.kv_head, {start + tile.keys.begin, start + tile.keys.end}};
+    const int blocks = uniform(tile.blocks), start = uniform(tile.request.k_start);
+    BlockSource from{uniform(tile.cache_row),
+                     uniform(tile.kv_head),
+                     {start + uniform(tile.keys.begin), start + uniform(tile.keys.end)}};
     BlockWalk<Params> walk(p, tile, tile.keys.begin);
     if constexpr (BLOCK_MASK) from.slots.begin = start + walk.key();
     auto pages = Kind::Load::look_up(p, from);
@@ -25,7 +27,7 @@ DEVICE void stream_blocks(const Params& p, TileQueue& tiles, const Source& sourc
       // A warp's loads return in order, so a look-up behind this block's copies would wait for them all.
       walk.next();
       from.slots.begin = BLOCK_MASK ? start + walk.key() : from.slots.begin + BLOCK_KEYS;
-      pages = Kind::Load::look_up(p, from);
+      pages = BLOCK_MASK ? Kind::Load::look_up(p, from) : Kind::Load::look_up_next(p, from, pages);
       Kind::deliver(load, buffers, pipe, item);
     }
   }
@@ -41,8 +43,8 @@ DEVICE void stream_values(const Params& p, Shared& shared) {
 }
 
 DEVICE void widen_blocks(Shared& shared) {
-  for (u32 turn = 0, item = 0; shared.tiles.take(turn).blocks; turn++) {
-    ROLLED for (int left = shared.tiles.peek(turn).blocks; left > 0; left--, item++) {
+  for (u32 turn = 0, item = 0; uniform(shared.tiles.take(turn).blocks); turn++) {
+    ROLLED for (int left = uniform(shared.tiles.peek(turn).blocks); left > 0; left--, item++) {
       Keys::widen(shared.keys, shared.key_pipe, item);
       Values::widen(shared.values, shared.value_pipe, item);
     }

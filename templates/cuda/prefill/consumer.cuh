@@ -82,8 +82,7 @@ class TileAttention {
     wait_for_scores<KEYS, 1>();
     adjust_scores<KEYS>();
     softmax_.advance<KEYS, smaller(EARLY_WEIGHTS, KEYS / 2)>(weights_, scores_, output_, [&] {
-      // Passes at once. But ptxas, which would hoist the wait above all the exponentials, cannot move it over a loop.
-      if constexpr (EARLY_WEIGHTS > 0 || SOFTCAP) shared_.never_advanced.wait(1);
+      if constexpr (SOFTCAP) keep_order();  // or ptxas hoists the wait above the cap
       wait_for_output();
     });
     next_block();

@@ -74,14 +74,12 @@ struct Shared {
   Pipeline<QUERY_STAGES> query_pipes[CONSUMERS];  // a stage is freed once the output stands in it
   Keys::Pipe key_pipe;
   Values::Pipe value_pipe;
-  Barrier never_advanced;
 
   DEVICE void init() {
     tiles.init();
     UNROLL for (int i = 0; i < CONSUMERS; i++) query_pipes[i].init(1, WARPGROUP / WARP);
     key_pipe.init();
     value_pipe.init();
-    never_advanced.init(1);
     publish_barriers();
   }
 };

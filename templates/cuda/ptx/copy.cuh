@@ -67,6 +67,14 @@ DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memor
 
 DEVICE void prefetch_into_l1(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from) : "memory"); }
 
+// A predicate, not a branch, so that several loads are in flight together.
+DEVICE int load_if(bool condition, const int* from, int otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.s32 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "l"(from), "r"(u32(condition)));
+  return otherwise;
+}
+
 DEVICE uint4 load_chunk(u32 from) {
   uint4 x;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"

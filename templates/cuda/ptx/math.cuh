@@ -41,7 +41,9 @@ template <Type TYPE> DEVICE u32 pack(float low, float high) {
 // Bytes 2 x half and 2 x half + 1 of four e4m3 numbers, as float16, which holds them exactly.
 DEVICE u32 widen_to_f16(u32 four, int half) {
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(four >> 16 * half)));
+  u16 halves[2];  // a shift would cost an instruction
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(four));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[half]));
   return pair;
 }
 

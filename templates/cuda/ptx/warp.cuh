@@ -42,6 +42,9 @@ DEVICE bool elected() {
   return chosen;
 }
 
+// ptxas moves no instruction across this one, which only ticks a counter for profilers.
+DEVICE void keep_order() { asm volatile("pmevent 1;" ::: "memory"); }
+
 // All four warps of a warpgroup must call these together.
 template <int COUNT> DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));

@@ -37,8 +37,8 @@ Step step_for(const Opcode& op) {
   if (op.name() == "bra") return {[target = op.slot(0)](Thread& t) { t.pc = t.r[target] - 1; }};
   if (op.name() == "ret") return {[](Thread& t) { t.state = Thread::EXITED; }};
   // Launches run one after another, and memory is always coherent.
-  for (const char* idle :
-       {"fence", "griddepcontrol", "prefetch", "createpolicy", "setmaxnreg", "wgmma.fence", "wgmma.commit"}) {
+  for (const char* idle : {"fence", "pmevent", "griddepcontrol", "prefetch", "createpolicy", "setmaxnreg",
+                           "wgmma.fence", "wgmma.commit"}) {
     if (op.starts(idle)) return {[](Thread&) {}};
   }
   for (const auto family : {barrier_step, warp_step, memory_step, matrix_step, arithmetic_step}) {
