@@ -39,7 +39,7 @@ def _shared_bytes(variant: Variant, tiling: Tiling) -> int:
 
 # For outputs up to each width, which the registers limit: the tilings from best to worst.
 _TILINGS = {
-    128: (Tiling(2, 128, 64, 2, 2, 32), Tiling(2, 128, 64, 2, 1, 32)),
+    128: (Tiling(2, 128, 64, 2, 2, 40), Tiling(2, 128, 64, 2, 1, 40)),
     192: (Tiling(2, 96, 48, 2, 1, 16),),
     256: (Tiling(2, 64, 64, 2, 1, 0), Tiling(2, 48, 48, 2, 1, 0)),
 }
@@ -85,9 +85,9 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
     tiling, pack = tiling_for(variant), packed_heads(variant)
     widens = variant.kv_dtype == "float8_e4m3fn"
     gatherers = 2 if loader == "gather" and not widens and tiling.consumers == 2 else 1
-    if gatherers > 1:  # their registers come out of the consumers'
-        tiling = replace(tiling, supplier_registers=32)
     suppliers = 2 if widens or gatherers > 1 else 1  # warpgroups
+    if gatherers > 1 or (widens and tiling.early_weights > 32):  # a helper's registers come out of the consumers'
+        tiling = replace(tiling, supplier_registers=32)
     columns = round_up(variant.head_dim_v, 16)
     suffix, constants, keys_and_values = templates.loading(loader, variant.page_size, box_keys(variant))
     constants |= asdict(tiling) | {

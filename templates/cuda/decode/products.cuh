@@ -19,10 +19,6 @@ struct QueryOctet {
   float shrunk_by = 1;  // a power of two that the products must be multiplied by
 
   // `row` is the address of row lane / 4.
-  DEVICE static void prefetch(const char* row) {
-    prefetch_into_l1(row + lane() % 4 * HEAD_DIM * bytes_of(ELEMENT) / 4);
-  }
-
   DEVICE void load(const char* row) {
     UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
       UNROLL for (int half = 0; half < 2; half++) {

@@ -10,10 +10,9 @@ template <int OCTETS> class WarpAttention {
 
   // Leaves its rows in `memory.results`.
   DEVICE void run(WarpMemory& memory, int first_key, int stride) {
-    // Loading the queries first would hold up the keys: ptxas waits for them together with the page numbers.
-    UNROLL for (int n = 0; n < OCTETS; n++) QueryOctet::prefetch(query_address(n));
-    KeyStream stream(p_, memory, piece_, unit_.kv_head, first_key, stride);
+    // A warp's loads return in order. Behind the keys, the queries would arrive only once the ring had run dry.
     UNROLL for (int n = 0; n < OCTETS; n++) queries_[n].load(query_address(n));
+    KeyStream stream(p_, memory, piece_, unit_.kv_head, first_key, stride);
     set_up_rows();
     const int first_masked = MASK_MOD ? uniform(mask_start(p_, piece_.request_index)) : 0;
     ROLLED for (int key = first_key; key < piece_.keys.end; key += stride) {

@@ -6,11 +6,17 @@
 #include "ptx/copy.cuh"
 
 // The consumers take turns at issuing products, so that one's softmax runs while another has the tensor cores.
+// fp8's products are shorter than the softmax, so there a turn would only be waited for.
 struct TensorCoreTurn {
+  static constexpr bool TAKEN = ELEMENT != Type::e4m3;
   int consumer;
 
-  DEVICE void take() const { wait_at_numbered(1 + consumer, 2 * WARPGROUP); }
-  DEVICE void pass() const { arrive_at_numbered(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP); }
+  DEVICE void take() const {
+    if constexpr (TAKEN) wait_at_numbered(1 + consumer, 2 * WARPGROUP);
+  }
+  DEVICE void pass() const {
+    if constexpr (TAKEN) arrive_at_numbered(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP);
+  }
   DEVICE void gather_warps() const { wait_at_numbered(1 + CONSUMERS + consumer, WARPGROUP); }
 };
 
@@ -102,9 +108,10 @@ class TileAttention {
     shared_.key_pipe.wait_until_full(item_);
     turn_.take();
     turn_.pass();
+    if constexpr (!TensorCoreTurn::TAKEN) turn_.gather_warps();  // a warp that was still waiting could miss the phase
     release(shared_.key_pipe, item_);
     shared_.value_pipe.wait_until_full(item_);
-    turn_.gather_warps();  // a warp that was still waiting could miss the phase
+    turn_.gather_warps();
     release(shared_.value_pipe, item_);
     next_block();
   }

@@ -66,7 +66,7 @@ template <Type TYPE, int COLUMNS> struct Supply<TYPE, COLUMNS, true> {
  private:
   // One chunk of every 16th row becomes two.
   DEVICE static void widen_column(u32 to, u32 from) {
-    constexpr int STEP = 16 * PANEL_ROW_BYTES, STEPS = BLOCK_KEYS / 16, AHEAD = smaller(STEPS, 4);
+    constexpr int STEP = 16 * PANEL_ROW_BYTES, STEPS = BLOCK_KEYS / 16, AHEAD = 2;
     uint4 chunks[STEPS];
     UNROLL for (int i = 0; i < AHEAD; i++) chunks[i] = load_chunk(from + i * STEP);
     UNROLL for (int i = 0; i < STEPS; i++) {

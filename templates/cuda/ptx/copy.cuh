@@ -65,8 +65,6 @@ template <int STILL_RUNNING> DEVICE void wait_for_copy_groups() {
 }
 DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-DEVICE void prefetch_into_l1(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from) : "memory"); }
-
 // A predicate, not a branch, so that several loads are in flight together.
 DEVICE int load_if(bool condition, const int* from, int otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.s32 %0, [%1]; }"
