@@ -20,7 +20,7 @@ class KeyStream {
     pool_.base = pool_.row(0, 0, kv_head);
     int pages[STAGES];
     UNROLL for (int i = 0; i < STAGES; i++) pages[i] = look_up(slot_ + i * stride);
-    UNROLL for (int i = 0; i < PAGES_AHEAD; i++) next_pages_[i] = look_up(slot_ + (STAGES + i) * stride);
+    next_page_ = look_up(slot_ + STAGES * stride);
     UNROLL for (int i = 0; i < STAGES; i++) fetch(i, pages[i]);
   }
 
@@ -39,17 +39,13 @@ class KeyStream {
   // Refills the stage that has just been used.
   DEVICE void advance() {
     __syncwarp();
-    const int page = next_pages_[0], farthest = slot_ + PAGES_AHEAD * stride_;
-    UNROLL for (int i = 1; i < PAGES_AHEAD; i++) next_pages_[i - 1] = next_pages_[i];
-    if (farthest < end_slot_) next_pages_[PAGES_AHEAD - 1] = look_up(farthest);
+    const int page = next_page_;
+    if (slot_ + stride_ < end_slot_) next_page_ = look_up(slot_ + stride_);
     fetch(stage_, page);
     stage_ = stage_ + 1 == STAGES ? 0 : stage_ + 1;
   }
 
  private:
-  // A look-up returns only after all the copies before it. One step ahead, it would hold up the next refill.
-  static constexpr int PAGES_AHEAD = 2;
-
   DEVICE int look_up(int first_slot) const {
     const int slot = first_slot + lane() % STEP_KEYS;
     return page_of(p_, cache_row_, slot, slot < end_slot_);
@@ -75,5 +71,5 @@ class KeyStream {
   const int cache_row_;
   int slot_;  // the first of the next step to fetch
   const int end_slot_, stride_;
-  int next_pages_[PAGES_AHEAD], stage_ = 0;
+  int next_page_, stage_ = 0;
 };
