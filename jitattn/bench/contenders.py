@@ -65,7 +65,7 @@ def _batched(case: Case, tensor: Tensor) -> Tensor:
 
 def jitattn(case: Case, layout: Layout) -> Call:
     keywords = _flash_keywords(case) | {"sinks": layout.sinks, "alibi_slopes": layout.slopes}
-    return _flash_call(flash, case, layout, keywords | ({"num_splits": 0} if case.decode else {}))
+    return _flash_call(flash, case, layout, keywords | ({} if case.num_splits else {"num_splits": 0}))
 
 
 @_taking("window", "lookahead", "chunk", "softcap", "sinks", "fp8", "mla")
@@ -76,7 +76,7 @@ def fa3(case: Case, layout: Layout) -> Call | None:
         case = replace(case, page=0)
     if flash_attn.general_refusal(case.variant, HOPPER) or flash_attn.build_refusal(build, case.variant):
         return None
-    keywords = _flash_keywords(case) | {"num_splits": 0 if case.decode else 1}
+    keywords = _flash_keywords(case) | {"num_splits": case.num_splits}
     if case.sinks:
         if not build.takes_sinks or case.dtype != torch.bfloat16:
             return None

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.backends import for_cases
 from tests.support.call import prepare
-from tests.support.case import LONG, PAGED, SHORT, Case, decodes, short_and_long
+from tests.support.case import FP8, LONG, PAGED, SHORT, Case, decodes, short_and_long
 from tests.support.check import assert_same_bits, check, verify
 from tests.support.requests import draw_requests
 
@@ -17,6 +17,15 @@ from tests.support.requests import draw_requests
     for lengths in (SHORT, LONG, decodes(300, 1, 0, 256, 257, 1500))
 )
 def test_page_sizes(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    Case(((90, 1100), (40, 641)), "kvcache", kv_heads=1, page_size=page_size, **fields)
+    for page_size in (1, 8, 24, 48, 100, 136, 384)
+    for fields in ({"options": (("num_splits", 1),)}, {"window": (500, 0)})
+)
+def test_blocks_of_keys_that_straddle_pages(backend, case):
     check(case, backend.device)
 
 
@@ -135,6 +144,28 @@ def test_unused_slots_change_no_bit(backend, case):
     )
 )
 def test_split_keys(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    Case(lengths, kv_heads=1, options=(("num_splits", 0),), **fields)
+    for lengths in (((70, 3000),), ((33, 5000), (1, 1500), (0, 9), (20, 1025), (18, 3)))
+    for fields in (
+        {},
+        {"dtype": "float16", "causal": False},
+        {"head_dim": 64, "window": (2000, 0), "sinks": "float32"},
+        {"head_dim": 256, "softcap": 50.0},
+        {"head_dim": 72, "alibi": "per_head"},
+        {"dtype": FP8, "descales": "per_head"},
+        {"score_mod": "relative", "mask_mod": "documents"},
+        {"score_mod": "sigmoid", "softmax": False, "lse": False},
+        PAGED,
+        PAGED | {"page_size": 1, "leftpad": (5, 0)},
+        PAGED | {"chunk": 1490},
+        *(PAGED | {"profile": profile, "peak": 200} for profile in ("first", "middle", "last", "rising")),
+    )
+)
+def test_a_short_prefill_over_long_keys(backend, case):
     check(case, backend.device)
 
 

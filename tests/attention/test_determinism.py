@@ -16,7 +16,7 @@ from tests.support.requests import draw_requests
 @for_cases(
     Case(lengths, options=(("num_splits", splits),), **fields)
     for fields in ({}, PAGED)
-    for lengths in (((2, 130), (1, 9)), LONG, decodes(20_000, 5, 3000))
+    for lengths in (((2, 130), (1, 9)), LONG, decodes(20_000, 5, 3000), ((70, 9000),))
     for splits in (0, 5)
 )
 def test_every_run_gives_the_same_bits(backend, case):
@@ -68,6 +68,7 @@ def test_a_request_does_not_depend_on_its_batch(backend, case):
             decodes(*[900] * 200), packed_q=False, qv=True, head_dim=64, head_dim_v=512, kv_heads=1, group=16, **PAGED
         ),
         Case(((200, 2000),) * 12, **PAGED),
+        Case(((200, 20_000),) * 4, **PAGED),
     ],
     COMPILED,
 )

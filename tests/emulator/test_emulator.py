@@ -12,6 +12,7 @@ from tests.support.case import FP8, LONG, PAGED, Case, decodes
 from tests.support.check import check
 
 RAGGED = ((300, 300), (1, 777), (0, 50), (150, 530))
+CUT = ((70, 3000), (1, 1500), (20, 200))
 DECODES = decodes(3000, 0, 17, 600, queries=2)
 MLA = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, "group": 16, **PAGED}
 EXTENDED = {"score_mod": "relative", "mask_mod": "documents", **PAGED}
@@ -27,6 +28,8 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(LONG, dtype=FP8, descales="per_head"),
         Case(LONG, appended=(3, 1), rotary_dim=64, **PAGED),
         Case(LONG, "kvcache", page_size=1, leftpad=(5, 0)),
+        Case(LONG, "kvcache", page_size=24),
+        Case(CUT, kv_heads=1, sinks="float32", **PAGED),
         Case(DECODES, **PAGED),
         Case(decodes(900), **PAGED),
         Case(decodes(5000, queries=3), **PAGED),
@@ -55,9 +58,10 @@ def test_triton(backend, case):
         ("prefill/consumer.cuh", "    shared_.value_pipe.wait_until_full(item_ - 1);\n", "", "wrong|deadlock|barrier"),
         ("prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
         ("prefill/scheduler.cuh", "*p.counters = 0;", ";", "counters"),
+        ("prefill/pieces.cuh", "add(rows, place(piece))", "add(rows, place(0))", "error"),
     ],
 )
-@for_cases([Case(RAGGED, **PAGED)], (EMULATED_CUDA,))
+@for_cases([Case(CUT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))
 def test_a_fault_is_noticed(backend, case, header, old, new, complaint, monkeypatch):
     def broken(recipe):
         source = render(recipe)

@@ -24,6 +24,7 @@ PREFILLS = [
     *(variant(size, mask=mask) for size in (64, 128, 256) for mask in ("full", "causal")),
     *(variant(size, dtype="float16", mask="local", softcap=True, group_size=8) for size in (64, 128, 192, 256)),
     *(variant(size, mask="local", group_size=4, page_size=page) for size in (64, 128, 256) for page in (1, 16)),
+    variant(256, mask="local", softcap=True, group_size=2, page_size=1),
     variant(192, 128, mask="causal"),
     variant(72, mask="causal", page_size=3),
     variant(128, dtype=FP8, mask="causal"),

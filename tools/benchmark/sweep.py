@@ -18,7 +18,8 @@ from tools.benchmark.run import Run, add_options
 KEYS, BATCHES = (128, 512, 2048, 8192, 32768, 131072), (1, 8, 64, 512)
 GRID_GROUPS = (1, 4, 16)
 KV_HEADS, MOST_QUERIES = 4, 8192  # a longer prefill is its last chunk, as in a server
-MOST_KEYS = {"decode": 2**20, "prefill": 2**17}  # of all requests, for memory and for time
+SUFFIX_QUERIES = 128  # the new end of a prompt whose start is cached
+MOST_KEYS = {"decode": 2**20, "prefill": 2**17, "suffix": 2**17}  # of all requests, for memory and for time
 ROUNDS, REST_SECONDS = 3, 0.005
 
 LEAST_SPEED = 0.9
@@ -36,14 +37,18 @@ class Point(NamedTuple):
         return f"{self.kind}-b{self.batch}-k{self.keys}-g{self.group}"
 
     def case(self) -> Case:
-        queries, page = (1, 16) if self.kind == "decode" else (min(self.keys, MOST_QUERIES), 0)
+        paged = {"decode": (1, 16), "suffix": (SUFFIX_QUERIES, 16)}
+        queries, page = paged.get(self.kind, (min(self.keys, MOST_QUERIES), 0))
         lengths = (queries,) * self.batch, (self.keys,) * self.batch
         return Case(str(self), *lengths, heads=KV_HEADS * self.group, kv_heads=KV_HEADS, page=page)
 
 
 def points() -> list[Point]:
     """All lengths and batches for three group sizes, and every group size for one decode and one prefill."""
-    grid = map(Point._make, itertools.product(MOST_KEYS, BATCHES, KEYS, GRID_GROUPS))
+    grid = [
+        *map(Point._make, itertools.product(("decode", "prefill"), BATCHES, KEYS, GRID_GROUPS)),
+        *map(Point._make, itertools.product(("suffix",), BATCHES[:2], KEYS[2:], GRID_GROUPS)),
+    ]
     groups = (Point(*shape, group) for shape in [("decode", 64, 2048), ("prefill", 8, 2048)] for group in range(1, 17))
     return sorted({point for point in (*grid, *groups) if point.batch * point.keys <= MOST_KEYS[point.kind]})
 

@@ -27,8 +27,16 @@ _MOST_TEAMS = 4
 class _Prefill(NamedTuple):
     kernel: kernel.Kernel
     packed_heads: int
-    consumers: int
+    tiling: prefill.Tiling
     box_keys: int  # 0 if it gathers
+    piece_bytes: int
+
+
+class _Work(NamedTuple):
+    """Launches, in their order. They share one allocation of scratch, since they may overlap."""
+
+    launches: tuple[kernel.Launch, ...]
+    scratch_bytes: int = 0
 
 
 def _multiprocessors(problem: Problem) -> int:
@@ -40,7 +48,11 @@ def _may_start_early(problem: Problem) -> bool:
     return not problem.captured
 
 
-def _runner(problem: Problem, scratch_bytes: int, *launches: kernel.Launch) -> Runner:
+def _runner(problem: Problem, work: _Work) -> Runner:
+    launches, scratch_bytes = work
+    if not scratch_bytes and len(launches) == 1:
+        launch = launches[0]
+        return lambda tensors, extras: launch(*tensors, None, *extras.tensors)
     device, size = torch.device("cuda", problem.device.index), (scratch_bytes,)
 
     def run(tensors: Operands[Tensor], extras: Extras) -> None:
@@ -65,19 +77,30 @@ def _prefill_kernel(variant: Variant, left_padded: bool, device: int) -> _Prefil
     return _Prefill(
         kernel.load(prefill.recipe(variant, loader), device, extra.operands(variant)),
         prefill.packed_heads(variant),
-        prefill.tiling_for(variant).consumers,
+        prefill.tiling_for(variant),
         0 if loader == "gather" else prefill.box_keys(variant),
+        prefill.piece_bytes(variant),
     )
 
 
-def _prefill(problem: Problem, decode_tokens: int) -> Runner:
+def _may_cut_tiles(problem: Problem, block_keys: int, tiles_of_longest: int) -> bool:
+    """Only the kernel knows the lengths, and decides. It needs scratch for that, and all the multiprocessors."""
+    if problem.num_splits == 1 or problem.variant.blocks != "none":
+        return False
+    may_differ = problem.layouts.cu_seqlens_q or problem.layouts.seqused_q
+    least_tiles = tiles_of_longest * (1 if may_differ else problem.batch)
+    is_long = problem.max_seqlen_k > prefill.MOST_UNCUT_BLOCKS * block_keys
+    return is_long and 2 * least_tiles <= _multiprocessors(problem)
+
+
+def _prefill(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> _Work:
     variant, layouts, heads = problem.variant, problem.layouts, problem.heads
-    loaded, pack, consumers, box_keys = _prefill_kernel(
+    loaded, pack, tiling, box_keys, piece_bytes = _prefill_kernel(
         variant, layouts.cache_leftpad is not None, problem.device.index
     )
     group_tokens, head_sets = prefill.GROUP_ROWS // pack, heads // pack
     values = common_values(problem, decode_tokens)
-    values["head_sets"] = head_sets
+    values.update(head_sets=head_sets, partials_start=scratch_start)
     values["q"] = clipping_map(
         variant.dtype, heads, variant.head_dim, values["q_row_stride"], values["q_head_stride"], pack, group_tokens
     )
@@ -93,12 +116,14 @@ def _prefill(problem: Problem, decode_tokens: int) -> Runner:
     if box_keys:
         _add_key_maps(values, problem, box_keys)
 
-    most_tiles = problem.batch * head_sets * -(-problem.max_seqlen_q // (group_tokens * consumers))
-    grid = (min(_multiprocessors(problem), most_tiles), 1, 1)
+    tiles_of_longest = head_sets * -(-problem.max_seqlen_q // (group_tokens * tiling.consumers))
+    cuts, blocks = _may_cut_tiles(problem, tiling.block_keys, tiles_of_longest), _multiprocessors(problem)
+    values["cuts_tiles"] = cuts
+    grid = (blocks if cuts else min(blocks, problem.batch * tiles_of_longest), 1, 1)
     launch = loaded.bind(grid, values, overlap_predecessor=decode_tokens > 0 or _may_start_early(problem))
     if 0 in layouts.k.shape:  # an empty tensor has no address to build a map on
-        return lambda tensors, extras: launch(*tensors._replace(k=tensors.q, v=tensors.q), None, *extras.tensors)
-    return lambda tensors, extras: launch(*tensors, None, *extras.tensors)
+        return _Work((lambda q, k, v, *rest: launch(q, q, q, *rest),))
+    return _Work((launch,), blocks * piece_bytes if cuts else 0)
 
 
 @settings.remembered
@@ -123,7 +148,7 @@ def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal
     return shares.balanced(blocks, units // teams, problem.batch), teams
 
 
-def _decode(problem: Problem, tokens: int, blocks: int) -> Runner:
+def _decode(problem: Problem, tokens: int, blocks: int) -> _Work:
     units = shares.unit_count(problem, tokens, decode.unit_rows_for(problem.variant))
     deal, teams = _decode_deal(problem, units, blocks)
     loaded, tiling = _decode_kernel(problem.variant, deal.balances, problem.device.index)
@@ -134,7 +159,7 @@ def _decode(problem: Problem, tokens: int, blocks: int) -> Runner:
     grid = deal.grid(units // teams, problem.batch)
     starts_early = teams == 1 and _may_start_early(problem)  # it costs a large batch 1%
     launch = loaded.bind(grid, values, cluster=cluster, overlap_predecessor=starts_early)
-    return _runner(problem, scratch_bytes, launch)
+    return _Work((launch,), scratch_bytes)
 
 
 @settings.remembered
@@ -143,7 +168,7 @@ def _latent_kernels(variant: Variant, gathers: bool, device: int) -> list[kernel
     return [kernel.load(recipe, device, extra.operands(variant)) for recipe in recipes]
 
 
-def _latent(problem: Problem) -> Runner:
+def _latent(problem: Problem) -> _Work:
     variant, layouts = problem.variant, problem.layouts
     gathers = latent.loaders(variant)[-1 if layouts.cache_leftpad or 0 in layouts.k.shape else 0] == "gather"
     attend, merge = _latent_kernels(variant, gathers, problem.device.index)
@@ -157,24 +182,19 @@ def _latent(problem: Problem) -> Runner:
         _add_key_maps(values, problem, latent.box_keys(variant))
     attending = attend.bind(deal.grid(units, problem.batch), values, overlap_predecessor=True)
     if not splits:
-        return _runner(problem, 0, attending)
+        return _Work((attending,))
     blocks_a_request = max(min(tokens * problem.heads, 8 * blocks // problem.batch), 1)
     merging = merge.bind((problem.batch, blocks_a_request, 1), values, overlap_predecessor=True)
-    return _runner(problem, partial_bytes + latent.REQUEST_BYTES * problem.batch, attending, merging)
+    return _Work((attending, merging), partial_bytes + latent.REQUEST_BYTES * problem.batch)
 
 
-def _mixed(problem: Problem, decode_tokens: int) -> Runner:
+def _mixed(problem: Problem, decode_tokens: int) -> _Work:
     short = _decode(problem, decode_tokens, max(int(_multiprocessors(problem) * _MIXED_SHARE), 1))
-    long = _prefill(problem, decode_tokens)
-
-    def run(tensors: Operands[Tensor], extras: Extras) -> None:
-        short(tensors, extras)
-        long(tensors, extras)
-
-    return run
+    long = _prefill(problem, decode_tokens, short.scratch_bytes)
+    return _Work(short.launches + long.launches, short.scratch_bytes + long.scratch_bytes)
 
 
-def prepare(problem: Problem) -> Runner:
+def _work(problem: Problem) -> _Work:
     """With num_splits=1, a request's kernel must depend on nothing but its variant and its own length."""
     variant, layouts, longest = problem.variant, problem.layouts, problem.max_seqlen_q
     if variant.qv:
@@ -182,11 +202,15 @@ def prepare(problem: Problem) -> Runner:
     invariant = problem.num_splits == 1
     # A plain prefill should not pay for a second launch, and only the prefill kernel follows a block mask.
     if (invariant and not variant.page_size) or variant.blocks != "none":
-        return _prefill(problem, 0)
+        return _prefill(problem)
     few = max(decode.unit_rows_for(variant) // variant.group_size, 1)
     if longest <= few or decode.is_better_than_prefill(problem):
         return _decode(problem, longest, _multiprocessors(problem))
     packed_unevenly = layouts.cu_seqlens_q and (invariant or layouts.q.shape[0] != problem.batch * longest)
     if variant.page_size and (packed_unevenly or layouts.seqused_q):
         return _mixed(problem, few)
-    return _prefill(problem, 0)
+    return _prefill(problem)
+
+
+def prepare(problem: Problem) -> Runner:
+    return _runner(problem, _work(problem))

@@ -9,7 +9,14 @@ from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.variant import DType, Variant
 
 GROUP_ROWS = 64
+MOST_UNCUT_BLOCKS = 7  # `cut` in templates/cuda/prefill/pieces.cuh leaves a tile of so few whole
 _BARRIER_BYTES = 2048
+_PARAMETERS = (
+    Parameter("partials", "pointer", "char"),
+    Parameter("partials_start", "i64"),
+    Parameter("head_sets", "i32"),
+    Parameter("cuts_tiles", "i32"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +71,11 @@ def tiling_for(variant: Variant) -> Tiling:
     return replace(tiling, early_weights=min(tiling.early_weights, 16)) if variant.softcap else tiling  # or it spills
 
 
+def piece_bytes(variant: Variant) -> int:
+    """The scratch for one piece of a tile. Beside its outputs, each of a row's four threads has a base and a sum."""
+    return tiling_for(variant).consumers * GROUP_ROWS * 4 * (round_up(variant.head_dim_v, 16) + 8)
+
+
 def packed_heads(variant: Variant) -> int:
     """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
     return 1 if variant.blocks == "per_head" else math.gcd(variant.group_size, GROUP_ROWS)
@@ -86,7 +98,8 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
     widens = variant.kv_dtype == "float8_e4m3fn"
     gatherers = 2 if loader == "gather" and not widens and tiling.consumers == 2 else 1
     suppliers = 2 if widens or gatherers > 1 else 1  # warpgroups
-    if gatherers > 1 or (widens and tiling.early_weights > 32):  # a helper's registers come out of the consumers'
+    # A helper's registers come out of the consumers', who need all that they can get for early weights or for hooks.
+    if suppliers == 2 and (tiling.early_weights > 32 or (variant.extensions and not widens)):
         tiling = replace(tiling, supplier_registers=32)
     columns = round_up(variant.head_dim_v, 16)
     suffix, constants, keys_and_values = templates.loading(loader, variant.page_size, box_keys(variant))
@@ -105,7 +118,7 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
         replace(variant, group_size=pack, page_size=0).name + suffix,
         variant,
         constants,
-        (Parameter("q", "tensor_map"), Parameter("out", "tensor_map"), *keys_and_values, Parameter("head_sets", "i32")),
+        (Parameter("q", "tensor_map"), Parameter("out", "tensor_map"), *keys_and_values, *_PARAMETERS),
         threads=128 * (suppliers + tiling.consumers),
         shared_bytes=_shared_bytes(variant, tiling),
     )

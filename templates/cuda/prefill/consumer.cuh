@@ -2,6 +2,7 @@
 #pragma once
 #include "attention/edge.cuh"
 #include "attention/softmax.cuh"
+#include "prefill/pieces.cuh"
 #include "prefill/walk.cuh"
 #include "ptx/copy.cuh"
 
@@ -60,7 +61,7 @@ class TileAttention {
       finish<BLOCK_KEYS>();
     }
     while (item_ != end_item) skip_block();
-    stage_output();
+    if (BLOCK_MASK || __builtin_expect(uniform(tile_.cut.pieces) <= 1, 1) || merge_pieces()) stage_output();
     return end_item;
   }
 
@@ -96,11 +97,28 @@ class TileAttention {
 
   template <int KEYS> DEVICE void finish() {
     issue_output<KEYS>();
-    UNROLL for (int half = 0; half < 2; half++) {
-      ends_[half] = RowEnd::of(softmax_.base(half), softmax_.sum(half), sink_of(p_, head(half)));
-      ends_[half].factor *= value_descale(p_, tile_.request_index, tile_.kv_head);
-    }
+    UNROLL for (int half = 0; half < 2; half++) end_row(half, softmax_.base(half), softmax_.sum(half));
     wait_for_output();
+  }
+
+  DEVICE void end_row(int half, float base, float sum) {
+    ends_[half] = RowEnd::of(base, sum, sink_of(p_, head(half)));
+    ends_[half].factor *= value_descale(p_, tile_.request_index, tile_.kv_head);
+  }
+
+  // Says whether this piece was the last of its tile. Its rows are then the whole tile's.
+  DEVICE bool merge_pieces() {
+    const PieceMeeting meeting(p_, tile_, turn_.consumer);
+    ThreadRows rows{output_, {softmax_.base(0), softmax_.base(1)}, {softmax_.sum(0), softmax_.sum(1)}};
+    meeting.leave(rows);
+    turn_.gather_warps();
+    if (threadIdx.x % WARPGROUP == 0) tile_.unfinished[turn_.consumer] = !meeting.arrive_last();
+    __syncwarp();
+    turn_.gather_warps();
+    if (uniform(tile_.unfinished[turn_.consumer])) return false;
+    meeting.merge_into(rows);
+    UNROLL for (int half = 0; half < 2; half++) end_row(half, rows.base[half], rows.sum[half]);
+    return true;
   }
 
   // A block that only other consumers see. Waiting for it keeps us from freeing a stage twice in one phase.
@@ -201,7 +219,7 @@ class TileAttention {
     }
   }
 
-  // Returns the keys that any of this consumer's rows sees.
+  // Returns the keys that any of this consumer's rows sees, up to the end of the tile's.
   DEVICE Range find_visible_keys() {
     const Request request = tile_.request;
     const Range tokens{tile_.first_token_of(turn_.consumer), tile_.first_token_of(turn_.consumer + 1)};
@@ -213,7 +231,7 @@ class TileAttention {
         rows_[half] = {tile_.request_index, head(half), request.position(token(half))};
       }
     }
-    return {uniform(any.begin), uniform(any.end)};
+    return {uniform(any.begin), uniform(min(any.end, tile_.keys.end))};
   }
 
   DEVICE int token(int half) const { return tile_.first_token_of(turn_.consumer) + fragment_row(half) / PACKED_HEADS; }

@@ -4,6 +4,7 @@
 // go request by request and head by head, so that the tiles running at one time share their keys in L2. The last few
 // heads of all requests are held back, and go longest tile first, so that all multiprocessors finish together.
 #pragma once
+#include "prefill/pieces.cuh"
 #include "prefill/walk.cuh"
 
 // One request's tiles for one set of packed heads. They are counted back from its last token, so the one that is short
@@ -56,7 +57,6 @@ class TileOrder {
     const float needed = __fdividef(float(thread_blocks) * (BLOCK_KEYS + dearest_left_), lanes_sum<1, WARP>(work) + 1);
     heads_ = {0, p.head_sets - uniform(min(int(needed) + 1, p.head_sets))};
     if (heads_.end == 0) start_next_band();
-    request_ = Request::read(p_, lane());
   }
 
   int total;
@@ -64,14 +64,15 @@ class TileOrder {
   // Calls `found` in one lane. `index` must be below `total`, and no lower than at the last call.
   template <class Found> DEVICE void find(int index, Found found) {
     while (true) {
-      const RequestTiles mine(p_, request_);
+      const Request request = Request::read(p_, first_request_ + lane());
+      const RequestTiles mine(p_, request);
       const int begin = mine.count_cheaper_than(costs_.begin), in_band = mine.count_cheaper_than(costs_.end) - begin;
       const int in_pass = in_band * (heads_.end - heads_.begin), through = first_index_ + running_sum(in_pass);
       const int after_these = from_lane(through, WARP - 1);
       if (index < after_these) {
         if (const u32 rank = index - (through - in_pass); rank < u32(in_pass)) {
           const int first_token = mine.first_token(begin + in_band - 1 - rank % in_band);
-          found(describe(request_, first_request_ + lane(), heads_.begin + rank / in_band, first_token));
+          found(describe(request, first_request_ + lane(), heads_.begin + rank / in_band, first_token));
         }
         return __syncwarp();
       }
@@ -79,7 +80,6 @@ class TileOrder {
       dearest_left_ = max(dearest_left_, warp_max(begin ? mine.cost(begin - 1) : 0));
       first_request_ += WARP;
       if (first_request_ >= p_.batch) start_next_band();
-      request_ = Request::read(p_, first_request_ + lane());
     }
   }
 
@@ -102,38 +102,37 @@ class TileOrder {
   Range heads_, costs_ = {0, INT_LARGEST};   // of this pass
   int dearest_left_ = 0;                     // the highest cost seen that is left for later passes
   int first_request_ = 0, first_index_ = 0;  // how far the search has come: this request's first tile has this index
-  Request request_;                          // this lane's, counted from there
 };
 
 DEVICE int claim_tile(const Params& p) { return lane() == 0 ? atomicAdd(p.counters, 1) : 0; }
 
 // One lane finds the tile, but it takes all of them to count the blocks that a block mask leaves it.
-template <class P> DEVICE void post_tile(const P& p, TileOrder& order, int index, TileQueue& tiles, u32 turn) {
-  if constexpr (!BLOCK_MASK) {
-    order.find(index, [&](const Tile& tile) { tiles.post(turn, tile); });
-  } else {
-    order.find(index, [&](const Tile& tile) { tiles.draft(turn) = tile; });
-    Tile& tile = tiles.draft(turn);
-    const int blocks = BlockWalk<P>(p, tile, tile.keys.begin).count();
-    if (lane() == 0) {
-      tile.blocks = max(blocks, 1);
-      tiles.announce(turn);
-    }
+template <class P> DEVICE void draft_tile(const P& p, TileOrder& order, int index, Tile& draft) {
+  order.find(index, [&](const Tile& tile) { draft = tile; });
+  if constexpr (BLOCK_MASK) {
+    const int blocks = BlockWalk<P>(p, draft, draft.keys.begin).count();
+    if (lane() == 0) draft.blocks = max(blocks, 1);
   }
 }
 
+// A claim stands for a tile, or for one of the pieces that it may have.
 DEVICE void schedule_tiles(const Params& p, Shared& shared) {
   // Even the first tile is claimed: beside the decode kernel, some thread blocks start only when that has finished.
   int claim = claim_tile(p);
   TileOrder order(p, gridDim.x);
+  const u32 pieces = most_pieces(p, order.total);
+  const int claims = order.total * pieces;
   u32 turn = 0;
-  for (; uniform(claim) < order.total; turn++) {
-    post_tile(p, order, uniform(claim), shared.tiles, turn);
-    shared.tiles.wait_until_asked(turn);
-    claim = claim_tile(p);
+  for (; (claim = uniform(claim)) < claims; claim = claim_tile(p)) {
+    Tile& draft = shared.tiles.draft(turn);
+    draft_tile(p, order, pieces > 1 ? claim / pieces : claim, draft);
+    if (pieces > 1 && !uniform(lane() == 0 && cut(draft, claim, pieces))) continue;
+    if (lane() == 0) shared.tiles.announce(turn);
+    shared.tiles.wait_until_asked(turn++);
   }
   if (lane() != 0) return;
-  shared.tiles.post(turn, {});
+  shared.tiles.draft(turn) = {};
+  shared.tiles.announce(turn);
   // Each thread block makes one claim in vain. The last of all clears the counter for the next launch.
-  if (claim == order.total + gridDim.x - 1) *p.counters = 0;
+  if (claim == claims + gridDim.x - 1) *p.counters = 0;
 }

@@ -11,7 +11,14 @@ constexpr int GROUP_TOKENS = WGMMA_ROWS / PACKED_HEADS, TILE_TOKENS = CONSUMERS 
 // Keys are multiplied in the queries' type, and values in that of the weights.
 constexpr int KEY_BYTES = HEAD_DIM * bytes_of(ELEMENT);
 
-// Some queries of one request, with all the keys that they see.
+// See prefill/pieces.cuh.
+struct Cut {
+  int pieces;       // 0 or 1 if the tile is whole
+  int first_place;  // in scratch
+  int piece;
+};
+
+// Some queries of one request, with all the keys that they see, or with one piece of those.
 struct alignas(16) Tile {
   Request request;
   int request_index;
@@ -20,6 +27,8 @@ struct alignas(16) Tile {
   int blocks;       // at least 1; 0 says that there are no more tiles
   Range keys;       // blocks are counted from `keys.begin`
   int kv_head, cache_row;
+  Cut cut;
+  mutable bool unfinished[4];  // a consumer says that another thread block will write its output
 
   DEVICE int first_token_of(int consumer) const { return first_token + consumer * GROUP_TOKENS; }
   DEVICE bool has_work_for(int consumer) const {
@@ -38,10 +47,6 @@ class TileQueue {
 
   DEVICE Tile& draft(u32 turn) { return tiles_[turn % SLOTS]; }
   DEVICE void announce(u32 turn) { posted_[turn % SLOTS].arrive(); }
-  DEVICE void post(u32 turn, const Tile& tile) {
-    draft(turn) = tile;
-    announce(turn);
-  }
 
   DEVICE const Tile& take(u32 turn) {
     posted_[turn % SLOTS].wait(turn / SLOTS % 2);
