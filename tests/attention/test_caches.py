@@ -148,7 +148,7 @@ def test_split_keys(backend, case):
 
 
 @for_cases(
-    Case(lengths, kv_heads=1, options=(("num_splits", 0),), **fields)
+    Case(lengths, kv_heads=1, **PAGED | fields)
     for lengths in (((70, 3000),), ((33, 5000), (1, 1500), (0, 9), (20, 1025), (18, 3)))
     for fields in (
         {},
@@ -159,10 +159,9 @@ def test_split_keys(backend, case):
         {"dtype": FP8, "descales": "per_head"},
         {"score_mod": "relative", "mask_mod": "documents"},
         {"score_mod": "sigmoid", "softmax": False, "lse": False},
-        PAGED,
-        PAGED | {"page_size": 1, "leftpad": (5, 0)},
-        PAGED | {"chunk": 1490},
-        *(PAGED | {"profile": profile, "peak": 200} for profile in ("first", "middle", "last", "rising")),
+        {"page_size": 1, "leftpad": (5, 0)},
+        {"chunk": 1490},
+        *({"profile": profile, "peak": 200} for profile in ("first", "middle", "last", "rising")),
     )
 )
 def test_a_short_prefill_over_long_keys(backend, case):

@@ -85,7 +85,7 @@ def _prefill_kernel(variant: Variant, left_padded: bool, device: int) -> _Prefil
 
 def _may_cut_tiles(problem: Problem, block_keys: int, tiles_of_longest: int) -> bool:
     """Only the kernel knows the lengths, and decides. It needs scratch for that, and all the multiprocessors."""
-    if problem.num_splits == 1 or problem.variant.blocks != "none":
+    if problem.num_splits == 1 or not prefill.can_cut(problem.variant):
         return False
     may_differ = problem.layouts.cu_seqlens_q or problem.layouts.seqused_q
     least_tiles = tiles_of_longest * (1 if may_differ else problem.batch)

@@ -71,6 +71,11 @@ def tiling_for(variant: Variant) -> Tiling:
     return replace(tiling, early_weights=min(tiling.early_weights, 16)) if variant.softcap else tiling  # or it spills
 
 
+def can_cut(variant: Variant) -> bool:
+    """The code for it slows short tiles by 2%. Unpaged calls do without, as by default they may not split keys."""
+    return variant.page_size > 0 and variant.blocks == "none"
+
+
 def piece_bytes(variant: Variant) -> int:
     """The scratch for one piece of a tile. Beside its outputs, each of a row's four threads has a base and a sum."""
     return tiling_for(variant).consumers * GROUP_ROWS * 4 * (round_up(variant.head_dim_v, 16) + 8)
@@ -106,6 +111,7 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
     constants |= asdict(tiling) | {
         "consumer_registers": (512 - suppliers * tiling.supplier_registers) // tiling.consumers // 8 * 8,
         "gatherers": gatherers,
+        "can_cut": can_cut(variant),
         "reads_keys_once": False,
         "weight": TYPES[_weight_dtype(variant)],
         "output_columns": columns,

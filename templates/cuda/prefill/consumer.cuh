@@ -39,7 +39,7 @@ class TileAttention {
         softmax_(TRUE_SCORES ? 1 : units_.to_log2) {}
 
   // Leaves the output where the queries were, and returns the count of blocks for the next tile.
-  DEVICE u32 run() {
+  DEVICE u32 run(Cut& cut) {
     const u32 end_item = item_ + uniform(tile_.blocks);
     if (!uniform(tile_.has_work_for(turn_.consumer))) {
       while (item_ != end_item) skip_block();
@@ -61,7 +61,7 @@ class TileAttention {
       finish<BLOCK_KEYS>();
     }
     while (item_ != end_item) skip_block();
-    if (BLOCK_MASK || __builtin_expect(uniform(tile_.cut.pieces) <= 1, 1) || merge_pieces()) stage_output();
+    if (!may_cut(p_) || uniform(cut.pieces) == 1 || merge_pieces(cut)) stage_output();
     return end_item;
   }
 
@@ -107,15 +107,15 @@ class TileAttention {
   }
 
   // Says whether this piece was the last of its tile. Its rows are then the whole tile's.
-  DEVICE bool merge_pieces() {
-    const PieceMeeting meeting(p_, tile_, turn_.consumer);
+  DEVICE bool merge_pieces(Cut& cut) {
+    const PieceMeeting meeting(p_, cut, turn_.consumer);
     ThreadRows rows{output_, {softmax_.base(0), softmax_.base(1)}, {softmax_.sum(0), softmax_.sum(1)}};
     meeting.leave(rows);
     turn_.gather_warps();
-    if (threadIdx.x % WARPGROUP == 0) tile_.unfinished[turn_.consumer] = !meeting.arrive_last();
+    if (threadIdx.x % WARPGROUP == 0) cut.unfinished[turn_.consumer] = !meeting.arrive_last();
     __syncwarp();
     turn_.gather_warps();
-    if (uniform(tile_.unfinished[turn_.consumer])) return false;
+    if (uniform(cut.unfinished[turn_.consumer])) return false;
     meeting.merge_into(rows);
     UNROLL for (int half = 0; half < 2; half++) end_row(half, rows.base[half], rows.sum[half]);
     return true;
@@ -231,7 +231,7 @@ class TileAttention {
         rows_[half] = {tile_.request_index, head(half), request.position(token(half))};
       }
     }
-    return {uniform(any.begin), uniform(min(any.end, tile_.keys.end))};
+    return {uniform(any.begin), uniform(CAN_CUT ? min(any.end, tile_.keys.end) : any.end)};
   }
 
   DEVICE int token(int half) const { return tile_.first_token_of(turn_.consumer) + fragment_row(half) / PACKED_HEADS; }
@@ -276,7 +276,8 @@ DEVICE void consume_tiles(const Params& p, Shared& shared, int consumer) {
     pipe.wait_until_full(turn);
     const Tile& tile = shared.tiles.peek(turn);
     if (!uniform(tile.blocks)) return;
-    item = TileAttention(p, shared, tile, shared.queries[consumer][pipe.stage(turn)], consumer, item).run();
+    QueryBuffer& queries = shared.queries[consumer][pipe.stage(turn)];
+    item = TileAttention(p, shared, tile, queries, consumer, item).run(shared.tiles.cut(turn));
     __syncwarp();
     pipe.free(turn).arrive_if(lane() == 0);
   }

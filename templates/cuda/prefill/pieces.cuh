@@ -5,19 +5,19 @@
 #include "prefill/shared.cuh"
 
 // How many pieces each tile may have. All of them can run at once, so scratch has a place for each thread block.
-DEVICE int most_pieces(const Params& p, int tiles) {
-  return BLOCK_MASK || !p.cuts_tiles ? 1 : max(gridDim.x / u32(max(tiles, 1)), 1);
-}
+DEVICE int most_pieces(const Params& p, int tiles) { return may_cut(p) ? max(gridDim.x / u32(max(tiles, 1)), 1) : 1; }
 
 // Narrows a tile to the piece that has this place in scratch, or says that it has no such piece. Merging a piece takes
 // about as long as a block does, so the best count is near the root of the blocks.
-DEVICE bool cut(Tile& tile, u32 place, u32 most) {
+DEVICE bool cut(Tile& tile, Cut& made, u32 place, u32 most) {
+  made = {0, 1};
+  if (most == 1) return true;
   const int piece = place % most, pieces = min(int(sqrtf(max(tile.blocks - 4, 1) + 0.5f)), most);
   if (piece >= pieces) return false;
   const int first = u32(tile.blocks * piece) / pieces, end = u32(tile.blocks * (piece + 1)) / pieces;
   tile.keys = {tile.keys.begin + first * BLOCK_KEYS, min(tile.keys.begin + end * BLOCK_KEYS, tile.keys.end)};
   tile.blocks = end - first;
-  tile.cut = {pieces, int(place) - piece, piece};
+  made = {piece, pieces, int(place) - piece};
   return true;
 }
 
@@ -29,7 +29,7 @@ struct ThreadRows {
 
 class PieceMeeting {
  public:
-  DEVICE PieceMeeting(const Params& p, const Tile& tile, int consumer) : p_(p), cut_(tile.cut), consumer_(consumer) {}
+  DEVICE PieceMeeting(const Params& p, const Cut& cut, int consumer) : p_(p), cut_(cut), consumer_(consumer) {}
 
   DEVICE void leave(const ThreadRows& rows) const {
     float4* const to = place(cut_.piece);

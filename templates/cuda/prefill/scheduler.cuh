@@ -57,6 +57,7 @@ class TileOrder {
     const float needed = __fdividef(float(thread_blocks) * (BLOCK_KEYS + dearest_left_), lanes_sum<1, WARP>(work) + 1);
     heads_ = {0, p.head_sets - uniform(min(int(needed) + 1, p.head_sets))};
     if (heads_.end == 0) start_next_band();
+    request_ = Request::read(p_, lane());
   }
 
   int total;
@@ -64,15 +65,14 @@ class TileOrder {
   // Calls `found` in one lane. `index` must be below `total`, and no lower than at the last call.
   template <class Found> DEVICE void find(int index, Found found) {
     while (true) {
-      const Request request = Request::read(p_, first_request_ + lane());
-      const RequestTiles mine(p_, request);
+      const RequestTiles mine(p_, request_);
       const int begin = mine.count_cheaper_than(costs_.begin), in_band = mine.count_cheaper_than(costs_.end) - begin;
       const int in_pass = in_band * (heads_.end - heads_.begin), through = first_index_ + running_sum(in_pass);
       const int after_these = from_lane(through, WARP - 1);
       if (index < after_these) {
         if (const u32 rank = index - (through - in_pass); rank < u32(in_pass)) {
           const int first_token = mine.first_token(begin + in_band - 1 - rank % in_band);
-          found(describe(request, first_request_ + lane(), heads_.begin + rank / in_band, first_token));
+          found(describe(request_, first_request_ + lane(), heads_.begin + rank / in_band, first_token));
         }
         return __syncwarp();
       }
@@ -80,6 +80,7 @@ class TileOrder {
       dearest_left_ = max(dearest_left_, warp_max(begin ? mine.cost(begin - 1) : 0));
       first_request_ += WARP;
       if (first_request_ >= p_.batch) start_next_band();
+      request_ = Request::read(p_, first_request_ + lane());
     }
   }
 
@@ -102,6 +103,7 @@ class TileOrder {
   Range heads_, costs_ = {0, INT_LARGEST};   // of this pass
   int dearest_left_ = 0;                     // the highest cost seen that is left for later passes
   int first_request_ = 0, first_index_ = 0;  // how far the search has come: this request's first tile has this index
+  Request request_;                          // this lane's, counted from there
 };
 
 DEVICE int claim_tile(const Params& p) { return lane() == 0 ? atomicAdd(p.counters, 1) : 0; }
@@ -126,7 +128,7 @@ DEVICE void schedule_tiles(const Params& p, Shared& shared) {
   for (; (claim = uniform(claim)) < claims; claim = claim_tile(p)) {
     Tile& draft = shared.tiles.draft(turn);
     draft_tile(p, order, pieces > 1 ? claim / pieces : claim, draft);
-    if (pieces > 1 && !uniform(lane() == 0 && cut(draft, claim, pieces))) continue;
+    if (may_cut(p) && !uniform(lane() == 0 && cut(draft, shared.tiles.cut(turn), claim, pieces))) continue;
     if (lane() == 0) shared.tiles.announce(turn);
     shared.tiles.wait_until_asked(turn++);
   }

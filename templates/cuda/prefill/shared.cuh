@@ -11,13 +11,6 @@ constexpr int GROUP_TOKENS = WGMMA_ROWS / PACKED_HEADS, TILE_TOKENS = CONSUMERS 
 // Keys are multiplied in the queries' type, and values in that of the weights.
 constexpr int KEY_BYTES = HEAD_DIM * bytes_of(ELEMENT);
 
-// See prefill/pieces.cuh.
-struct Cut {
-  int pieces;       // 0 or 1 if the tile is whole
-  int first_place;  // in scratch
-  int piece;
-};
-
 // Some queries of one request, with all the keys that they see, or with one piece of those.
 struct alignas(16) Tile {
   Request request;
@@ -27,14 +20,21 @@ struct alignas(16) Tile {
   int blocks;       // at least 1; 0 says that there are no more tiles
   Range keys;       // blocks are counted from `keys.begin`
   int kv_head, cache_row;
-  Cut cut;
-  mutable bool unfinished[4];  // a consumer says that another thread block will write its output
 
   DEVICE int first_token_of(int consumer) const { return first_token + consumer * GROUP_TOKENS; }
   DEVICE bool has_work_for(int consumer) const {
     return BLOCK_MASK ? first_token_of(consumer) < request.q_length : first_token_of(consumer) >= 0;
   }
 };
+
+// Which piece of its keys a tile is. It is set only if the launch `may_cut`. See prefill/pieces.cuh.
+struct Cut {
+  int piece, pieces;
+  int first_place;             // of all the pieces, in scratch
+  bool unfinished[CONSUMERS];  // a consumer says that another thread block will write its rows
+};
+
+DEVICE bool may_cut(const Params& p) { return CAN_CUT && p.cuts_tiles; }
 
 // The scheduler's announcements. Nothing frees a slot: the scheduler is never more than one tile ahead of the key
 // loader, that STAGES + 2 ahead of the consumers, and those QUERY_STAGES ahead of the last reader.
@@ -46,6 +46,7 @@ class TileQueue {
   }
 
   DEVICE Tile& draft(u32 turn) { return tiles_[turn % SLOTS]; }
+  DEVICE Cut& cut(u32 turn) { return cuts_[turn % SLOTS]; }
   DEVICE void announce(u32 turn) { posted_[turn % SLOTS].arrive(); }
 
   DEVICE const Tile& take(u32 turn) {
@@ -63,6 +64,7 @@ class TileQueue {
 
   Tile tiles_[SLOTS];
   Barrier posted_[SLOTS], wanted_;
+  Cut cuts_[SLOTS];
 };
 
 // A warpgroup's output is staged where its queries were.
