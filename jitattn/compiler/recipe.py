@@ -19,7 +19,7 @@ KIND_BYTES: dict[Kind, int] = {"pointer": 8, "tensor_map": 128, "counters": 8, "
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
-    """A kernel argument. A pointer or a tensor map is filled in from the tensor of the same name."""
+    """A kernel argument. A pointer or a tensor map is filled in from the tensor of its name, less any "_map"."""
 
     name: str
     kind: Kind

@@ -48,10 +48,11 @@ def _block_format(parameters: Sequence[Parameter]) -> str:
 
 
 def _holes(parameters: Sequence[Parameter], operands: Sequence[str]) -> bytes:
+    def operand(parameter: Parameter) -> int:
+        return 0 if parameter.kind == "counters" else operands.index(parameter.name.removesuffix("_map"))
+
     return b"".join(
-        _HOLE.pack(
-            _HOLE_KINDS[parameter.kind], start, 0 if parameter.kind == "counters" else operands.index(parameter.name)
-        )
+        _HOLE.pack(_HOLE_KINDS[parameter.kind], start, operand(parameter))
         for parameter, start in zip(parameters, offsets(parameters), strict=True)
         if parameter.kind in _HOLE_KINDS
     )

@@ -161,6 +161,7 @@ def test_split_keys(backend, case):
         {"score_mod": "sigmoid", "softmax": False, "lse": False},
         {"page_size": 1, "leftpad": (5, 0)},
         {"chunk": 1490},
+        {"function": "varlen", "page_size": 0, "options": (("num_splits", 0),)},
         *({"profile": profile, "peak": 200} for profile in ("first", "middle", "last", "rising")),
     )
 )

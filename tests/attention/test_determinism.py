@@ -69,6 +69,7 @@ def test_a_request_does_not_depend_on_its_batch(backend, case):
         ),
         Case(((200, 2000),) * 12, **PAGED),
         Case(((200, 20_000),) * 4, **PAGED),
+        Case(((200, 20_000),) * 7, **PAGED),
     ],
     COMPILED,
 )

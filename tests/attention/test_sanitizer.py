@@ -24,6 +24,7 @@ RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
         Case(decodes(1500, 0, 17), "kvcache", page_size=16, options=(("num_splits", 3),)),
         Case(decodes(1500, 0, 17), "kvcache", page_size=16, capacity=20_000),
         Case(((70, 3000), (1, 1500)), "kvcache", page_size=16),
+        Case(((128, 6144),) * 5, kv_heads=4, options=(("num_splits", 0),)),
         Case(decodes(1500), "kvcache", page_size=16, capacity=20_000),
         Case(RAGGED, "kvcache", page_size=16, dtype=FP8, descales="per_head"),
         Case(decodes(300, 0, 17), "kvcache", page_size=16, qv=True, head_dim=64, head_dim_v=512, kv_heads=1, group=16),

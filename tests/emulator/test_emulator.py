@@ -30,6 +30,8 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(LONG, "kvcache", page_size=1, leftpad=(5, 0)),
         Case(LONG, "kvcache", page_size=24),
         Case(CUT, kv_heads=1, sinks="float32", **PAGED),
+        Case(((128, 5400),) * 2 + ((128, 130),), kv_heads=1, **PAGED),  # two waves of pieces, and some are empty
+        Case(((96, 1100),) * 7, kv_heads=1, options=(("num_splits", 0),)),  # a whole wave, and then pieces
         Case(DECODES, **PAGED),
         Case(decodes(900), **PAGED),
         Case(decodes(5000, queries=3), **PAGED),
@@ -58,7 +60,7 @@ def test_triton(backend, case):
         ("prefill/consumer.cuh", "    shared_.value_pipe.wait_until_full(item_ - 1);\n", "", "wrong|deadlock|barrier"),
         ("prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
         ("prefill/scheduler.cuh", "*p.counters = 0;", ";", "counters"),
-        ("prefill/pieces.cuh", "add(rows, place(piece))", "add(rows, place(0))", "error"),
+        ("prefill/merge.cuh", "places[min(piece, pieces - 1)]", "places[0]", "error"),
     ],
 )
 @for_cases([Case(CUT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from jitattn.backends import cuda
-from jitattn.backends.cuda import decode, latent, prefill
+from jitattn.backends.cuda import decode, latent, pieces, prefill
 from jitattn.backends.cuda.templates import ARCH, SHARED_BYTES_LIMIT
 from jitattn.compiler import compile_recipe
 from jitattn.compiler.recipe import KIND_BYTES, offsets
@@ -44,7 +44,7 @@ DECODES = [
     variant(128, hooks=BIAS),
 ]
 RECIPES = [
-    *(prefill.recipe(each, prefill.loaders(each)[0]) for each in PREFILLS),
+    *(prefill.recipe(each, prefill.loaders(each)[0], cuts) for each in PREFILLS for cuts in prefill.forms(each)),
     *(decode.recipe(each, balances) for each in DECODES for balances in (False, True)),
     *cuda.recipes(variant(64, 512, qv=True, page_size=64), ARCH),
     latent.recipe(variant(64, 512, qv=True, page_size=16, softcap=True), "page_boxes"),
@@ -82,13 +82,13 @@ def test_kernel_is_healthy(recipe, tmp_path):
 
 
 def test_a_kernel_that_is_short_of_registers_is_caught(tmp_path):
-    starved = with_constants(prefill.recipe(variant(128), "contiguous"), consumers=3, consumer_registers=160)
-    starved = with_constants(starved, supplier_registers=32, shared_bytes=2**20)
+    starved = with_constants(prefill.recipe(variant(128), "contiguous", False), consumers=3, consumer_registers=160)
+    starved = with_constants(starved, supplier_registers=32, shared_bytes=2**20, **pieces.constants(variant(128), 192))
     assert {"spills", "serialises wgmma"} & set(faults_of(compile_recipe(starved), tmp_path))
 
 
 def test_the_build_whose_waits_trap_compiles(tmp_path):
-    build = compile_recipe(with_constants(prefill.recipe(variant(128), "contiguous"), trap_on_stall=True))
+    build = compile_recipe(with_constants(prefill.recipe(variant(128), "contiguous", True), trap_on_stall=True))
     (tmp_path / "kernel.cubin").write_bytes(build.artifact.binary)
     assert "BPT.TRAP" in subprocess.check_output([TOOLS / "nvdisasm", "-c", tmp_path / "kernel.cubin"], text=True)
 

@@ -15,6 +15,7 @@ from jitattn.backends.cuda.templates import ARCH
 from jitattn.compiler.recipe import Artifact
 from jitattn.layer import FP8, Entry
 from jitattn.runtime import kernel
+from tests.kernels.test_cuda_paths import LAST_WAVES
 from tests.kernels.test_triton_launches import BASE, H100, contiguous, paged_problem, random_problems
 from tests.warming.test_completeness import kinds_of
 from tests.warming.test_model_config import EXPECTED
@@ -98,6 +99,13 @@ def test_only_a_few_short_requests_get_clusters(launches_of, batch, keys, balanc
     assert (dict(recipe.constants)["balances"], cluster == 1) == (balances, balances)
 
 
+@pytest.mark.parametrize(("batch", "keys"), LAST_WAVES)
+def test_scratch_is_given_where_cutting_pays(launches_of, batch, keys):
+    [(_, grid, values, _)] = launches_of(paged_problem(batch, batch * 128, 128, keys, kv_heads=4))
+    assert values["places"] == LAST_WAVES[batch, keys] * H100.multiprocessors
+    assert grid[0] == (H100.multiprocessors if values["places"] else 16 * batch)
+
+
 def test_every_launch_is_listed_and_within_the_limits(launches_of):
     for problem in (each for drawn in random_problems() for each in (drawn, latent(drawn))):
         for recipe, grid, values, cluster in launches_of(problem):
@@ -106,6 +114,9 @@ def test_every_launch_is_listed_and_within_the_limits(launches_of):
             if recipe.entry == "decode" and values["partial_bytes"]:
                 assert 1 + grid[0] * grid[1] <= COUNTER_WORDS
                 assert values["partial_bytes"] <= 512 * (128 + 4) * H100.multiprocessors
+            if recipe.entry == "prefill":
+                assert values["places"] <= 3 * grid[0] and values["partials_start"] % 128 == 0
+                assert 1 + grid[0] < COUNTER_WORDS
             if recipe.entry == "latent":
                 assert values["partial_bytes"] <= 264_192 * H100.multiprocessors
 
@@ -114,7 +125,9 @@ def test_with_one_split_no_request_is_cut(launches_of):
     for drawn in random_problems():
         for problem in (drawn, latent(drawn)):
             for recipe, grid, values, _ in launches_of(dataclasses.replace(problem, num_splits=1)):
-                if recipe.entry != "prefill":
+                if recipe.entry == "prefill":
+                    assert values["places"] == 0
+                else:
                     assert (values["balances"], grid[1], values.get("log2_teams", 0)) == (False, 1, 0)
 
 

@@ -9,6 +9,10 @@ from tests.support.check import check
 SKEWED = [int(random.Random(seed).lognormvariate(5, 1.5)) % 6000 for seed in range(300)]
 FOLLOWS_LENGTHS = {"capacity": 16_384, **PAGED}  # too long for a cluster a request
 LATENT = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, **PAGED}
+SPLITS = (("num_splits", 0),)
+
+# (batch, keys) with 16 tiles a request, and the waves of pieces that 132 multiprocessors make of the last wave.
+LAST_WAVES = {(1, 2048): 1, (5, 6144): 2, (6, 12288): 3, (9, 2048): 1, (13, 6144): 2, (8, 8192): 0, (5, 4096): 0}
 
 
 @for_cases(
@@ -51,6 +55,22 @@ def test_dealing_keys(backend, case):
     (CUDA,),
 )
 def test_each_tiling_in_a_mixed_batch(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    [
+        *(Case(((128, keys),) * batch, kv_heads=4, **PAGED) for batch, keys in LAST_WAVES),
+        Case(((128, 6144),) * 4 + ((128, 130),), kv_heads=4, sinks="float32", **PAGED),  # some pieces are empty
+        Case(((120, 4096),) * 9, "dense", kv_heads=4, options=SPLITS, causal=False),
+        Case(((2048, 2048),), kv_heads=4, group=1, options=SPLITS),
+        Case(((190, 8192),) * 9, kv_heads=4, head_dim=64, **PAGED),
+        Case(((128, 6144),) * 5, kv_heads=4, head_dim=192, head_dim_v=128, views="sliced", **PAGED),
+        Case(((20, 9000),), kv_heads=1, group=7, **PAGED),
+    ],
+    (CUDA,),
+)
+def test_cutting_the_last_wave(backend, case):
     check(case, backend.device)
 
 

@@ -1,5 +1,7 @@
 """Hand-written kernels for Hopper, compiled by NVRTC."""
 
+import itertools
+
 from jitattn.backends.cuda import decode, latent, prefill, shares
 from jitattn.backends.cuda.templates import ARCH
 from jitattn.backends.protocol import Runner
@@ -30,7 +32,8 @@ def variant_refusal(variant: Variant, arch: str) -> str | None:
 def recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
     if variant.qv:
         return (*(latent.recipe(variant, loader) for loader in latent.loaders(variant)), latent.merge_recipe(variant))
-    prefills = tuple(prefill.recipe(variant, loader) for loader in prefill.loaders(variant))
+    forms = itertools.product(prefill.loaders(variant), prefill.forms(variant))
+    prefills = tuple(prefill.recipe(variant, loader, cuts) for loader, cuts in forms)
     if variant.blocks != "none":
         return prefills
     return (*prefills, decode.recipe(variant, balances=True), decode.recipe(variant, balances=False))

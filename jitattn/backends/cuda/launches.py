@@ -7,9 +7,10 @@ from torch import Tensor
 
 from jitattn import settings
 from jitattn.backends import extras as extra
-from jitattn.backends.cuda import decode, latent, prefill, shares
+from jitattn.backends.cuda import decode, latent, pieces, prefill, shares
 from jitattn.backends.cuda.maps import AXIS_SIZE, clipping_map
 from jitattn.backends.cuda.parameters import Values, common_values
+from jitattn.backends.cuda.templates import round_up
 from jitattn.backends.protocol import Runner
 from jitattn.problem import Extras, Operands, Problem
 from jitattn.runtime import kernel
@@ -22,14 +23,6 @@ _MIXED_SHARE = 0.43
 _SHORT_PIECE = 512
 
 _MOST_TEAMS = 4
-
-
-class _Prefill(NamedTuple):
-    kernel: kernel.Kernel
-    packed_heads: int
-    tiling: prefill.Tiling
-    box_keys: int  # 0 if it gathers
-    piece_bytes: int
 
 
 class _Work(NamedTuple):
@@ -72,39 +65,37 @@ def _add_key_maps(values: Values, problem: Problem, box_keys: int) -> None:
 
 
 @settings.remembered
-def _prefill_kernel(variant: Variant, left_padded: bool, device: int) -> _Prefill:
+def _prefill_tiles(variant: Variant) -> tuple[int, prefill.Tiling]:
+    return prefill.packed_heads(variant), prefill.tiling_for(variant)
+
+
+@settings.remembered
+def _prefill_kernel(variant: Variant, left_padded: bool, cuts: bool, device: int) -> tuple[kernel.Kernel, int]:
+    """Also gives the keys in one of its boxes, or 0 if it gathers."""
     loader = prefill.loaders(variant)[-1 if left_padded else 0]
-    return _Prefill(
-        kernel.load(prefill.recipe(variant, loader), device, extra.operands(variant)),
-        prefill.packed_heads(variant),
-        prefill.tiling_for(variant),
-        0 if loader == "gather" else prefill.box_keys(variant),
-        prefill.piece_bytes(variant),
-    )
+    recipe = prefill.recipe(variant, loader, prefill.forms(variant)[-1 if cuts else 0])
+    return kernel.load(recipe, device, extra.operands(variant)), 0 if loader == "gather" else prefill.box_keys(variant)
 
 
-def _may_cut_tiles(problem: Problem, block_keys: int, tiles_of_longest: int) -> bool:
-    """Only the kernel knows the lengths, and decides. It needs scratch for that, and all the multiprocessors."""
-    if problem.num_splits == 1 or not prefill.can_cut(problem.variant):
-        return False
-    may_differ = problem.layouts.cu_seqlens_q or problem.layouts.seqused_q
-    least_tiles = tiles_of_longest * (1 if may_differ else problem.batch)
-    is_long = problem.max_seqlen_k > prefill.MOST_UNCUT_BLOCKS * block_keys
-    return is_long and 2 * least_tiles <= _multiprocessors(problem)
+def _least_prefill_tokens(problem: Problem, decode_tokens: int) -> int:
+    """As far as the shapes say, and if no request is padding."""
+    layouts, longest = problem.layouts, problem.max_seqlen_q
+    if layouts.seqused_q:
+        return longest
+    tokens = layouts.q.shape[0] if layouts.cu_seqlens_q else problem.batch * longest
+    return max(tokens - (problem.batch - 1) * decode_tokens, longest)
 
 
 def _prefill(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> _Work:
     variant, layouts, heads = problem.variant, problem.layouts, problem.heads
-    loaded, pack, tiling, box_keys, piece_bytes = _prefill_kernel(
-        variant, layouts.cache_leftpad is not None, problem.device.index
-    )
+    pack, tiling = _prefill_tiles(variant)
     group_tokens, head_sets = prefill.GROUP_ROWS // pack, heads // pack
     values = common_values(problem, decode_tokens)
     values.update(head_sets=head_sets, partials_start=scratch_start)
     values["q"] = clipping_map(
         variant.dtype, heads, variant.head_dim, values["q_row_stride"], values["q_head_stride"], pack, group_tokens
     )
-    values["out"] = clipping_map(
+    values["out_map"] = clipping_map(
         variant.out_dtype,
         heads,
         variant.head_dim_v,
@@ -113,17 +104,22 @@ def _prefill(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -
         pack,
         group_tokens,
     )
+
+    tile_tokens, blocks = group_tokens * tiling.consumers, _multiprocessors(problem)
+    most_tiles = problem.batch * head_sets * -(-problem.max_seqlen_q // tile_tokens)
+    tokens = _least_prefill_tokens(problem, decode_tokens)
+    are_alike = tokens == problem.batch * problem.max_seqlen_q
+    tiles = most_tiles if are_alike else head_sets * -(-tokens // tile_tokens)
+    values["places"] = places = pieces.places(problem, tiles, are_alike, blocks, tiling.block_keys)
+
+    loaded, box_keys = _prefill_kernel(variant, layouts.cache_leftpad is not None, places > 0, problem.device.index)
     if box_keys:
         _add_key_maps(values, problem, box_keys)
-
-    tiles_of_longest = head_sets * -(-problem.max_seqlen_q // (group_tokens * tiling.consumers))
-    cuts, blocks = _may_cut_tiles(problem, tiling.block_keys, tiles_of_longest), _multiprocessors(problem)
-    values["cuts_tiles"] = cuts
-    grid = (blocks if cuts else min(blocks, problem.batch * tiles_of_longest), 1, 1)
+    grid = (blocks if places else min(blocks, most_tiles), 1, 1)
     launch = loaded.bind(grid, values, overlap_predecessor=decode_tokens > 0 or _may_start_early(problem))
     if 0 in layouts.k.shape:  # an empty tensor has no address to build a map on
         return _Work((lambda q, k, v, *rest: launch(q, q, q, *rest),))
-    return _Work((launch,), blocks * piece_bytes if cuts else 0)
+    return _Work((launch,), scratch_start + places * pieces.place_bytes(variant, tile_tokens * pack))
 
 
 @settings.remembered
@@ -190,8 +186,8 @@ def _latent(problem: Problem) -> _Work:
 
 def _mixed(problem: Problem, decode_tokens: int) -> _Work:
     short = _decode(problem, decode_tokens, max(int(_multiprocessors(problem) * _MIXED_SHARE), 1))
-    long = _prefill(problem, decode_tokens, short.scratch_bytes)
-    return _Work(short.launches + long.launches, short.scratch_bytes + long.scratch_bytes)
+    long = _prefill(problem, decode_tokens, round_up(short.scratch_bytes, pieces.LINE_BYTES))
+    return _Work(short.launches + long.launches, long.scratch_bytes)
 
 
 def _work(problem: Problem) -> _Work:

@@ -3,20 +3,15 @@
 import math
 from dataclasses import asdict, dataclass, replace
 
-from jitattn.backends.cuda import templates
+from jitattn.backends.cuda import pieces, templates
+from jitattn.backends.cuda.parameters import by_address
 from jitattn.backends.cuda.templates import SHARED_BYTES_LIMIT, TYPES, Loader, round_up, row_bytes
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.variant import DType, Variant
 
 GROUP_ROWS = 64
-MOST_UNCUT_BLOCKS = 7  # `cut` in templates/cuda/prefill/pieces.cuh leaves a tile of so few whole
 _BARRIER_BYTES = 2048
-_PARAMETERS = (
-    Parameter("partials", "pointer", "char"),
-    Parameter("partials_start", "i64"),
-    Parameter("head_sets", "i32"),
-    Parameter("cuts_tiles", "i32"),
-)
+_PARAMETERS = (*by_address("out"), *pieces.PARAMETERS, Parameter("head_sets", "i32"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,16 +66,6 @@ def tiling_for(variant: Variant) -> Tiling:
     return replace(tiling, early_weights=min(tiling.early_weights, 16)) if variant.softcap else tiling  # or it spills
 
 
-def can_cut(variant: Variant) -> bool:
-    """The code for it slows short tiles by 2%. Unpaged calls do without, as by default they may not split keys."""
-    return variant.page_size > 0 and variant.blocks == "none"
-
-
-def piece_bytes(variant: Variant) -> int:
-    """The scratch for one piece of a tile. Beside its outputs, each of a row's four threads has a base and a sum."""
-    return tiling_for(variant).consumers * GROUP_ROWS * 4 * (round_up(variant.head_dim_v, 16) + 8)
-
-
 def packed_heads(variant: Variant) -> int:
     """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
     return 1 if variant.blocks == "per_head" else math.gcd(variant.group_size, GROUP_ROWS)
@@ -98,20 +83,30 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
     return ("page_boxes", "gather") if box_keys(variant) % 8 == 0 else ("gather",)
 
 
-def recipe(variant: Variant, loader: Loader) -> Recipe:
+def forms(variant: Variant) -> tuple[bool, ...]:
+    """Whether a kernel can cut tiles. That code slows short tiles by 1%, so plain prefills have a kernel without it."""
+    if variant.blocks != "none":
+        return (False,)
+    return (True,) if variant.page_size else (False, True)
+
+
+def recipe(variant: Variant, loader: Loader, cuts: bool) -> Recipe:
     tiling, pack = tiling_for(variant), packed_heads(variant)
     widens = variant.kv_dtype == "float8_e4m3fn"
     gatherers = 2 if loader == "gather" and not widens and tiling.consumers == 2 else 1
     suppliers = 2 if widens or gatherers > 1 else 1  # warpgroups
+    if widens and loader == "gather":  # one warp then finds all of a block's rows, and spills with fewer registers
+        tiling = replace(tiling, early_weights=min(tiling.early_weights, 32))
     # A helper's registers come out of the consumers', who need all that they can get for early weights or for hooks.
     if suppliers == 2 and (tiling.early_weights > 32 or (variant.extensions and not widens)):
         tiling = replace(tiling, supplier_registers=32)
     columns = round_up(variant.head_dim_v, 16)
     suffix, constants, keys_and_values = templates.loading(loader, variant.page_size, box_keys(variant))
-    constants |= asdict(tiling) | {
+    constants |= asdict(tiling) | pieces.constants(variant, tiling.consumers * GROUP_ROWS)
+    constants |= {
         "consumer_registers": (512 - suppliers * tiling.supplier_registers) // tiling.consumers // 8 * 8,
         "gatherers": gatherers,
-        "can_cut": can_cut(variant),
+        "can_cut": cuts,
         "reads_keys_once": False,
         "weight": TYPES[_weight_dtype(variant)],
         "output_columns": columns,
@@ -121,10 +116,10 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
     }
     return templates.recipe(
         "prefill",
-        replace(variant, group_size=pack, page_size=0).name + suffix,
+        replace(variant, group_size=pack, page_size=0).name + (suffix or "-cut" * cuts),
         variant,
         constants,
-        (Parameter("q", "tensor_map"), Parameter("out", "tensor_map"), *keys_and_values, *_PARAMETERS),
+        (Parameter("q", "tensor_map"), Parameter("out_map", "tensor_map"), *keys_and_values, *_PARAMETERS),
         threads=128 * (suppliers + tiling.consumers),
         shared_bytes=_shared_bytes(variant, tiling),
     )

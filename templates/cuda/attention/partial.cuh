@@ -1,7 +1,6 @@
 // A query row's result over some of its keys, and the merging of such results.
 #pragma once
 #include "attention/logits.cuh"
-#include "attention/unit.cuh"
 
 struct PartialRow {
   float4 output[HEAD_DIM_V / 4];  // not yet divided by the sum
@@ -51,55 +50,3 @@ struct PartialSlice {
     return total;
   }
 };
-
-// A share has at most two pieces that are not whole requests: one that began in an earlier share, and
-// one that begins here.
-DEVICE PartialRow& partial_row(const Params& p, Range shares, int share, int unit, int row) {
-  const int place = 2 * share + (share == shares.begin);
-  return static_cast<PartialRow*>(p.partials)[(place * p.units + unit) * p.scratch_rows + row];
-}
-
-template <int AT_ONCE> DEVICE PartialSlice merged_pieces(const Params& p, Range shares, int unit, int row, int slice) {
-  const PartialSlice first = PartialSlice::of(partial_row(p, shares, shares.begin, unit, row), slice);
-  const u32 stride = 2 * p.units * p.scratch_rows * sizeof(PartialRow);
-  const PartialRow* const rest = &partial_row(p, shares, shares.begin + 1, unit, row);
-  return PartialSlice::merged<AT_ONCE>(rest, stride, shares.end - shares.begin - 1, slice, first);
-}
-
-DEVICE char* output_row(const Params& p, const QueryRow& row) {
-  return row.in(p.out, p.out_batch_stride, p.out_row_stride, p.out_head_stride);
-}
-
-// All that ending a row takes but its sums, so that it can be fetched while those are on their way.
-class RowResult {
- public:
-  DEVICE RowResult(const Params& p, const QueryRow& row)
-      : p_(p),
-        row_(row),
-        output_(reinterpret_cast<uint2*>(output_row(p, row))),
-        sink_(sink_of(p, row.head)),
-        descale_(value_descale(p, row.request, row.kv_head)) {}
-
-  DEVICE void store(int slice, const PartialSlice& all) const {
-    const RowEnd end = RowEnd::of(all.base, all.sum, sink_);
-    const float factor = end.factor * descale_;
-    output_[slice] = {pack<OUTPUT>(all.output.x * factor, all.output.y * factor),
-                      pack<OUTPUT>(all.output.z * factor, all.output.w * factor)};
-    if (p_.lse && slice == 0) store_lse(p_, row_.request, row_.head, row_.row, end.lse);
-  }
-
- private:
-  const Params& p_;
-  const QueryRow row_;
-  uint2* const output_;
-  const float sink_, descale_;
-};
-
-DEVICE void store_result(const Params& p, const QueryRow& row, int slice, const PartialSlice& all) {
-  RowResult(p, row).store(slice, all);
-}
-
-// For a merge in a launch of its own. They follow the partial rows.
-template <class P> DEVICE Range* shares_of_requests(const P& p) {
-  return reinterpret_cast<Range*>(static_cast<char*>(p.partials) + p.partial_bytes);
-}

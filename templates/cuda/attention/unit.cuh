@@ -1,17 +1,7 @@
 // A request's query rows for one KV head are token x group size + head. A unit is up to UNIT_ROWS of them.
 #pragma once
 #include "attention/request.cuh"
-
-// One query of one head.
-struct QueryRow {
-  int request, token, row;  // `row` counts from the start of q, and `token` from the request's
-  int head, kv_head;
-
-  // Its address in a tensor that is laid out like q. The strides are in bytes.
-  template <class T> DEVICE T* in(T* tensor, i64 batch_stride, i64 row_stride, i64 head_stride) const {
-    return tensor + request * batch_stride + row * row_stride + head * head_stride;
-  }
-};
+#include "attention/result.cuh"
 
 class Unit {
  public:

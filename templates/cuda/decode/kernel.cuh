@@ -7,8 +7,8 @@
 #include "decode/merge.cuh"
 #include "decode/warp.cuh"
 
-// Fewer steps than these take a thread block less time than merging one more piece takes.
-constexpr int LEAST_STEPS = 16;
+// Fewer steps than these take a thread block less time than merging one more piece of so many rows takes.
+DEVICE int least_steps(int rows) { return rows > 8 ? 32 : 16; }
 
 // One warp takes the step `first_step` of a piece, and one in `every` from there on.
 DEVICE void attend(const Params& p, WarpMemory& memory, const Piece& piece, int team, int first_step, int every) {
@@ -23,7 +23,7 @@ DEVICE void attend(const Params& p, WarpMemory& memory, const Piece& piece, int 
 // A lone request needs no survey. The warps of as many thread blocks as its length pays for take its steps in turn.
 DEVICE bool find_lone_piece(const Params& p, Piece& piece) {
   piece = Piece::whole(p, 0);
-  piece.shares.end = min(ceil_div(piece.steps(), LEAST_STEPS), gridDim.y);
+  piece.shares.end = min(ceil_div(piece.steps(), least_steps(p.scratch_rows)), gridDim.y);
   return is_served(p, piece.request) && blockIdx.y < piece.shares.end;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "decode/shared.cuh"
 #include "ptx/cluster.cuh"
-#include "ptx/copy.cuh"
+#include "ptx/counter.cuh"
 
 constexpr int SLICES = HEAD_DIM_V / 4;
 

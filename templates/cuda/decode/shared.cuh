@@ -1,6 +1,6 @@
 // How the decode kernel divides its rows, and its shared memory.
 #pragma once
-#include "attention/partial.cuh"
+#include "attention/scratch.cuh"
 #include "attention/shares.cuh"
 #include "panels.cuh"
 #include "ptx/barrier.cuh"

@@ -1,7 +1,7 @@
 // Merges the pieces of requests, a thread block to a row. One request's partial rows can fill megabytes here, far too
 // much for the last thread block to read alone, as it does in the decode kernel.
 #pragma once
-#include "attention/partial.cuh"
+#include "attention/scratch.cuh"
 #include "attention/shares.cuh"
 
 extern "C" __global__ __launch_bounds__(HEAD_DIM_V / 4) void merge(const __grid_constant__ Params p) {

@@ -1,6 +1,6 @@
 // A warpgroup's part of the 64 output rows: COUNT columns, from FIRST on.
 #pragma once
-#include "attention/partial.cuh"
+#include "attention/scratch.cuh"
 #include "latent/shared.cuh"
 
 template <int FIRST, int COUNT> struct OutputColumns {

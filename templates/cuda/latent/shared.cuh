@@ -3,7 +3,7 @@
 // One ring of blocks carries everything. A job takes one item for its queries, and then one for each step of keys.
 // The first warpgroup fills an item, the second weighs it, and both add it to their columns of the output.
 #pragma once
-#include "attention/partial.cuh"
+#include "attention/scratch.cuh"
 #include "attention/shares.cuh"
 #include "panels.cuh"
 #include "pipeline.cuh"

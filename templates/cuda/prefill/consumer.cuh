@@ -2,7 +2,7 @@
 #pragma once
 #include "attention/edge.cuh"
 #include "attention/softmax.cuh"
-#include "prefill/pieces.cuh"
+#include "prefill/place.cuh"
 #include "prefill/walk.cuh"
 #include "ptx/copy.cuh"
 
@@ -39,7 +39,7 @@ class TileAttention {
         softmax_(TRUE_SCORES ? 1 : units_.to_log2) {}
 
   // Leaves the output where the queries were, and returns the count of blocks for the next tile.
-  DEVICE u32 run(Cut& cut) {
+  DEVICE u32 run() {
     const u32 end_item = item_ + uniform(tile_.blocks);
     if (!uniform(tile_.has_work_for(turn_.consumer))) {
       while (item_ != end_item) skip_block();
@@ -61,7 +61,8 @@ class TileAttention {
       finish<BLOCK_KEYS>();
     }
     while (item_ != end_item) skip_block();
-    if (!may_cut(p_) || uniform(cut.pieces) == 1 || merge_pieces(cut)) stage_output();
+    if (CAN_CUT && __builtin_expect(uniform(tile_.is_piece()), 0)) leave_partial_rows();
+    else stage_output();
     return end_item;
   }
 
@@ -97,28 +98,11 @@ class TileAttention {
 
   template <int KEYS> DEVICE void finish() {
     issue_output<KEYS>();
-    UNROLL for (int half = 0; half < 2; half++) end_row(half, softmax_.base(half), softmax_.sum(half));
+    UNROLL for (int half = 0; half < 2; half++) {
+      ends_[half] = RowEnd::of(softmax_.base(half), softmax_.sum(half), sink_of(p_, head(half)));
+      ends_[half].factor *= value_descale(p_, tile_.request_index, tile_.kv_head);
+    }
     wait_for_output();
-  }
-
-  DEVICE void end_row(int half, float base, float sum) {
-    ends_[half] = RowEnd::of(base, sum, sink_of(p_, head(half)));
-    ends_[half].factor *= value_descale(p_, tile_.request_index, tile_.kv_head);
-  }
-
-  // Says whether this piece was the last of its tile. Its rows are then the whole tile's.
-  DEVICE bool merge_pieces(Cut& cut) {
-    const PieceMeeting meeting(p_, cut, turn_.consumer);
-    ThreadRows rows{output_, {softmax_.base(0), softmax_.base(1)}, {softmax_.sum(0), softmax_.sum(1)}};
-    meeting.leave(rows);
-    turn_.gather_warps();
-    if (threadIdx.x % WARPGROUP == 0) cut.unfinished[turn_.consumer] = !meeting.arrive_last();
-    __syncwarp();
-    turn_.gather_warps();
-    if (uniform(cut.unfinished[turn_.consumer])) return false;
-    meeting.merge_into(rows);
-    UNROLL for (int half = 0; half < 2; half++) end_row(half, rows.base[half], rows.sum[half]);
-    return true;
   }
 
   // A block that only other consumers see. Waiting for it keeps us from freeing a stage twice in one phase.
@@ -219,6 +203,13 @@ class TileAttention {
     }
   }
 
+  DEVICE void leave_partial_rows() const {
+    UNROLL for (int half = 0; half < 2; half++) {
+      const int row = turn_.consumer * WGMMA_ROWS + fragment_row(half);
+      place_of(p_, tile_.place).store(row, output_ + 2 * half, softmax_.base(half), softmax_.sum(half));
+    }
+  }
+
   // Returns the keys that any of this consumer's rows sees, up to the end of the tile's.
   DEVICE Range find_visible_keys() {
     const Request request = tile_.request;
@@ -277,7 +268,7 @@ DEVICE void consume_tiles(const Params& p, Shared& shared, int consumer) {
     const Tile& tile = shared.tiles.peek(turn);
     if (!uniform(tile.blocks)) return;
     QueryBuffer& queries = shared.queries[consumer][pipe.stage(turn)];
-    item = TileAttention(p, shared, tile, queries, consumer, item).run(shared.tiles.cut(turn));
+    item = TileAttention(p, shared, tile, queries, consumer, item).run();
     __syncwarp();
     pipe.free(turn).arrive_if(lane() == 0);
   }

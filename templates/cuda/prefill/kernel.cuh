@@ -7,6 +7,7 @@
 #pragma once
 #include "prefill/blocks.cuh"
 #include "prefill/consumer.cuh"
+#include "prefill/merge.cuh"
 #include "prefill/queries.cuh"
 #include "prefill/scheduler.cuh"
 
@@ -22,7 +23,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
     prefetch(p.q);
     prefetch(p.k);
     prefetch(p.v);
-    prefetch(p.out);
+    prefetch(p.out_map);
   }
   __syncthreads();
   // In a mixed batch the predecessor is the decode kernel, which started us only once the inputs were ready. We run
@@ -45,5 +46,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
   } else {
     claim_registers<CONSUMER_REGISTERS>();
     consume_tiles(p, shared, warp / 4 - 1 - HELPERS);
+    if constexpr (CAN_CUT) merge_pieces(p, shared.cuts, threadIdx.x - (1 + HELPERS) * WARPGROUP);
   }
 }

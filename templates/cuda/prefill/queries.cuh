@@ -20,8 +20,8 @@ DEVICE void load_queries(const Params& p, Shared& shared, const Tile& tile, u32 
 DEVICE void store_output(const Params& p, Shared& shared, u32 turn, int consumer) {
   shared.query_pipes[consumer].wait_for_room(turn + QUERY_STAGES);
   const Tile& tile = shared.tiles.peek(turn);
-  if (!tile.has_work_for(consumer) || (may_cut(p) && shared.tiles.cut(turn).unfinished[consumer])) return;
-  const Box box = rows_of({p.out, p.out_batch_stride, p.out_row_stride}, tile, consumer);
+  if (!tile.has_work_for(consumer) || tile.is_piece()) return;
+  const Box box = rows_of({p.out_map, p.out_batch_stride, p.out_row_stride}, tile, consumer);
   box.store<OUTPUT, HEAD_DIM_V>(shared.queries[consumer][turn % QUERY_STAGES]);
   wait_until_boxes_are_read();
 }

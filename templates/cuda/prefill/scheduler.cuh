@@ -43,14 +43,17 @@ class TileOrder {
   DEVICE TileOrder(const Params& p, int thread_blocks) : p_(p) {
     int tiles = 0;
     float work = 0;
-    for (int index = lane(); index < p.batch; index += WARP) {
-      const RequestTiles mine(p, Request::read(p, index));
+    // A lane's requests are neighbours, so that few of its reads miss L1.
+    ROLLED for (int each = ceil_div(p.batch, WARP), i = 0; i < each; i++) {
+      const RequestTiles mine(p, Request::read(p, lane() * each + i));
       if (mine.count == 0) continue;
       tiles += mine.count;
       work += mine.count * (BLOCK_KEYS + 0.5f * (mine.cost(0) + mine.cost(mine.count - 1)));
-      dearest_left_ = max(dearest_left_, mine.cost(mine.count - 1));
+      cheapest = min(cheapest, mine.cost(0));
+      dearest = max(dearest, mine.cost(mine.count - 1));
     }
-    dearest_left_ = warp_max(dearest_left_);
+    cheapest = -warp_max(-cheapest);
+    dearest_left_ = dearest = warp_max(dearest);
     total = warp_sum(tiles) * p.head_sets;
 
     // Hold back enough to keep everyone busy for as long as the longest tile takes.
@@ -60,7 +63,7 @@ class TileOrder {
     request_ = Request::read(p_, lane());
   }
 
-  int total;
+  int total, cheapest = INT_LARGEST, dearest = 0;
 
   // Calls `found` in one lane. `index` must be below `total`, and no lower than at the last call.
   template <class Found> DEVICE void find(int index, Found found) {
@@ -96,7 +99,7 @@ class TileOrder {
     if constexpr (LOADER == Loader::page_boxes) keys.begin -= keys.begin % BOX_KEYS;
     keys.end = max(keys.end, keys.begin);
     const int head = head_set * PACKED_HEADS, blocks = max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1);
-    return {request, index, head, first_token, blocks, keys, int(u32(head) / p_.group_size), cache_row(p_, index)};
+    return {request, index, head, first_token, blocks, keys, int(u32(head) / p_.group_size), cache_row(p_, index), -1};
   }
 
   const Params& p_;
@@ -117,20 +120,28 @@ template <class P> DEVICE void draft_tile(const P& p, TileOrder& order, int inde
   }
 }
 
-// A claim stands for a tile, or for one of the pieces that it may have.
+// A claim stands for a tile, or for one of its pieces.
 DEVICE void schedule_tiles(const Params& p, Shared& shared) {
   // Even the first tile is claimed: beside the decode kernel, some thread blocks start only when that has finished.
   int claim = claim_tile(p);
   TileOrder order(p, gridDim.x);
-  const u32 pieces = most_pieces(p, order.total);
-  const int claims = order.total * pieces;
+  int claims = order.total;
+  if constexpr (CAN_CUT) {
+    const Cuts cuts = plan_cuts(p, order.total, order.cheapest, order.dearest);
+    claims = uniform(cuts.whole + cuts.places);
+    if (lane() == 0) shared.cuts = cuts;
+    __syncwarp();
+  }
   u32 turn = 0;
   for (; (claim = uniform(claim)) < claims; claim = claim_tile(p)) {
     Tile& draft = shared.tiles.draft(turn);
-    draft_tile(p, order, pieces > 1 ? claim / pieces : claim, draft);
-    if (may_cut(p) && !uniform(lane() == 0 && cut(draft, shared.tiles.cut(turn), claim, pieces))) continue;
-    if (lane() == 0) shared.tiles.announce(turn);
-    shared.tiles.wait_until_asked(turn++);
+    draft_tile(p, order, uniform(shared.cuts.tile_of(claim)), draft);
+    if (lane() == 0) {
+      if (shared.cuts.is_piece(claim)) cut(p, shared.cuts, draft, claim);
+      shared.tiles.announce(turn);
+    }
+    shared.tiles.wait_until_asked(turn);
+    turn = uniform(turn + 1);  // or it takes a register that this warp lacks
   }
   if (lane() != 0) return;
   shared.tiles.draft(turn) = {};

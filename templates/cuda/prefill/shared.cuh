@@ -7,6 +7,7 @@
 // A row of a tile is token x PACKED_HEADS + head, so query heads that share a KV head share its blocks too.
 static_assert(WGMMA_ROWS % PACKED_HEADS == 0, "a warpgroup's rows must hold whole tokens");
 constexpr int GROUP_TOKENS = WGMMA_ROWS / PACKED_HEADS, TILE_TOKENS = CONSUMERS * GROUP_TOKENS;
+constexpr int TILE_ROWS = CONSUMERS * WGMMA_ROWS;
 
 // Keys are multiplied in the queries' type, and values in that of the weights.
 constexpr int KEY_BYTES = HEAD_DIM * bytes_of(ELEMENT);
@@ -20,21 +21,25 @@ struct alignas(16) Tile {
   int blocks;       // at least 1; 0 says that there are no more tiles
   Range keys;       // blocks are counted from `keys.begin`
   int kv_head, cache_row;
+  int place;  // in scratch if it is a piece, or else -1
 
+  DEVICE bool is_piece() const { return CAN_CUT && place >= 0; }
   DEVICE int first_token_of(int consumer) const { return first_token + consumer * GROUP_TOKENS; }
   DEVICE bool has_work_for(int consumer) const {
     return BLOCK_MASK ? first_token_of(consumer) < request.q_length : first_token_of(consumer) >= 0;
   }
 };
 
-// Which piece of its keys a tile is. It is set only if the launch `may_cut`. See prefill/pieces.cuh.
-struct Cut {
-  int piece, pieces;
-  int first_place;             // of all the pieces, in scratch
-  bool unfinished[CONSUMERS];  // a consumer says that another thread block will write its rows
-};
+// The scheduler's claims stand for the tiles that stay whole, and then for the places in scratch that the others'
+// pieces have. See prefill/pieces.cuh.
+struct Cuts {
+  int whole, places;
+  int pieces;     // of each tile that is cut
+  int made_here;  // the pieces that this thread block has claimed
 
-DEVICE bool may_cut(const Params& p) { return CAN_CUT && p.cuts_tiles; }
+  DEVICE bool is_piece(int claim) const { return CAN_CUT && claim >= whole; }
+  DEVICE int tile_of(int claim) const { return is_piece(claim) ? whole + u32(claim - whole) / pieces : claim; }
+};
 
 // The scheduler's announcements. Nothing frees a slot: the scheduler is never more than one tile ahead of the key
 // loader, that STAGES + 2 ahead of the consumers, and those QUERY_STAGES ahead of the last reader.
@@ -46,7 +51,6 @@ class TileQueue {
   }
 
   DEVICE Tile& draft(u32 turn) { return tiles_[turn % SLOTS]; }
-  DEVICE Cut& cut(u32 turn) { return cuts_[turn % SLOTS]; }
   DEVICE void announce(u32 turn) { posted_[turn % SLOTS].arrive(); }
 
   DEVICE const Tile& take(u32 turn) {
@@ -64,7 +68,6 @@ class TileQueue {
 
   Tile tiles_[SLOTS];
   Barrier posted_[SLOTS], wanted_;
-  Cut cuts_[SLOTS];
 };
 
 // A warpgroup's output is staged where its queries were.
@@ -81,6 +84,7 @@ struct Shared {
   Pipeline<QUERY_STAGES> query_pipes[CONSUMERS];  // a stage is freed once the output stands in it
   Keys::Pipe key_pipe;
   Values::Pipe value_pipe;
+  Cuts cuts;  // the merge reads it, and the scheduler has no registers for it
 
   DEVICE void init() {
     tiles.init();

@@ -2,6 +2,13 @@
 #pragma once
 #include "base.cuh"
 
+template <class Condition> DEVICE void spin_until(Condition holds) {
+  constexpr i64 STALL_CYCLES = 1ll << 32;
+  for (const i64 start = TRAP_ON_STALL ? clock64() : 0; !holds();) {
+    if (TRAP_ON_STALL && clock64() - start > STALL_CYCLES) asm volatile("trap;");
+  }
+}
+
 // A phase ends once `arrivals` threads have arrived and all expected bytes have landed. Phases alternate in parity.
 class Barrier {
  public:
@@ -41,9 +48,7 @@ class Barrier {
   // Waits for the end of the phase of this parity. On a new barrier, a wait for parity 1 passes at once.
   DEVICE void wait(u32 parity) {
     if constexpr (TRAP_ON_STALL) {
-      for (const i64 start = clock64(); !has_passed(parity);) {
-        if (clock64() - start > STALL_CYCLES) asm volatile("trap;");
-      }
+      spin_until([&] { return has_passed(parity); });
     } else {
       asm volatile(
           "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
@@ -56,8 +61,6 @@ class Barrier {
   DEVICE u32 address() const { return shared_address(this); }
 
  private:
-  static constexpr i64 STALL_CYCLES = 1ll << 32;
-
   DEVICE bool has_passed(u32 parity) {
     u32 passed;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

@@ -106,11 +106,3 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row_address) {
                : "r"(row_address)
                : "memory");
 }
-
-// Counts this thread in, and says whether it is the last of `expected`. The count then wraps to 0 for the next launch.
-// The last thread sees all that the others, and those who met them at a barrier, wrote before.
-DEVICE bool arrives_last(u32* counter, u32 expected) {
-  u32 before;
-  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
-  return before == expected - 1;
-}

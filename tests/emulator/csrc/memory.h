@@ -136,10 +136,12 @@ inline Step memory_step(const Opcode& op) {
   if (op.starts("st.async")) return op.has("v4") && op.has("f32") ? send_step(op) : Step{};
   if (op.name() == "ld" || op.name() == "st") return access_step(op);
   if (op.starts("cp.async")) return copy_step(op);
-  if (op.name() == "atom" && op.has("u32") && (op.has("add") || op.has("inc"))) {
-    return {[=, adds = op.has("add")](Thread& t) {
-      u32 &word = *reinterpret_cast<u32*>(t.cluster->checked(t.r[a] + t.r[b], 4)), operand = t.r[c];
-      t.r[d] = word;
+  if ((op.name() == "atom" || op.name() == "red") && op.has("u32") && (op.has("add") || op.has("inc"))) {
+    const int first = op.name() == "atom";  // `red` has no result
+    return {[adds = op.has("add"), result = first ? d : DISCARDED, base = op.slot(first), offset = op.slot(first + 1),
+             amount = op.slot(first + 2)](Thread& t) {
+      u32 &word = *reinterpret_cast<u32*>(t.cluster->checked(t.r[base] + t.r[offset], 4)), operand = t.r[amount];
+      t.r[result] = word;
       word = adds ? word + operand : word >= operand ? 0 : word + 1;
     }};
   }
