@@ -19,6 +19,7 @@ KEYS, BATCHES = (128, 512, 2048, 8192, 32768, 131072), (1, 8, 64, 512)
 GRID_GROUPS = (1, 4, 16)
 KV_HEADS, MOST_QUERIES = 4, 8192  # a longer prefill is its last chunk, as in a server
 SUFFIX_QUERIES = 128  # the new end of a prompt whose start is cached
+SUFFIX_BATCHES = (1, 5, 8, 9)  # the tiles of 5 and of 9 leave much of their last wave idle
 MOST_KEYS = {"decode": 2**20, "prefill": 2**17, "suffix": 2**17}  # of all requests, for memory and for time
 ROUNDS, REST_SECONDS = 3, 0.005
 
@@ -47,7 +48,7 @@ def points() -> list[Point]:
     """All lengths and batches for three group sizes, and every group size for one decode and one prefill."""
     grid = [
         *map(Point._make, itertools.product(("decode", "prefill"), BATCHES, KEYS, GRID_GROUPS)),
-        *map(Point._make, itertools.product(("suffix",), BATCHES[:2], KEYS[2:], GRID_GROUPS)),
+        *map(Point._make, itertools.product(("suffix",), SUFFIX_BATCHES, KEYS[2:], GRID_GROUPS)),
     ]
     groups = (Point(*shape, group) for shape in [("decode", 64, 2048), ("prefill", 8, 2048)] for group in range(1, 17))
     return sorted({point for point in (*grid, *groups) if point.batch * point.keys <= MOST_KEYS[point.kind]})
