@@ -118,7 +118,7 @@ def _prefill(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -
     grid = (blocks if places else min(blocks, most_tiles), 1, 1)
     launch = loaded.bind(grid, values, overlap_predecessor=decode_tokens > 0 or _may_start_early(problem))
     if 0 in layouts.k.shape:  # an empty tensor has no address to build a map on
-        return _Work((lambda q, k, v, *rest: launch(q, q, q, *rest),))
+        return _Work((lambda q, k, v, *rest: launch(q, q, q, *rest),), scratch_start)
     return _Work((launch,), scratch_start + places * pieces.place_bytes(variant, tile_tokens * pack))
 
 
