@@ -84,7 +84,7 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
 
 
 def forms(variant: Variant) -> tuple[bool, ...]:
-    """Whether a kernel can cut tiles. That code slows short tiles by 1%, so plain prefills have a kernel without it."""
+    """Whether a kernel can cut tiles. That code costs short tiles up to 2%, so plain prefills do without it."""
     if variant.blocks != "none":
         return (False,)
     return (True,) if variant.page_size else (False, True)
