@@ -4,8 +4,10 @@ Each function lays its arguments out as the fields of `Tensors` and `Options`. I
 fields would add a third to the cost of a repeated call.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from numbers import Real
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ from jitattn.api.operators import trace
 
 if TYPE_CHECKING:
     from jitattn.api.block_masks import BlockMask
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Keywords of other libraries' functions that change no result.
 _INERT = frozenset(("ver", "fa_version", "deterministic", "scheduler_metadata", "_backend"))
@@ -74,11 +78,32 @@ def extension_of(
     return Extension(score_mod, () if mask_mod is None else (mask_mod,), softmax, block_mask)
 
 
+def _scale_by_position(given: float, by_keyword: float | None) -> float:
+    if isinstance(given, (float, Real)) and given == 0:
+        raise ValueError(
+            "The fourth argument is 0. That is dropout_p in FlashAttention-2, but softmax_scale here, where 0 gives "
+            "every key the same weight. Leave it out and pass the rest by keyword, or pass softmax_scale=0.0."
+        )
+    if by_keyword is not None:
+        raise TypeError("Got softmax_scale by keyword and as the fourth argument, which is not dropout_p here.")
+    return given
+
+
+def _showing_the_scale_fourth(function: _Function) -> _Function:
+    """Two parameters tell a scale by position from one by keyword, where a wrapper would slow every call."""
+    signature = inspect.signature(function)
+    shown = dict(signature.parameters)
+    shown["_scale"] = shown.pop("softmax_scale").replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    function.__signature__ = signature.replace(parameters=[*shown.values()])  # type: ignore[attr-defined]
+    return function
+
+
+@_showing_the_scale_fourth
 def flash_attn_func(
     q: Tensor | None,
     k: Tensor | None,
     v: Tensor,
-    softmax_scale: float | None = None,
+    _scale: float | None = None,
     causal: bool = False,
     qv: Tensor | None = None,
     q_descale: Tensor | None = None,
@@ -93,6 +118,7 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
     *,
+    softmax_scale: float | None = None,
     out: Tensor | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -107,6 +133,8 @@ def flash_attn_func(
 
     Returns `out`, or `(out, lse)` with `return_attn_probs`, where lse is (batch, heads, tokens).
     """
+    if _scale is not None:
+        softmax_scale = _scale_by_position(_scale, softmax_scale)
     backend = _check_keywords(keywords) if keywords else None
     left, right = _sides(window_size)
     # fmt: off
@@ -163,6 +191,11 @@ def flash_attn_varlen_func(
 
     Returns `out`, or `(out, lse, None, None)` with `return_softmax_lse`, where lse is (heads, tokens).
     """
+    if seqused_q is not None and isinstance(seqused_q, (float, int)):
+        raise TypeError(
+            f"seqused_q is {seqused_q}, but must be a tensor. The eighth argument is dropout_p only in "
+            "FlashAttention-2. Leave it out, and pass the rest by keyword."
+        )
     backend = None
     if keywords:
         page_table = _either("page_table", page_table, "block_table", keywords)

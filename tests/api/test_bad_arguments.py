@@ -1,9 +1,12 @@
 """Each error names the argument, and comes before anything is compiled or written."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
 
+import jitattn
 from tests.api.calls import FP8, appending, dense, ints, kvcache, misaligned, paged, randn, rotating, varlen
 
 F32 = torch.float32
@@ -167,6 +170,58 @@ def test_lengths_out_of_range_raise_on_a_cpu_and_change_nothing(call, changes, m
 )
 def test_other_spellings_mean_the_same(changes, plain):
     assert torch.equal(kvcache(**changes)(), kvcache(**plain)())
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0, 0, np.float32(0)], ids=repr)
+@pytest.mark.parametrize(
+    ("rest", "keywords"), [((), {"causal": True}), ((), {"softmax_scale": 0.5}), ((None, True), {})], ids=str
+)
+def test_flash_attention_2_s_dropout_is_not_taken_for_a_scale(zero, rest, keywords):
+    with pytest.raises(ValueError, match="dropout_p in FlashAttention-2"):
+        jitattn.flash_attn_func(*dense().keywords.values(), zero, *rest, **keywords)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_scale_is_served_by_position_and_zero_by_keyword(compiled):
+    q, k, v = dense().keywords.values()
+
+    def calls(scale):
+        return jitattn.flash_attn_func(q, k, v, scale, True), jitattn.flash_attn_func(q, k, v, softmax_scale=0.0)
+
+    torch.compiler.reset()
+    run = torch.compile(calls, backend="eager", fullgraph=True) if compiled else calls
+    for scale in (0.5, 0.25):  # the second is a symbol in the graph
+        scaled, uniform = run(scale)
+        assert torch.equal(scaled, dense(softmax_scale=scale, causal=True)())
+    torch.testing.assert_close(uniform[:, 0, ::2], v.float().mean(1).to(v.dtype), atol=1e-2, rtol=0)
+    with pytest.raises((ValueError, torch._dynamo.exc.Unsupported), match="dropout_p in FlashAttention-2"):
+        run(0.0)
+
+
+def test_the_scale_is_one_argument():
+    assert [*inspect.signature(jitattn.flash_attn_func).parameters][:5] == ["q", "k", "v", "softmax_scale", "causal"]
+    with pytest.raises(TypeError, match="softmax_scale by keyword and as the fourth"):
+        jitattn.flash_attn_func(*dense().keywords.values(), 0.1, softmax_scale=0.5)
+
+
+@pytest.mark.parametrize(
+    ("call", "rest", "message"),
+    [
+        (dense, (0.1, 0.125), "causal is 0.125"),
+        (dense, (0.1, None, True), "qv has type bool"),
+        (varlen, (5, 7, 0.0), "dropout_p only in FlashAttention-2"),
+        (varlen, (5, 7, 0, 0.125, True), "dropout_p only in FlashAttention-2"),
+        (kvcache, (None, None, None, None, ints(5, 9)), "rotary_sin is given"),
+        (kvcache, (None, None, None, None, 5), "rotary_sin has type int"),
+        (kvcache, (None, None, randn(16, 16), randn(16, 16)), "qv has shape"),
+        (kvcache, (*[None] * 7, ints((0,), (1,))), "cache_leftpad has shape"),
+        (kvcache, (*[None] * 8, 0.125, True), "has type (float|bool)"),
+    ],
+)
+def test_other_calls_in_flash_attention_2_s_order_raise(call, rest, message):
+    tensors = [tensor for name, tensor in call().keywords.items() if name != "cache_seqlens"]
+    with pytest.raises((TypeError, ValueError), match=message):
+        call().func(*tensors, *rest)
 
 
 def test_the_varlen_function_takes_vllm_s_names():

@@ -59,9 +59,19 @@ def test_each_part_of_an_fp8_cache_has_its_scale():
     verify(batch, result, k_scale=2.0, v_scale=0.5, **SETTINGS)
 
 
-def test_no_positional_part():
-    batch = latent_batch(LENGTHS, "cpu", head_dim=0)
-    verify(batch, planned(batch).run(*latent_inputs(batch), return_lse=True), **SETTINGS)
+@pytest.mark.parametrize(("given", "missing"), [((), "ckv"), (("kpe_scale",), "ckv"), (("ckv_scale",), "kpe")])
+def test_an_fp8_cache_needs_both_scales(given, missing):
+    batch = latent_batch(LENGTHS, "cpu", kv_dtype=FP8)
+    wrapper, inputs = planned(batch), latent_inputs(batch)
+    verify(batch, wrapper.run(*inputs, ckv_scale=1.0, kpe_scale=1.0), **SETTINGS)
+    with pytest.raises(ValueError, match=f"{missing}_scale is None, but an fp8 cache"):
+        wrapper.run(*inputs, **dict.fromkeys(given, 1.0))
+
+
+@pytest.mark.parametrize(("cache", "scales"), [({}, {}), ({"kv_dtype": FP8}, {"ckv_scale": 1.0})], ids=["16", "fp8"])
+def test_no_positional_part(cache, scales):
+    batch = latent_batch(LENGTHS, "cpu", head_dim=0, **cache)
+    verify(batch, planned(batch).run(*latent_inputs(batch), return_lse=True, **scales), **SETTINGS)
 
 
 def test_bad_input():

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from jitattn.api.options import count
 from jitattn.api.planned import arguments, lengths
-from jitattn.api.planned.arguments import DTypeLike, Hooks, RunKeywords, Sizes, positive, real, refuse
+from jitattn.api.planned.arguments import FP8, DTypeLike, Hooks, RunKeywords, Sizes, positive, real, refuse
 from jitattn.api.planned.attention import Names
 from jitattn.api.planned.graph_mode import Bounds, Buffer, GraphBuffers
 from jitattn.api.planned.results import Scale
@@ -149,6 +149,9 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         if attention is None or keywords:
             attention = self._for_one_run((), None, keywords)
         sizes = attention.sizes
+        if sizes.kv_dtype == FP8 and (ckv_scale is None or (kpe_scale is None and sizes.head_dim)):
+            name = "ckv_scale" if ckv_scale is None else "kpe_scale"
+            raise ValueError(f"{name} is None, but an fp8 cache needs its scale. Pass {name}=1.0 if it is not scaled.")
         if query is not None:
             q_nope, q_pe = _parts("query", query, q_nope is q_pe is None, sizes)
         if kv_cache is not None:
