@@ -90,6 +90,98 @@ def test_packed_sequences_do_not_see_each_other(family, form, falls_back):
     assert_close(got, want.expand_as(got), **CLOSE)
 
 
+def each_alone(model, ids, positions):
+    parts = zip(ids.split((9, 1, 4), 1), positions.split((9, 1, 4), 1), strict=True)
+    return torch.cat([under("eager", model)(part, position_ids=places)[0] for part, places in parts], 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_cache": False}, {"attention_mask": torch.ones(1, 14)}], ids=["cache", "none", "ones"]
+)
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bert"])
+def test_a_row_is_cut_at_its_least_position(family, first, options, falls_back):
+    is_encoder, ids = family == "bert", batch("x" * 14)["input_ids"]
+    model = build(family, transformers.AutoModel, **SIZES, initializer_range=0.15) if is_encoder else decoder(family)
+    with falls_back(None):
+        got = model(ids, position_ids=POSITIONS + first, **options)[0]
+    assert_close(got, each_alone(model, ids, POSITIONS + first), **CLOSE)
+
+
+def test_each_row_has_its_own_least_position():
+    model, ids = decoder("llama"), batch("x" * 14, "x" * 14)["input_ids"]
+    positions = torch.cat((POSITIONS + 2, POSITIONS + 5))
+    assert_close(model(ids, position_ids=positions).logits, each_alone(model, ids, positions), **CLOSE)
+
+
+@pytest.mark.parametrize("rows", [["..xxxxxxxxxxxx"], ["xxxxxxxxxxxx.."], ["xx.xxxxxxxxxxx"], ["x" * 14] * 2], ids=str)
+def test_no_row_is_cut_under_padding_or_a_mask_of_several_rows(rows):
+    inputs = batch(*rows) | {"position_ids": POSITIONS + 2}
+    assert_like_eager(decoder("gemma2"), inputs, inputs["attention_mask"].bool())
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "overlay", "overlay_and_ones"])
+@pytest.mark.parametrize(
+    ("positions", "lengths"),
+    [
+        ([[2, 3, 4, 2, 3, 2]], (3, 2, 1)),
+        ([[4, 5, 1, 2, 3, 4]], (2, 4)),
+        ([[2, 3, 7, 8, 3, 4]], (6,)),
+        ([[[0, 0, 0, 0, 0, 1]], [[0, 0, 1, 1, 0, 1]], [[0, 1, 0, 1, 0, 1]]], (4, 2)),
+        ([[[0, 0], [0, 1], [0, 0], [0, 1], [1, 0], [1, 1]]], (6,)),
+    ],
+    ids=["least", "late_least", "jumps", "an_image_in_m_rope", "coordinates_of_patches"],
+)
+def test_where_a_layer_s_positions_cut(positions, lengths, mask):
+    x, given = torch.randn(1, 2, 6, 16), {"batch_size": 1, "q_length": 6, "kv_length": 6}
+    if mask.startswith("overlay"):
+        given["mask_function"] = lambda b, h, q_idx, kv_idx: kv_idx <= q_idx
+        given["attention_mask"] = torch.ones(1, 6, dtype=torch.bool) if mask.endswith("ones") else None
+    made = None if mask == "none" else masks.make_mask(**given)
+    out, _ = attention.attend(torch.nn.Module(), x, x, x, made, position_ids=torch.tensor(positions), is_causal=True)
+    want = [
+        torch.nn.functional.scaled_dot_product_attention(*[part] * 3, is_causal=True) for part in x.split(lengths, 2)
+    ]
+    assert_close(out.transpose(1, 2), torch.cat(want, 2), **CLOSE)
+
+
+def gemma_4():
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+    inputs = {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8}
+    return decoder("gemma4_text", **kinds, **inputs, num_kv_shared_layers=2, global_head_dim=32, sliding_window=WINDOW)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_layers_that_share_keys_generate(cache, falls_back):
+    with falls_back(None):
+        assert_generates_like_eager(gemma_4(), batch(*BATCHES["left"]), tokens=2, cache_implementation=cache)
+
+
+@pytest.mark.parametrize("kept", [0, 6])
+@pytest.mark.parametrize("form", ["gaps", "positions", "offsets"])
+def test_layers_that_share_keys_take_the_last_queries(form, kept, falls_back):
+    model, inputs = gemma_4(), batch("x" * 14, "xx..xxxxxxxxxx")
+    if form != "gaps":
+        inputs = {"input_ids": inputs["input_ids"], "position_ids": POSITIONS}
+    offsets = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 9, 10, 14, 23, 24, 28]))
+    with falls_back("between tokens" if form == "gaps" else None):
+        got = model(**inputs, **offsets if form == "offsets" else {}, logits_to_keep=kept).logits
+    assert_close(got, under("eager", model)(**inputs, use_cache=False).logits[:, -kept:], **CLOSE)
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_an_exported_model_serves_other_padding_and_packing(family):
+    if family == "bert":
+        model = build(family, transformers.AutoModel, **SIZES, initializer_range=0.15)
+        example, other = batch("xxxxxx"), batch("xxxx..")
+    else:
+        model, other = decoder(family, use_cache=False), {**batch("x" * 14), "position_ids": POSITIONS}
+        del other["attention_mask"]
+        example = other | {"position_ids": torch.arange(14)[None]}
+    exported = torch.export.export(model, (), example).module()
+    assert_close(exported(**other)[0], under("eager", model)(**other)[0], **CLOSE)
+
+
 @pytest.mark.parametrize("padding", ["unpadded", "left", "right", "both"])
 def test_an_encoder(padding, falls_back):
     model = build("bert", transformers.AutoModel, **SIZES, initializer_range=0.15)
@@ -263,11 +355,19 @@ def test_a_compiled_forward_pass_is_one_graph_and_drops_no_packing():
     torch.compiler.reset()
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     plain = compiled(ids, position_ids=torch.arange(14)[None]).logits
-    with pytest.raises(RuntimeError, match="Pass cu_seq_lens_q"):
-        compiled(ids, position_ids=POSITIONS)
+    for first in (0, 2):
+        with pytest.raises(RuntimeError, match="Pass cu_seq_lens_q"):
+            compiled(ids, position_ids=POSITIONS + first)
     packed = compiled(ids, position_ids=POSITIONS, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
     assert_close(plain, under("eager", model)(ids).logits, **CLOSE)
     assert_close(packed, model(ids, position_ids=POSITIONS, use_cache=False).logits, **CLOSE)
+
+
+def test_a_compiled_encoder_is_one_graph():
+    model, ids = build("bert", transformers.AutoModel, **SIZES | {"num_hidden_layers": 1}), batch("xxxx")["input_ids"]
+    torch.compiler.reset()
+    got = torch.compile(model, backend="eager", fullgraph=True)(ids)[0]
+    assert_close(got, under("eager", model)(ids)[0], **CLOSE)
 
 
 def test_a_compiled_forward_pass_with_padding_and_a_window():

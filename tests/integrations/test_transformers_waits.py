@@ -81,13 +81,25 @@ def test_each_step_of_generation_reads_once(family, cache):
     [
         (batch("x" * 14, "..xxxxxxxxxx.."), 1),
         (batch("x" * 14, "xx..xxxxxxxxxx"), 1),
+        (batch("..xxxxxxxxxxxx"), 1),
+        (batch("x" * 14), 2),
         ({}, 1),
         ({"position_ids": POSITIONS}, 1),
         ({"position_ids": POSITIONS, "use_cache": False}, 1),
         (dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 9, 14])), 0),
         (batch("x") | {"attention_mask": None}, 0),
     ],
-    ids=["padded", "gaps", "no_mask", "packed", "packed_without_cache", "offsets", "one_token"],
+    ids=[
+        "padded",
+        "gaps",
+        "one_padded_row",
+        "one_row_of_ones",
+        "no_mask",
+        "packed",
+        "packed_without_cache",
+        "offsets",
+        "one_token",
+    ],
 )
 def test_a_pass_with_two_kinds_of_mask(inputs, count, hooks):
     model = decoder("gemma2", num_hidden_layers=4)

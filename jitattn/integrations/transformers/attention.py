@@ -9,7 +9,7 @@ from torch import Tensor
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
 from jitattn.integrations.transformers import fallback, positions, reading
 from jitattn.integrations.transformers.mask import Mask
-from jitattn.integrations.transformers.packing import Packing, stated_packing
+from jitattn.integrations.transformers.packing import Packing, packing_at, starts_by_positions, stated_packing
 from jitattn.integrations.transformers.variants import UserVariant
 
 # Models pass on whatever keywords they were given, so unknown ones must be ignored. These change the result.
@@ -40,7 +40,7 @@ def attend(
     As under `eager`, a mask alone says what a query sees. `is_causal` and `sliding_window` count where there is none.
     """
     mask = attention_mask if isinstance(attention_mask, Mask) else None
-    packing = _packing(mask, query, keywords)
+    packing = _packing(attention_mask, query, key, keywords)
     _check(attention_mask, query, key, keywords)
     if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, rotation leaves them in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
@@ -107,22 +107,24 @@ def _stated_window(module: torch.nn.Module, keywords: dict[str, Any]) -> tuple[i
     return left, 0 if causal else right
 
 
-def _packing(mask: Mask | None, query: Tensor, keywords: dict[str, Any]) -> Packing | None:
-    stated = stated_packing(keywords, query.device)
-    if mask is None:
-        return stated
+def _packing(mask: Mask | Tensor | None, query: Tensor, key: Tensor, keywords: dict[str, Any]) -> Packing | None:
+    stated, position_ids = stated_packing(keywords, query.device), keywords.get("position_ids")
+    if not isinstance(mask, Mask):
+        if stated or mask is not None or query.shape[0] > 1 or not query.shape[2] == key.shape[2] > 1:
+            return stated
+        starts = starts_by_positions(position_ids, 1, query.shape[2])  # no mask carries the answer between layers
+        return None if starts is None else packing_at(starts, int(starts.sum()))
     if mask.question or mask.may_be_packed:  # transformers looks for packing only in some models, never with a cache
-        reading.complete(mask, None if stated else keywords.get("position_ids"))
-    if stated:
-        if mask.key_starts is not None or mask.key_ends is not None:
-            raise ValueError("cu_seq_lens_q is given with padding or a static cache. Pass one or the other.")
-        return stated
-    if mask.packing and mask.shape[2] != mask.shape[3]:
+        reading.complete(mask, None if stated else position_ids)
+    if stated and (mask.key_starts is not None or mask.key_ends is not None):
+        raise ValueError("cu_seq_lens_q is given with padding or a static cache. Pass one or the other.")
+    if not stated and mask.packing and mask.dropped + mask.shape[2] != mask.shape[3]:
         raise ValueError(
-            "position_ids return to 0, so the batch is packed, but the cache is static or already holds tokens. "
+            "position_ids restart, so the batch is packed, but the cache is static or already holds tokens. "
             "Pass a packed batch with no cache, or an empty dynamic one."
         )
-    return mask.packing
+    packing = stated or mask.packing
+    return packing.without_first_queries(mask.dropped, mask.shape[2]) if packing and mask.dropped else packing
 
 
 def _refusal(mask: object, dropout: float, position_bias: Tensor | None, wants_weights: bool) -> str | None:

@@ -1,7 +1,7 @@
 """What the layers of a model get in place of a dense mask."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
@@ -42,6 +42,7 @@ class Mask:
     may_be_packed: bool = False  # only the positions can tell, and only the layers get those
     packed_by: Tensor | None = None  # the positions from which `packing` was read
     places: Tensor | None = None  # for a user's hooks, as `positions.places` gives them
+    dropped: int = 0  # queries that the model has cut from the start of each row. `packing` still counts them.
     _dense: Tensor | None = None
 
     ndim = 4
@@ -60,6 +61,21 @@ class Mask:
             self._dense = masking_utils.eager_mask(**arguments)
         return self._dense
 
+    def __getitem__(self, index: object) -> "Mask":
+        """Serves `[:, :, -n:, :]`: Gemma 4's last layers run only on the tokens whose logits are wanted."""
+        if not (isinstance(index, tuple) and len(index) == 4 and all(isinstance(each, slice) for each in index)):
+            self._refuse()
+        queries = self.shape[2]
+        if any(each != slice(None) for each in (*index[:2], index[3], slice(None, index[2].stop, index[2].step))):
+            self._refuse()
+        if not (dropped := index[2].indices(queries)[0]):
+            return self
+        changes = {"q_length": queries - dropped, "q_offset": self.arguments.get("q_offset", 0) + dropped}
+        ends = None if self.query_ends is None else (self.query_ends - dropped).clamp_(min=0)
+        return replace(
+            self, arguments=self.arguments | changes, query_ends=ends, dropped=self.dropped + dropped, _dense=None
+        )
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{_NOT_A_TENSOR} It asked for .{name}.")
 
@@ -67,5 +83,5 @@ class Mask:
         raise NotImplementedError(_NOT_A_TENSOR)  # torch's operators would swallow a TypeError
 
     __torch_function__ = classmethod(_refuse)
-    __getitem__ = __eq__ = __ne__ = __lt__ = __add__ = __mul__ = __rsub__ = __invert__ = _refuse
+    __eq__ = __ne__ = __lt__ = __add__ = __mul__ = __rsub__ = __invert__ = _refuse
     __hash__ = object.__hash__

@@ -14,6 +14,11 @@ class Packing(NamedTuple):
     max_seqlen_q: int | None = None
     max_seqlen_k: int | None = None
 
+    def without_first_queries(self, dropped: int, kept: int) -> "Packing":
+        """For rows that have lost their first `dropped` queries, and have `kept` left."""
+        row, place = self.cu_seqlens_q // (dropped + kept), self.cu_seqlens_q % (dropped + kept)
+        return self._replace(cu_seqlens_q=row * kept + (place - dropped).clamp_(min=0), max_seqlen_q=kept)
+
 
 def packing_at(starts: Tensor, sequences: int) -> Packing | None:
     """`starts` is (batch, tokens), and true at the first token of each sequence. None if no row has a second."""
@@ -30,15 +35,19 @@ def starts_by_ids(sequence_ids: Tensor) -> Tensor:
 
 
 def starts_by_positions(positions: Tensor | None, rows: int, tokens: int) -> Tensor | None:
-    """A sequence starts wherever the positions return to 0. A graph cannot count them, so it asserts that none does."""
-    if positions is None or positions.shape not in ((1, tokens), (rows, tokens)):
+    """A sequence starts at each of a row's least positions. A graph cannot count them, so it asserts there is one."""
+    if positions is None or positions.shape[-2:] not in ((1, tokens), (rows, tokens)):
         return None
+    if positions.shape[:-2] in ((3,), (4,)):  # M-RoPE: an image's tokens repeat a position on some axes, never on all
+        positions = positions.amax(0)
+    if positions.ndim != 2:
+        return None
+    starts = positions == positions.amin(1, keepdim=True)
     if torch.compiler.is_compiling() or (positions.is_cuda and torch.cuda.is_current_stream_capturing()):
         message = "position_ids restart in a compiled or captured model. Pass cu_seq_lens_q and cu_seq_lens_k too."
-        torch._assert_async(positions[:, 1:].all(), message)
+        torch._assert_async(~starts[:, 1:].any(), message)
         return None
-    first = torch.arange(tokens, device=positions.device) == 0
-    return ((positions == 0) | first).expand(rows, -1)
+    return (starts | (torch.arange(tokens, device=positions.device) == 0)).expand(rows, -1)
 
 
 def stated_packing(keywords: dict[str, Any], device: torch.device) -> Packing | None:

@@ -51,7 +51,7 @@ def of_tokens(
 
     if (ids := sequence_ids_of(mask.arguments.get("mask_function"))) is not None:
         j = j - (j * starts_by_ids(ids.to(j.device))).cummax(1).values
-        return j, j
+        return j[:, keys - queries :], j
     i, j = i + _on(i.device, mask.arguments.get("q_offset", 0)), j + mask.arguments.get("kv_offset", 0)
     if (real := mask.arguments.get("attention_mask")) is None:
         return i, j

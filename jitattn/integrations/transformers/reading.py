@@ -2,7 +2,8 @@
 
 transformers makes each kind of mask from a copy of its own of `attention_mask`, so no mask can reuse another's answer.
 Instead they queue until the last is made, or else until a layer needs one. Which masks are read together changes only
-the number of waits, never a result.
+the number of waits, never a result. Only the layers get the positions, so a lone row whose `attention_mask` proves to
+be all ones is read a second time, for packing.
 """
 
 import threading
@@ -36,6 +37,8 @@ _queue = _Queue()
 
 def _field(config: Any, name: str) -> Any:
     """A config's own lookup takes several microseconds, and this runs in every pass."""
+    if torch.compiler.is_compiling():
+        return getattr(config, name, None)
     try:
         return object.__getattribute__(config, name)
     except AttributeError:
@@ -84,12 +87,14 @@ def complete(mask: Mask, positions: Tensor | None) -> None:
 
 def _complete(mask: Mask, positions: Tensor | None) -> None:
     masks = [mask, *(each for each in _queued_for(mask.arguments.get("config")) if each is not mask)]
+    if mask.question:  # padding rules packing out
+        _read(masks)
     if mask.may_be_packed and mask.packed_by is not positions:
         rows, _, tokens, _ = mask.shape
         starts = starts_by_positions(positions, rows, tokens)
         question = None if starts is None else packing_question(starts)
         for each in masks:
-            if each.may_be_packed and each.shape[:3] == mask.shape[:3]:
+            if each.may_be_packed and not each.question and each.shape[:3] == mask.shape[:3]:
                 each.question, each.packed_by, each.packing = question, positions, None
     if mask.question:
         _read(masks)
