@@ -1,12 +1,13 @@
 """Triton's compiler, in a child process.
 
 Its options are global to a process and come from dozens of environment variables, and the host may be using it too.
-A child with an empty environment gives the same bytes everywhere, disturbs nobody, and runs beside other compiles.
+A child with a bare environment gives the same bytes everywhere, disturbs nobody, and runs beside other compiles.
 """
 
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,8 @@ SHARED_BYTES = {
 _TENSOR_MEMORY_COLUMNS = 512
 
 _WORKER = Path(__file__).with_name("triton_worker.py")
-_INHERITED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME")
+# These only say where programs lie. A Triton that is packaged without ptxas finds it through them.
+_INHERITED = re.compile(r"PATH|LD_LIBRARY_PATH|PYTHONHOME|CONDA_PREFIX|TRITON_PTXAS(_BLACKWELL)?_PATH")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,7 @@ class Output:
     cubin: bytes
     log: str
     ptx: str
-    version: str
+    compiler: str  # with its assembler, such as "triton 3.7.1 ptxas 12.8.93"
     cuda_major: int
     threads: int
     shared_bytes: int
@@ -46,7 +48,7 @@ class Output:
 
 def _environment(folder: Path) -> dict[str, str]:
     return {
-        **{name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ},
+        **{name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)},
         "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         "TMPDIR": str(folder),
         "TRITON_CACHE_DIR": str(folder),
@@ -101,13 +103,13 @@ def _obstacle(recipe: Recipe, output: Output) -> str | None:
 def compile_source(recipe: Recipe, source_text: str, key: str) -> Build:
     output = run_compiler(recipe, source_text)
     if obstacle := _obstacle(recipe, output):
-        raise CompileError(f"{recipe.name}, as Triton {output.version} compiles it, {obstacle}.", output.log)
+        raise CompileError(f"{recipe.name}, as {output.compiler} compiles it, {obstacle}.", output.log)
     artifact = Artifact(
         name=recipe.name,
         key=key,
         language=recipe.language,
         arch=recipe.arch,
-        compiler=f"triton {output.version}",
+        compiler=output.compiler,
         cuda_major=output.cuda_major,
         entry=recipe.entry,
         threads=output.threads,

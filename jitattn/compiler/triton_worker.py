@@ -16,6 +16,17 @@ def _type_of(parameter: dict[str, Any]) -> str:
     return f"*{parameter['element']}" if parameter["kind"] == "pointer" else _SCALAR_TYPES[parameter["kind"]]
 
 
+def _ptxas_version(capability: int) -> str:
+    """With the patch number, which changes binaries too."""
+    from triton.backends.nvidia.compiler import get_ptxas_version
+
+    try:
+        return str(re.findall(r"V(\d+\.\d+\.\d+)", get_ptxas_version(capability))[0])
+    except (RuntimeError, OSError) as error:
+        variable = "TRITON_PTXAS_BLACKWELL_PATH" if capability >= 100 else "TRITON_PTXAS_PATH"
+        sys.exit(f"{error}. Set {variable} to the path of a ptxas that runs.")
+
+
 def main(folder: Path) -> None:
     import triton
     from triton.backends.compiler import GPUTarget
@@ -36,17 +47,19 @@ def main(folder: Path) -> None:
         if parameter["multiple_of_16"]
     }
     options = {name: ast.literal_eval(value) for name, value in (flag.split("=") for flag in recipe["flags"])}
+    capability = int(re.sub(r"\D", "", recipe["arch"]))
+    ptxas = _ptxas_version(capability)
     kernel = triton.compile(
         ASTSource(function, signature, attrs=promises),
-        target=GPUTarget("cuda", int(re.sub(r"\D", "", recipe["arch"])), 32),
+        target=GPUTarget("cuda", capability, 32),
         options={"num_warps": recipe["threads"] // 32, **options},
     )
 
-    ptx, metadata = kernel.asm["ptx"], kernel.metadata
+    metadata = kernel.metadata
     facts = {
-        "ptx": ptx,
-        "version": triton.__version__,
-        "cuda_major": int(re.findall(r"^\.version (\d+)", ptx, re.MULTILINE)[0]) + 4,  # PTX 8 is CUDA 12's
+        "ptx": kernel.asm["ptx"],
+        "compiler": f"triton {triton.__version__} ptxas {ptxas}",
+        "cuda_major": int(ptxas.partition(".")[0]),
         "threads": 32 * metadata.num_warps,
         "shared_bytes": metadata.shared,
         "tensor_memory_columns": metadata.tmem_size or 0,

@@ -161,17 +161,19 @@ class Store:
             warn_once(f"Compiling, because {self._absence(recipe, key, pin)}")
         began = time.perf_counter()
         try:
-            kernel = kernel_file.pack(recipe, compiler.compile_rendered(source).artifact)
+            built = compiler.compile_rendered(source).artifact
         except CompileError as error:
             more = self._saved_log(source, error) if error.log else f"It is needed as {self._absence(recipe, key, pin)}"
             raise CompileError(f"{error}\n{more}", error.log) from None
         finally:
             counts.add("compile_seconds", time.perf_counter() - began)
+        # A compiler of another name that gives the same binary has reproduced the pin.
+        kernel = kernel_file.pack(recipe, replace(built, compiler=pin.compiler) if pin else built)
         if pin and self.lockfile and kernel.sha256 != pin.sha256:
             raise StoreError(
                 f"{self.lockfile.origin} pins {recipe.name} for {recipe.arch} at SHA-256 {pin.sha256[:12]}, from "
-                f"{pin.compiler}. No cache, bundle or hub has those bytes, and {kernel.artifact.compiler} here gives "
-                f"{kernel.sha256[:12]}. Install that compiler or the lockfile's bundle, or run "
+                f"{pin.compiler}. No cache, bundle or hub has those bytes, and {built.compiler} here gives "
+                "others. Install that compiler or the lockfile's bundle, or run "
                 f"`jitattn lock --update {self.lockfile.origin}`."
             )
         return kernel

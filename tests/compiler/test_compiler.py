@@ -1,10 +1,13 @@
 import dataclasses
+import re
+from importlib.util import find_spec
+from pathlib import Path
 
 import jinja2
 import pytest
 
 from jitattn import compiler
-from jitattn.compiler import nvrtc, source
+from jitattn.compiler import nvrtc, source, triton
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.errors import CompileError
 
@@ -64,6 +67,19 @@ def test_a_missing_constant_is_an_error(templates):
 def test_a_target_that_gives_no_binary_is_named(templates, arch):
     with pytest.raises(CompileError, match=f"cannot compile add for {arch}"):
         compiler.compile_recipe(dataclasses.replace(RECIPE, arch=arch))
+
+
+@pytest.mark.parametrize(("arch", "tool"), [("sm_80", "ptxas"), ("sm_100a", "ptxas-blackwell")])
+def test_triton_uses_the_assembler_that_is_named_and_says_which(tmp_path, monkeypatch, arch, tool):
+    real = Path(find_spec("triton").origin).parent / "backends/nvidia/bin" / tool
+    (named := tmp_path / "assembler").write_text(f'#!/bin/sh\n"{real}" "$@" | sed -E "s/(V[0-9]+.[0-9]+).*/\\1.999/"\n')
+    named.chmod(0o755)
+    monkeypatch.setenv(f"TRITON_{tool.upper().replace('-', '_')}_PATH", str(named))
+    recipe = Recipe("put", "triton", arch, "", "put", (), (Parameter("out", "pointer", "i32"),), 32)
+    text = "import triton\nimport triton.language as tl\n@triton.jit\ndef put(out):\n    tl.store(out, 1)\n"
+    built = triton.compile_source(recipe, text, "key").artifact
+    assert re.fullmatch(rf"triton \S+ ptxas {built.cuda_major}\.\d+\.999", built.compiler)
+    assert built.binary.startswith(b"\x7fELF")
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path):

@@ -33,6 +33,17 @@ def test_only_the_pinned_bytes_serve(host):
     assert host.run(**new)["result"].startswith("nvrtc 13.0.1")
 
 
+def test_a_compiler_of_another_name_that_gives_the_same_binary_reproduces_a_pin(host):
+    host.cli(LOCK, JITATTN_CACHE_DIR="builder")
+    code = """
+        from dataclasses import replace
+        mock = compiler.compile_rendered
+        compiler.compile_rendered = lambda source: compiler.Build(replace(mock(source).artifact, compiler="other"), "")
+        report(obtain())
+    """
+    assert host.run(code, JITATTN_LOCKFILE="jitattn.lock")["result"] == host.run(JITATTN_CACHE_DIR="builder")["result"]
+
+
 def test_warming_up_from_a_lockfile_pins_its_kernels(host):
     host.cli(LOCK)
     kernels = host.json("warmup --lockfile jitattn.lock")["kernels"]
