@@ -1,11 +1,10 @@
-"""Reading the TOML, JSON and YAML that people save, and writing plain TOML."""
+"""Reading and writing the TOML, JSON and YAML that people save. Each library is imported at its first use."""
 
-import codecs
-import difflib
+import functools
+import itertools
 import json
 import re
 import reprlib
-import tomllib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -16,6 +15,15 @@ from jitattn.errors import InputError
 Table: TypeAlias = dict[str, Any]
 
 MAX_BYTES = 4 * 2**20
+MAX_ITEMS = 120_000  # a parser of TOML or YAML spends up to 1 KB on each. A lockfile at all other limits has 90,000.
+_MAX_KEY_PARTS = 16  # tomllib's memory grows with their square
+
+# What we read is ASCII, so these need only tell its width. Mac Roman takes any byte, as in a comment in Shift JIS.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "mac_roman"]
+
+_TOML_COMMENT_OR_STRING = "|".join(
+    ("#.*", r'"{3}(?:[^"\\]|\\[\s\S]|"(?!""))*+"*', "'{3}(?:[^']|'(?!''))*+'*", r'"(?:[^"\\\n]|\\.)*+"?', "'[^'\n]*'?")
+)
 
 
 def read_text(path: Path) -> str:
@@ -28,44 +36,65 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes, origin: str) -> str:
+    from charset_normalizer import from_bytes
+
     if len(data) > MAX_BYTES:
         raise InputError(f"{origin} is larger than the limit of {MAX_BYTES // 2**20} MiB.")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    # Nothing that we read is outside ASCII, so a comment in another encoding does no harm.
-    return re.sub(r"\r\n?", "\n", data.decode(encoding, errors="replace")).replace("\N{NO-BREAK SPACE}", " ")
+    text = str(from_bytes(data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False).best())
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _refuse_repeats(keys: Iterable[object]) -> None:
-    """JSON and YAML parsers keep the last of two equal keys, and would drop a layer in silence."""
-    for key, count in Counter(keys).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} appears twice")
+    """The last of two equal keys would win, and drop a layer in silence."""
+    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+        raise ValueError(f"the key {brief(repeated[0])} appears twice")
+
+
+def _refuse_size(items: int) -> None:
+    if items > MAX_ITEMS:
+        raise OverflowError(f"it holds more than the limit of {MAX_ITEMS} keys and values")
+
+
+def _toml(text: str) -> object:
+    import tomllib
+
+    bare = re.sub(_TOML_COMMENT_OR_STRING, "", text)
+    if re.search(rf"(?:\.[\w \t-]*+){{{_MAX_KEY_PARTS}}}", bare):
+        raise OverflowError(f"a key has more than the limit of {_MAX_KEY_PARTS} dotted parts")
+    _refuse_size(sum(map(bare.count, "=,.[{")))
+    return tomllib.loads(text)
 
 
 def _json(text: str) -> object:
     def table(pairs: list[tuple[str, Any]]) -> Table:
-        found = dict(pairs)
-        _refuse_repeats([*found, *(key for key, value in pairs if value is not found[key] and value != found[key])])
+        if len(found := dict(pairs)) < len(pairs):
+            _refuse_repeats([*found, *(key for key, value in pairs if value is not found[key] and value != found[key])])
         return found
 
     return json.loads(text, object_pairs_hook=table)
 
 
 def _yaml(text: str) -> object:
-    import yaml
+    from ruamel.yaml import YAML
 
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            _refuse_repeats(str(key.value) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-            return super().construct_mapping(node, deep)
+    @functools.cache
+    def size(node: Any) -> int:
+        """With each alias written out, as a few lines can stand for a list of any size."""
+        if node.id == "mapping":  # the library overlooks a repeat beside a `<<`
+            _refuse_repeats(key.value for key, _ in node.value if key.id == "scalar")
+            return 1 + sum(map(size, itertools.chain(*node.value)))
+        return 1 + (sum(map(size, node.value)) if node.id == "sequence" else len(node.value) // 64)
 
-    try:
-        return yaml.load(text, Loader)
-    except yaml.YAMLError as error:
-        raise ValueError(" ".join(str(error).split())) from None
+    _refuse_size(sum(map(text.count, (*":,?[{", "- ", "-\n"))))
+    yaml = YAML(typ="safe", pure=True)  # the parser in C overflows its stack on deep nesting
+    yaml.max_depth = 32
+    if (root := yaml.compose(text)) is None:
+        return None
+    _refuse_size(size(root))
+    return yaml.constructor.construct_document(root)
 
 
-_PARSERS: dict[str, Callable[[str], object]] = {"TOML": tomllib.loads, "JSON": _json, "YAML": _yaml}
+_PARSERS: dict[str, Callable[[str], object]] = {"TOML": _toml, "JSON": _json, "YAML": _yaml}
 
 
 def syntax_of(path: Path, text: str) -> str:
@@ -73,11 +102,11 @@ def syntax_of(path: Path, text: str) -> str:
     return by_suffix.get(path.suffix.lower(), "JSON" if text.lstrip().startswith("{") else "TOML")
 
 
-def _culprit(text: str, syntax: str, error: Exception) -> str:
+def _culprit(text: str, syntax: str, cause: str) -> str:
     """Parsers give a line's number, and say what they expected rather than what they found."""
-    if not (numbers := re.findall(r"line (\d+)", str(error))):
+    if not (numbers := re.findall(r"line (\d{1,9})", cause)):
         return ""
-    line = "".join(text.split("\n")[int(numbers[-1]) - 1 :][:1])
+    line = "".join(text.split("\n", int(numbers[-1]))[int(numbers[-1]) - 1 :][:1])
     rule = " JSON allows no comments, and no comma before a closing bracket." if syntax == "JSON" else ""
     return f" That line is {brief(line)}.{rule}"
 
@@ -87,27 +116,34 @@ def parse(text: str, syntax: str, origin: str) -> Table:
         raise InputError(f"{origin} is empty.")
     try:
         document = _PARSERS[syntax](text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid {syntax}: {error}.{_culprit(text, syntax, error)}") from None
+        repr(document)  # refuses an integer so long that no message could show it
+    except OverflowError as error:
+        raise InputError(f"{origin} is too large to read: {error}.") from None
+    except Exception as error:  # a YAML tag on a value that it does not fit raises nearly anything
+        cause = " ".join(str(error).partition("; use sys.")[0][:500].split())
+        if isinstance(error, LookupError | AttributeError | AssertionError):
+            cause = "a value does not fit its `!!` tag"
+        raise InputError(f"{origin} is not valid {syntax}: {cause}.{_culprit(text, syntax, cause)}") from None
     if not isinstance(document, dict):
         raise InputError(f"{origin} must hold keys and their values, but holds {brief(document)}.")
     return document
 
 
 def brief(value: object) -> str:
-    """A value for a message. A few lines of YAML can stand for a list of any size."""
+    """A value of any size, for a message."""
     shortener = reprlib.Repr()
     shortener.maxlevel, shortener.maxstring = 2, 80
     return shortener.repr(value)
 
 
 def check_keys(table: Mapping[str, object], known: Collection[str], origin: str) -> None:
-    for key in table:
-        if key not in known:
-            (nearest,) = difflib.get_close_matches(str(key)[:80].lower(), known, n=1, cutoff=0)
-            raise InputError(
-                f"{origin} has the unknown key {brief(key)}. Did you mean {nearest!r}? The keys are {', '.join(known)}."
-            )
+    for key in (key for key in table if key not in known):
+        import difflib
+
+        (nearest,) = difflib.get_close_matches(str(key)[:80].lower(), known, n=1, cutoff=0)
+        raise InputError(
+            f"{origin} has the unknown key {brief(key)}. Did you mean {nearest!r}? The keys are {', '.join(known)}."
+        )
 
 
 def check_format(found: object, newest: int, origin: str) -> None:
@@ -117,15 +153,11 @@ def check_format(found: object, newest: int, origin: str) -> None:
         raise InputError(f"{origin} has format {found}, but this release reads up to {newest}. Upgrade jitattn.")
 
 
-def _toml_value(value: object) -> str:
-    """Numbers, booleans, ASCII strings and lists of them are spelled alike in JSON and TOML."""
-    is_quoting = isinstance(value, str) and '"' in value and "'" not in value and value.isprintable()
-    return f"'{value}'" if is_quoting else json.dumps(value)
-
-
-def toml_pairs(table: Mapping[str, object]) -> list[str]:
-    return [f"{key} = {_toml_value(value)}" for key, value in table.items()]
-
-
 def toml_tables(name: str, tables: Iterable[Mapping[str, object]]) -> str:
-    return "".join("\n".join(["", f"[[{name}]]", *toml_pairs(table), ""]) for table in tables)
+    import tomlkit
+
+    def spelled(value: object) -> object:
+        """A graph's JSON reads better without escapes."""
+        return tomlkit.string(value, literal=True) if isinstance(value, str) and value.startswith('{"') else value
+
+    return "".join(f"\n[[{name}]]\n" + tomlkit.dumps({key: spelled(each[key]) for key in each}) for each in tables)

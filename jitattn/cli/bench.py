@@ -9,6 +9,12 @@ from jitattn.cli.options import Values
 from jitattn.errors import InputError, JitAttnError
 
 
+def _is_chart(path: Path) -> bool:
+    with path.open("rb") as file:
+        data = file.read(2**22)
+    return data.startswith(b"\x89PNG") or (data.startswith(b"<?xml") and b"time over jitattn" in data)
+
+
 def bench(
     config: options.Config = None,
     prefill: Annotated[Values, Option(metavar="LIST", help="Batch x tokens. Default: 8x1024,1x8192.")] = None,
@@ -26,11 +32,13 @@ def bench(
 ) -> None:
     """Check and time a model's layers on this GPU, beside SDPA and each installed peer."""
     from jitattn.bench import chart as charts
+    from jitattn.store import files
 
     if not config:
         raise InputError("Give --config: a warm-up file, or a model's config.json, folder or hub name.")
     if chart:
         charts.check(chart)
+        files.check_output(chart, "chart of jitattn's", _is_chart)
     from jitattn.bench import command, reports
 
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)

@@ -23,13 +23,13 @@ def create(
     jobs: options.Jobs = None,
 ) -> None:
     """Write a lockfile and its kernels into one zip file."""
-    from jitattn.store import bundle
+    from jitattn.store import bundle, files
     from jitattn.store.lockfile import read
     from jitattn.warming import command, locking, plan
 
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
     command.check_choice(config or (), lockfile, chosen)
-    command.check_output(output, is_lockfile=False)
+    files.check_output(output, "bundle", bundle.is_bundle)
     if lockfile:
         found = locking.obtain(lock := read(lockfile), jobs)
     else:

@@ -60,7 +60,7 @@ def listing(as_json: options.Json = False) -> None:
         print(json.dumps({"kernels": rows}, indent=2))
         return
     for row in rows:
-        what = f"{row['arch']:8} {row['compiler']:14} {row['name']}" if "name" in row else row["reason"]
+        what = f"{row['arch']:8} {row['compiler']:27} {row['name']}" if "name" in row else row["reason"]
         print(f"{row['key'][:12]} {options.size(row['bytes']):>8}  {what}{' (pinned)' * row['pinned']}")
     used, limit = sum(row["bytes"] for row in rows), settings.current().cache_max_size
     print(f"{options.counted(len(rows))}, {options.size(used)} of {options.size(limit)}, in {cache.path}")

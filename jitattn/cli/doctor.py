@@ -108,7 +108,7 @@ def _hub() -> str:
         return "none"
     index = hub.index()
     if hub.failure:
-        raise JitAttnError(f"{hub.address}: {hub.failure}. Check HF_ENDPOINT and HF_TOKEN, or set JITATTN_HUB=off")
+        raise JitAttnError(f"{hub.address}: {hub.failure}. To do without it, set JITATTN_HUB=off")
     return f"{hub.address}: {options.counted(len(index))}"
 
 

@@ -1,4 +1,3 @@
-import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -11,13 +10,16 @@ from jitattn.errors import InputError
 def push(
     repo: Annotated[str, Argument(metavar="OWNER/REPO[@BRANCH]")],
     lockfile: Annotated[Path, Option(metavar="FILE", help="Its kernels are published, and it gets the commit.")],
+    public: Annotated[bool, Option("--public", help="Let anyone read the kernels. Default: private.")] = False,
     jobs: options.Jobs = None,
 ) -> None:
     """Publish a lockfile's kernels in one commit, and pin that commit in the lockfile."""
-    from jitattn import settings
+    import tomlkit
+
+    from jitattn import documents, settings
     from jitattn.store import files, hub
-    from jitattn.store.lockfile import read
-    from jitattn.warming import command, locking
+    from jitattn.store.lockfile import is_lockfile, read
+    from jitattn.warming import locking
 
     try:
         address = settings.parse_hub(repo)
@@ -26,7 +28,9 @@ def push(
     if address == "off":
         raise InputError(f"The repository is {repo!r}, but must be owner/repo or owner/repo@branch.")
     lock = read(lockfile)
-    command.check_output(lockfile, is_lockfile=True)
-    commit = hub.push(address, [found.kernel for found in locking.obtain(lock, jobs)])
-    files.save(lockfile, dataclasses.replace(lock, hub=commit).text().encode())
+    files.check_output(lockfile, "jitattn lockfile", is_lockfile)
+    commit = hub.push(address, [found.kernel for found in locking.obtain(lock, jobs)], public=public)
+    document = tomlkit.parse(documents.read_text(lockfile))  # which keeps the user's comments
+    document["hub"] = commit
+    files.save(lockfile, document.as_string().encode())
     print(f"{commit} holds the {options.counted(len(lock.pins))} of {lockfile}, which now names that commit.")

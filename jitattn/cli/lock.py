@@ -35,7 +35,7 @@ def lock(
         print(f"{check} is current: {options.counted(len(locking.current_recipes(lockfile.read(check))))}.")
         return
     output = output or update or Path("jitattn.lock")
-    command.check_output(output, is_lockfile=True)
+    files.check_output(output, "jitattn lockfile", lockfile.is_lockfile)
     old = lockfile.read(update) if update else None
     new, _ = locking.make(locking.entries_of(old) if old else plan.read(config or (), chosen), str(output), jobs)
     if old and old.hub:

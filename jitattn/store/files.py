@@ -5,10 +5,10 @@ import errno
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jitattn.errors import StoreError
+from jitattn.errors import InputError, StoreError
 
 TEMPORARY = r"\.jitattn-[0-9a-f]{16}\.tmp"
 LOCK_SECONDS = 60.0
@@ -30,6 +30,16 @@ def publish(path: Path, data: bytes) -> None:
         temporary.replace(path)
     finally:
         discard(temporary)
+
+
+def check_output(path: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
+    """Call it before the work, so that a slip costs neither minutes nor a file: an input, say, or uv.lock."""
+    if str(path) == "-" or (path.exists() and not path.is_file()) or not path.absolute().parent.is_dir():
+        raise InputError(f"The output is {path}, but must be a file in a folder that exists.")
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise StoreError(f"{path} cannot be written, as its folder is read-only.")
+    if path.exists() and path.stat().st_size and not is_of_kind(path):
+        raise InputError(f"The output, {path}, is not a {kind}, and would be lost. Name another file, or remove it.")
 
 
 def save(path: Path, data: bytes) -> None:

@@ -1,15 +1,17 @@
 """A Hugging Face model repository that holds kernel files and one index of them."""
 
+import contextlib
 import functools
 import json
 import os
 import queue
 import random
-import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import msgspec
 
 from jitattn import documents
 from jitattn.errors import StoreError
@@ -26,21 +28,27 @@ _EARNED_SECONDS = 0.5
 _INDEX = "index.json"
 _PUSH_TIMEOUT_SECONDS = 30.0
 _PUSH_TRIES = 10
+_HICCUPS = (500, 502, 504)  # worth a second try, unlike 429 and 503, which ask us to stay away
 
 T = TypeVar("T")
 
 
-class Offer(NamedTuple):
-    sha256: str
+class Offer(msgspec.Struct, frozen=True, order=True):
+    sha256: Annotated[str, msgspec.Meta(pattern=rf"^{DIGEST}\Z")]
     compiler: str
     cuda_major: int
+
+
+class _IndexFile(msgspec.Struct):
+    format: int
+    kernels: msgspec.Raw = msgspec.Raw(b"null")  # read only once the format is known
 
 
 Index: TypeAlias = dict[str, list[Offer]]
 
 
-def download(repo: str, revision: str, name: str, timeout: float) -> bytes:
-    """One try, into memory. `hf_hub_download` needs a writable disk, and retries for minutes."""
+def download(repo: str, revision: str, name: str, timeout: float, *, retry: bool = True) -> bytes:
+    """Into memory. `hf_hub_download` needs a writable disk, and retries for minutes."""
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
@@ -50,6 +58,8 @@ def download(repo: str, revision: str, name: str, timeout: float) -> bytes:
         headers = build_hf_headers(token=False)
     url, data = hf_hub_url(repo, name, revision=revision), bytearray()
     with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as reply:
+        if retry and reply.status_code in _HICCUPS:
+            return download(repo, revision, name, timeout, retry=False)
         hf_raise_for_status(reply)
         for chunk in reply.iter_bytes():
             data += chunk
@@ -58,28 +68,40 @@ def download(repo: str, revision: str, name: str, timeout: float) -> bytes:
     return bytes(data)
 
 
+def _status(error: BaseException) -> int:
+    """Or 0. The client's errors come from a different HTTP library in each major version."""
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
 def reason(error: BaseException) -> str:
-    """The client's errors run to many lines, and come from a different HTTP library in each major version."""
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    """The cause and its cure, in one line. The client's own errors run to many."""
+    from huggingface_hub import errors
+
+    token = "(`hf auth login`, or HF_TOKEN)"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "the repository has no such branch or revision"
+    if isinstance(error, errors.RepositoryNotFoundError) and _status(error) != 403:
+        return f"the repository does not exist, or is private and needs a token that may see it {token}"
+    said = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    if (status := _status(error)) in (401, 403):
+        return f"{said}. It needs a token with that right {token}"
+    if status == 429 or status >= 500:
+        return f"the hub answers {status}, as it is {'limiting requests' if status == 429 else 'out of order'}"
+    is_unreachable = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    return f"the hub cannot be reached ({said}). Check the network and HF_ENDPOINT" if is_unreachable else said
 
 
 def parse_index(data: bytes) -> Index:
-    document = documents.parse(data.decode(errors="replace"), "JSON", _INDEX)
-    documents.check_format(document.get("format"), FORMAT, _INDEX)
     try:
-        index = {
-            key: [Offer(build["sha256"], str(build["compiler"]), int(build["cuda_major"])) for build in builds]
-            for key, builds in document["kernels"].items()
-        }
-        if all(re.fullmatch(DIGEST, offer.sha256) for offers in index.values() for offer in offers):
-            return index
-    except (KeyError, TypeError, ValueError, AttributeError):
-        pass
-    raise ValueError(f"{_INDEX} is malformed")
+        file = msgspec.json.decode(data, type=_IndexFile)
+        documents.check_format(file.format, FORMAT, _INDEX)
+        return msgspec.json.decode(file.kernels, type=Index)
+    except msgspec.MsgspecError as error:
+        raise ValueError(f"{_INDEX} is malformed: {error}") from None
 
 
 def _index_bytes(index: Index) -> bytes:
-    kernels = {key: [offer._asdict() for offer in sorted(offers)] for key, offers in index.items()}
+    kernels = msgspec.to_builtins({key: sorted(offers) for key, offers in index.items()})
     return json.dumps({"format": FORMAT, "kernels": kernels}, indent=1, sort_keys=True).encode()
 
 
@@ -88,13 +110,29 @@ def split(address: str) -> tuple[str, str]:
     return repo, revision or "main"
 
 
+class _Patience:
+    """A clock that runs down while any thread waits, and no faster when many do."""
+
+    def __init__(self) -> None:
+        self._left, self._read_at, self._waiting = PATIENCE_SECONDS, 0.0, 0
+        self._lock = threading.Lock()
+
+    def left(self, *, earned: float = 0.0, joined: int = 0) -> float:
+        with self._lock:
+            now = time.monotonic()
+            spent = now - self._read_at if self._waiting else 0.0
+            self._left = min(self._left - spent + earned, PATIENCE_SECONDS)
+            self._read_at, self._waiting = now, self._waiting + joined
+            return self._left
+
+
 class Hub:
     """Fetches until the first failure of any kind, which costs one warning."""
 
     def __init__(self, address: str) -> None:
         self.address = address
         self.failure: str | None = None
-        self._patience = PATIENCE_SECONDS
+        self._patience = _Patience()
         self._index: Index | None = None
         self._lock = threading.RLock()
 
@@ -106,7 +144,7 @@ class Hub:
 
     def fetch(self, key: str, sha256: str) -> KernelFile | None:
         kernel = self._ask(kernel_file.path_of(key, sha256), lambda data: kernel_file.unpack(data, key, sha256))
-        self._patience = min(self._patience + _EARNED_SECONDS, PATIENCE_SECONDS)
+        self._patience.left(earned=_EARNED_SECONDS if kernel else 0.0)
         return kernel
 
     def _ask(self, name: str, parse: Callable[[bytes], T]) -> T | None:
@@ -135,26 +173,47 @@ class Hub:
                 replies.put(error)
 
         # The client's timeout bounds neither a name look-up nor a reply that trickles in.
-        began = time.monotonic()
         threading.Thread(target=work, daemon=True).start()
+        self._patience.left(joined=1)
         try:
-            reply = replies.get(timeout=max(self._patience, 0))
-        except queue.Empty:
-            raise TimeoutError("it is too slow") from None
-        self._patience -= time.monotonic() - began
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+            while (left := self._patience.left()) > 0 or not replies.empty():  # other threads may earn more meanwhile
+                with contextlib.suppress(queue.Empty):
+                    if isinstance(reply := replies.get(timeout=max(left, 0)), Exception):
+                        raise reply
+                    return reply
+        finally:
+            self._patience.left(joined=-1)
+        raise TimeoutError("it is too slow")
 
 
 at = functools.cache(Hub)
 os.register_at_fork(after_in_child=at.cache_clear)
 
 
-def _commit(api: Any, repo: str, branch: str, kernels: Sequence[KernelFile]) -> str:
+def _head(api: Any, repo: str, branch: str, kernels: Sequence[KernelFile], public: bool) -> str:
+    """The commit to build on. Makes the repository and the branch if need be."""
+    from huggingface_hub import errors
+
+    describe = functools.partial(api.repo_info, repo, timeout=_PUSH_TIMEOUT_SECONDS)
+    try:
+        info = describe()
+    except errors.RepositoryNotFoundError:
+        api.create_repo(repo, private=not public, exist_ok=True)
+        info = describe()
+    if info.private is False and not public and any(kernel.recipe.generated for kernel in kernels):
+        raise StoreError("the repository is public, and the kernels hold your hooks. Make it private, or pass --public")
+    if info.private and public:
+        warn_once(f"{repo} stays private, as --public changes no repository that exists. Change that in its settings.")
+    try:
+        return str((info if branch == "main" else describe(revision=branch)).sha)
+    except errors.RevisionNotFoundError:
+        api.create_branch(repo, branch=branch, revision=info.sha, exist_ok=True)
+        return str(info.sha)
+
+
+def _commit(api: Any, repo: str, branch: str, head: str, kernels: Sequence[KernelFile]) -> str:
     from huggingface_hub import CommitOperationAdd, errors
 
-    head: str = api.repo_info(repo, revision=branch, timeout=_PUSH_TIMEOUT_SECONDS).sha
     try:
         index = parse_index(download(repo, head, _INDEX, _PUSH_TIMEOUT_SECONDS))
     except errors.RemoteEntryNotFoundError:
@@ -174,24 +233,18 @@ def _commit(api: Any, repo: str, branch: str, kernels: Sequence[KernelFile]) -> 
     return str(api.create_commit(repo, operations, commit_message=message, revision=branch, parent_commit=head).oid)
 
 
-def push(address: str, kernels: Sequence[KernelFile]) -> str:
+def push(address: str, kernels: Sequence[KernelFile], *, public: bool = False) -> str:
     """Adds the kernels in one commit, and returns the address of that commit."""
-    from huggingface_hub import HfApi, errors
+    from huggingface_hub import HfApi
 
     (repo, branch), api = split(address), HfApi()
-    try:
-        for _ in range(_PUSH_TRIES):
-            try:
-                return f"{repo}@{_commit(api, repo, branch, kernels)}"
-            except errors.RepositoryNotFoundError:
-                api.create_repo(repo, exist_ok=True)
-            except errors.HfHubHTTPError as error:
-                if error.response.status_code not in (409, 412):
-                    raise
-                time.sleep(random.random())
-        raise TimeoutError(f"it changed under each of {_PUSH_TRIES} tries")
-    except Exception as error:
-        raise StoreError(
-            f"The push to {address} failed: {reason(error)}. It needs the network and a token that may write there "
-            "(`hf auth login`, or HF_TOKEN). It is safe to push again."
-        ) from None
+    for _ in range(_PUSH_TRIES):
+        try:
+            return f"{repo}@{_commit(api, repo, branch, _head(api, repo, branch, kernels, public), kernels)}"
+        except Exception as error:
+            is_overtaken = _status(error) in (409, 412)
+            cause = "other pushes kept coming first" if is_overtaken else reason(error)
+            if not is_overtaken and _status(error) not in _HICCUPS:
+                break
+        time.sleep(random.random())
+    raise StoreError(f"The push to {address} failed: {cause}. It is safe to push again.")

@@ -14,6 +14,7 @@ from jitattn.compiler.recipe import Artifact, Parameter, Recipe
 
 FORMAT = 1
 MAX_BYTES = 16 * 2**20
+_MAX_HEADER_BYTES = 4 * 2**20  # parsed, JSON can take 25 times its size
 DIGEST = "[0-9a-f]{64}"
 
 # What a compiler adds to a recipe. Nothing here may name jitattn's version, or equal builds would have unequal files.
@@ -84,7 +85,7 @@ def unpack(data: bytes, key: str, sha256: str) -> KernelFile:
         raise NewerFormatError(f"it has format {int(start[1])}, which needs a later release of jitattn")
     header, _, binary = data[start.end() :].partition(b"\n")
     try:
-        recipe, artifact = _decode(json.loads(header), binary)
+        recipe, artifact = _decode(json.loads(header[:_MAX_HEADER_BYTES]), binary)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise DamagedError("its header is malformed") from None
     if artifact.key != key:

@@ -17,6 +17,7 @@ FORMAT = 1
 # A kernel's name, target and backend. Unlike its key, they outlive a change of template.
 Identity: TypeAlias = tuple[str, str, str]
 
+_BANNER = "# Written by `jitattn lock`. After an upgrade, run `jitattn lock --update` on it.\n"
 _WORDS = r"[\w.+ -]{1,200}"
 _PIN_FIELDS = {"name": _WORDS, "arch": _WORDS, "backend": _WORDS, "compiler": _WORDS, "key": DIGEST, "sha256": DIGEST}
 
@@ -52,15 +53,11 @@ class Lockfile:
     hub: str | None = None
 
     def text(self) -> str:
+        import tomlkit
+
         head = {"format": FORMAT, "jitattn": self.jitattn} | ({"hub": self.hub} if self.hub else {})
-        return "".join(
-            [
-                "# Written by `jitattn lock`. After an upgrade, run `jitattn lock --update` on it.\n",
-                *(f"{line}\n" for line in documents.toml_pairs(head)),
-                documents.toml_tables("layer", self.layers),
-                documents.toml_tables("kernel", (dataclasses.asdict(pin) for _, pin in sorted(self.pins.items()))),
-            ]
-        )
+        kernels = documents.toml_tables("kernel", (dataclasses.asdict(pin) for _, pin in sorted(self.pins.items())))
+        return _BANNER + tomlkit.dumps(head) + documents.toml_tables("layer", self.layers) + kernels
 
     def outdated(self, difference: str) -> str:
         return (
@@ -105,3 +102,12 @@ def parse(text: str, origin: str) -> Lockfile:
 
 def read(path: Path) -> Lockfile:
     return parse(documents.read_text(path), str(path))
+
+
+def is_lockfile(path: Path) -> bool:
+    """Also one that a merge has damaged, since locking again is its cure."""
+    try:
+        text = documents.read_text(path)
+        return text.startswith(_BANNER) or bool(parse(text, str(path)))
+    except InputError:
+        return False

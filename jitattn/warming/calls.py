@@ -1,5 +1,6 @@
 """What warm-up learns from the calls of a running process."""
 
+import io
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -71,6 +72,23 @@ def _has_kernels(entry: Entry) -> bool:
         return False
 
 
+def _with_layers(text: str, syntax: str, document: documents.Table, added: list[documents.Table]) -> str:
+    """In the file's own syntax, and with its comments."""
+    if syntax == "TOML":
+        return (text.strip() + "\n" + documents.toml_tables("layer", added)).lstrip()
+    if syntax == "JSON" or (text.lstrip().startswith("{") and "#" not in text):  # JSON is YAML too
+        return json.dumps(document | {"layer": [*warmup_file.layer_tables(document, ""), *added]}, indent=2) + "\n"
+    from ruamel.yaml import YAML
+
+    yaml, written = YAML(), io.StringIO()
+    yaml.preserve_quotes, yaml.default_flow_style, yaml.width = True, None, documents.MAX_BYTES
+    commented = yaml.load(text) or {}
+    commented["layer"] = warmup_file.layer_tables(commented, "")
+    commented["layer"].extend(added)
+    yaml.dump(commented, written)
+    return written.getvalue()
+
+
 def _with_entry(text: str, entry: Entry, path: Path) -> str:
     syntax = documents.syntax_of(path, text)
     document = documents.parse(text, syntax, str(path)) if text.strip() else {}
@@ -82,11 +100,9 @@ def _with_entry(text: str, entry: Entry, path: Path) -> str:
     if table in tables:
         return text
     added = [{}, table] if document and not tables else [table]  # the top level was itself a layer
-    if syntax == "TOML":  # appended, so that comments stay
-        text = (text.strip() + "\n" + documents.toml_tables("layer", added)).lstrip()
-        documents.parse(text, syntax, f"{path}, with a [[layer]] added,")
-        return text
-    return json.dumps(document | {"layer": [*tables, *added]}, indent=2) + "\n"  # which is YAML too
+    text, origin = _with_layers(text, syntax, document, added), f"{path}, with a layer added,"
+    warmup_file.entries(documents.parse(documents.decode(text.encode(), origin), syntax, origin), {}, origin)
+    return text
 
 
 @settings.remembered

@@ -30,25 +30,6 @@ def check_choice(configs: Sequence[str], lockfile: object, options: Mapping[str,
         raise InputError(f"--{given[0].replace('_', '-')} goes with --config: a lockfile already says what to build.")
 
 
-def _document_in(path: Path) -> documents.Table:
-    try:
-        text = documents.read_text(path)
-        return documents.parse(text, documents.syntax_of(path, text), str(path))
-    except InputError:
-        return {}
-
-
-def check_output(output: Path, *, is_lockfile: bool) -> None:
-    """Before any compile, so that a slip costs neither minutes nor a file: an input, say, or uv.lock."""
-    if str(output) == "-" or (output.exists() and not output.is_file()) or not output.absolute().parent.is_dir():
-        raise InputError(f"The output is {output}, but must be a file in a folder that exists.")
-    if not os.access(output.resolve().parent, os.W_OK):
-        raise StoreError(f"{output} cannot be written, as its folder is read-only.")
-    if (document := _document_in(output)) and not (is_lockfile and "jitattn" in document):
-        kind = "jitattn lockfile" if is_lockfile else "bundle"
-        raise InputError(f"The output, {output}, is not a {kind}, and would be lost. Name another file, or remove it.")
-
-
 def pin(cache: Cache, kernel: KernelFile) -> Path:
     try:
         return cache.put(kernel, pin=True)

@@ -37,6 +37,7 @@ _NOT_PLAIN = re.compile(
     r"|_head_dim|cross_att|encoder|bidirectional|layer_types|block_type|pattern|mamba|linear_att|is_causal"
 )
 _HARMLESS = ("quantization_config", "compression_config", "max_window_layers", "num_local_experts")
+_MAX_DEPTH = 1000
 _SURVEY_SECONDS = 300
 _FETCH_SECONDS = 10.0
 _WRITE_IT = "Describe its layers in a warm-up file, or let JITATTN_RECORD write one during a run."
@@ -63,8 +64,7 @@ def fetch(name: str) -> str:
         if isinstance(cached := try_to_load_from_cache(repo, "config.json", revision=revision), str):
             return documents.read_text(Path(cached))
         raise InputError(
-            f"{name} is no file or folder, and the hub gave no config.json for it: {hub.reason(error)}. "
-            "Check the name; a gated model needs `hf auth login`."
+            f"{name} is no file or folder, and the hub gave no config.json for it: {hub.reason(error)}."
         ) from None
 
 
@@ -122,6 +122,15 @@ def ask_transformers(configs: list[Table]) -> list[Table]:
     return answers
 
 
+def _check_depth(config: Table, origin: str) -> None:
+    """transformers would build every layer, and every expert in it."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_depth(value, origin)
+        elif re.search(r"(^|_)(n_layer|layers|depth)$", key) and isinstance(value, int) and value > _MAX_DEPTH:
+            raise InputError(f"{origin}: {key} is {documents.brief(value)}, over the limit of {_MAX_DEPTH} layers.")
+
+
 def _layers(config: Table, origin: str) -> list[Table]:
     family, unplain = str(config.get("model_type")), _unplain_keys(config)
     if config.get("auto_map"):
@@ -133,6 +142,7 @@ def _layers(config: Table, origin: str) -> list[Table]:
         return [_plain_layer(config, origin)]
     obstacle, remedy = "transformers is not installed", "Run `pip install 'jitattn[transformers]'`."
     if find_spec("transformers"):
+        _check_depth(config, origin)
         (answer,) = ask_transformers([config])
         for note in answer.get("notes", ()):
             warn_once(f"{origin}: {note}")

@@ -14,6 +14,7 @@ from jitattn.warming import model_config, values, warmup_file
 
 MAX_KERNELS = 5000
 MAX_VARIANTS = 20_000
+_NODES_PER_VARIANT = 16  # code is generated for each variant of a hook, so a long one counts as several
 
 
 def _read(config: str, overrides: warmup_file.Choices) -> list[Entry]:
@@ -47,11 +48,23 @@ def read(configs: Sequence[str], options: Mapping[str, object]) -> list[Entry]:
 
 def recipes(entries: Iterable[Entry]) -> list[Recipe]:
     wanted: dict[tuple[Variant, str], Layer] = {}
+    covered: dict[tuple[tuple[Variant, ...], str], set[int]] = {}  # page sizes, by what else makes a variant
+    room = MAX_VARIANTS
     for entry in entries:
-        for variant in entry.variants():
-            wanted |= {(variant, arch): entry.layer for arch in entry.arch}
-            if len(wanted) > MAX_VARIANTS:
-                raise InputError(f"The layers expand to more than the limit of {MAX_VARIANTS} variants. Split them up.")
+        kind = tuple(replace(entry, page_size=()).variants())
+        for arch in entry.arch:
+            if not (new := {0, *entry.page_size} - covered.setdefault((kind, arch), set())):
+                continue
+            covered[kind, arch] |= new
+            for variant in replace(entry, page_size=tuple(new)).variants():
+                if (variant, arch) not in wanted:
+                    wanted[variant, arch] = entry.layer
+                    room -= 1 + (len(variant.hooks.nodes) // _NODES_PER_VARIANT if variant.hooks else 0)
+                if room < 0:
+                    raise InputError(
+                        f"The layers expand to more than the limit of {MAX_VARIANTS} variants, where one with long "
+                        "hooks counts as several. Split them up."
+                    )
     found: set[Recipe] = set()
     for (variant, arch), layer in wanted.items():
         try:

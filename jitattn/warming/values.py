@@ -18,6 +18,7 @@ _DTYPES: dict[DType, str] = {
     FP8: "float8e4m3fn float8e4m3 fp8 fp8e4m3 fp8e4m3fn e4m3 e4m3fn",
 }
 _LARGEST = 2**30 - 1
+_MAX_LISTED = 20_000
 
 
 def _number(value: object) -> float:
@@ -136,8 +137,10 @@ def parse(table: Mapping[str, object], origin: str) -> dict[str, tuple[Any, ...]
     for key, value in table.items():
         if value is None:
             continue
-        found = []
-        for item in _items(key, value):
+        found, items = [], _items(key, value)
+        if len(items) > _MAX_LISTED:
+            raise InputError(f"{origin}: {key} has more than the limit of {_MAX_LISTED} values. Shorten it.")
+        for item in dict(zip(map(repr, items), items, strict=True)).values():  # each spelling once
             try:
                 if key != "window" and not isinstance(item, str | int | float):
                     item = documents.brief(item)  # a torch.dtype says its name, and anything else is refused

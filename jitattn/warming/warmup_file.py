@@ -16,6 +16,8 @@ Choices: TypeAlias = Mapping[str, tuple[Any, ...]]
 
 FORMAT = 1
 MAX_ENTRIES = 2000
+MAX_PAGE_SIZES = 100_000  # of all entries together
+MAX_GRAPH_BYTES = 4 * 2**20  # likewise
 
 # SGLang's page size and vLLM's, as they come.
 _DEFAULTS: Choices = {"arch": (), "dtype": ("bfloat16",), "kv_dtype": ("auto",), "page_size": (1, 16), "tp": (1,)}
@@ -76,12 +78,20 @@ def entries(document: Table, overrides: Choices, origin: str) -> list[Entry]:
     documents.check_format(document.get("format", FORMAT), FORMAT, origin)
     documents.check_keys(document, [*values.PARSERS, "layer", "format"], origin)
     shared = values.parse({key: value for key, value in document.items() if key in values.PARSERS}, origin)
-    found: list[Entry] = []
+    layers: list[tuple[Choices, str]] = []
+    total = page_sizes = graph_bytes = 0
     for number, table in enumerate(layer_tables(document, origin) or [{}], 1):
         place = f"{origin}, layer {number}"
         choices = {**_DEFAULTS, **shared, **values.parse(table, place), **overrides}
         count = math.prod(len(each) for key, each in choices.items() if key not in ("arch", "page_size"))
-        if len(found) + count > MAX_ENTRIES:
-            raise InputError(f"{origin} expands to more than the limit of {MAX_ENTRIES} layers. Shorten its lists.")
-        found += _expand(choices, origin, place)
-    return found
+        total, page_sizes = total + count, page_sizes + count * len(choices["page_size"])
+        graph_bytes += count * max(map(len, choices.get("hooks", [""])))
+        for amount, limit, what in (
+            (total, MAX_ENTRIES, "layers"),
+            (page_sizes, MAX_PAGE_SIZES, "pairs of a layer and a page size"),
+            (graph_bytes, MAX_GRAPH_BYTES, "bytes of hooks"),
+        ):
+            if amount > limit:
+                raise InputError(f"{origin} expands to more than the limit of {limit} {what}. Shorten its lists.")
+        layers.append((choices, place))
+    return [entry for choices, place in layers for entry in _expand(choices, origin, place)]

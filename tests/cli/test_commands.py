@@ -61,6 +61,7 @@ def test_common_commands_import_nothing_heavy(real_host, arguments):
         ("lock", {}, 2, "one of --config"),
         ("lock --config warmup.toml -o warmup.toml", {}, 2, "would be lost"),
         (f"bundle create --config {LLAMA} --arch 9.0 -o warmup.toml", {}, 2, "would be lost"),
+        ("bench --config warmup.toml --cpu --chart logo.svg", {}, 2, "would be lost"),
         ("lock --config warmup.toml -o -", {}, 2, "must be a file"),
         ("bundle create --config warmup.toml -o absent/b.zip", {}, 2, "folder that exists"),
         ("bundle verify warmup.toml", {}, 2, "not a sound bundle"),
@@ -71,6 +72,7 @@ def test_common_commands_import_nothing_heavy(real_host, arguments):
     ],
 )
 def test_a_mistake_gets_a_message_and_a_status(host, arguments, variables, status, complaint):
+    (host.folder / "logo.svg").write_text("<svg/>")
     done = host.cli(arguments, status, **variables)
     assert complaint in done.err
     assert done.out == ""

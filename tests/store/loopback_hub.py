@@ -10,20 +10,27 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class LoopbackHub(ThreadingHTTPServer):
+    request_queue_size = 64  # a connection beyond it waits a second
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.heads, self.commits, self.requests = {}, {}, []
         self.branches = {}  # beside main, which `heads` holds: (repo, branch) to commit
+        self.private = set()
         self.fault = None
+        self.hiccups = 0  # so many of the next downloads get a 502
         self.before_commit = lambda: None
         self.lock, self.stopped = threading.Lock(), threading.Event()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
-    def commit(self, repo, files):
+    def commit(self, repo, files, branch="main"):
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
-        self.commits[commit] = self.commits.get(self.heads.get(repo), {}) | files
-        self.heads[repo] = commit
+        self.commits[commit] = (self.commits[self.commit_at(repo, branch)] if repo in self.heads else {}) | files
+        if branch == "main":
+            self.heads[repo] = commit
+        else:
+            self.branches[repo, branch] = commit
         return commit
 
     def commit_at(self, repo, revision):
@@ -63,11 +70,15 @@ class Handler(BaseHTTPRequestHandler):
             return hub.stopped.wait()
         if hub.fault == "trickle":
             return self.trickle()
+        if hub.hiccups:
+            hub.hiccups -= 1
+            return self.reply(502)
         if hub.fault in (429, 503):
             return self.reply(hub.fault, RateLimit='"resolvers";r=0;t=200')
         if repo not in hub.heads:
             return self.reply(404, X_Error_Code="RepoNotFound")
-        commit = hub.commit_at(repo, revision)
+        if (commit := hub.commit_at(repo, revision)) not in hub.commits:
+            return self.reply(404, X_Error_Code="RevisionNotFound")
         if (data := hub.commits[commit].get(name)) is None:
             return self.reply(404, X_Error_Code="EntryNotFound")
         if hub.fault == "portal" or (hub.fault == "lying" and name.endswith(".kernel")):
@@ -102,9 +113,11 @@ class Handler(BaseHTTPRequestHandler):
         found = re.match(r"/api/kernels/([^/]+/[^/]+)/(revision|tree)/([^/?]+)/?([^?]*)", self.path)
         if found and found[1] in self.server.heads:
             return self.kernel_api(*found.groups())
-        found = re.match(r"/api/models/(.+)/revision/main", self.path)
-        if found and found[1] in self.server.heads:
-            return self.reply(200, {"id": found[1], "sha": self.server.heads[found[1]]})
+        found = re.match(r"/api/models/([^/]+/[^/?]+)(?:/revision/([^/?]+))?", self.path)
+        if found and found[1] in self.server.heads and self.server.fault != "hidden":
+            if (commit := self.server.commit_at(found[1], found[2] or "main")) not in self.server.commits:
+                return self.reply(404, X_Error_Code="RevisionNotFound")
+            return self.reply(200, {"id": found[1], "sha": commit, "private": found[1] in self.server.private})
         return self.reply(404, X_Error_Code="RepoNotFound")
 
     def do_POST(self):
@@ -112,18 +125,27 @@ class Handler(BaseHTTPRequestHandler):
         if hub.fault == "read-only":
             return self.reply(403, {"error": "The token may not write"})
         if self.path == "/api/repos/create":
-            repo = "{organization}/{name}".format(**json.loads(body))
+            repo = "{organization}/{name}".format(**(asked := json.loads(body)))
             with hub.lock:
-                hub.heads.get(repo) or hub.commit(repo, {})
+                if repo in hub.heads:
+                    return self.reply(409, {"error": "It exists", "url": f"{hub.endpoint}/{repo}"})
+                if asked.get("private") or asked.get("visibility") == "private":
+                    hub.private.add(repo)
+                hub.commit(repo, {})
             return self.reply(200, {"url": f"{hub.endpoint}/{repo}"})
-        repo, action = re.match(r"/api/models/(.+)/(preupload|commit)/main", self.path).groups()
+        repo, action, branch = re.match(r"/api/models/(.+)/(preupload|commit|branch)/([^/?]+)", self.path).groups()
+        if action == "branch":
+            hub.branches.setdefault((repo, branch), json.loads(body).get("startingPoint", hub.heads[repo]))
+            return self.reply(200, {})
+        if hub.commit_at(repo, branch) not in hub.commits:
+            return self.reply(404, X_Error_Code="RevisionNotFound")
         if action == "preupload":
             modes = {"uploadMode": "regular", "shouldIgnore": False}
             return self.reply(200, {"files": [{"path": file["path"], **modes} for file in json.loads(body)["files"]]})
         header, *files = (json.loads(line)["value"] for line in body.splitlines())
         hub.before_commit()
         with hub.lock:
-            if header.get("parentCommit", hub.heads[repo]) != hub.heads[repo]:
+            if header.get("parentCommit") not in (None, hub.commit_at(repo, branch)):
                 return self.reply(412, {"error": "A commit has happened since"})
-            commit = hub.commit(repo, {file["path"]: base64.b64decode(file["content"]) for file in files})
+            commit = hub.commit(repo, {file["path"]: base64.b64decode(file["content"]) for file in files}, branch)
         return self.reply(200, {"commitOid": commit, "commitUrl": f"{hub.endpoint}/{repo}/commit/{commit}"})

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 import zipfile
 
 import pytest
@@ -78,6 +79,18 @@ def test_a_faulty_bundle_is_refused_whole(host, fault):
     rezipped(host.folder / "bad.zip", FAULTS[fault])
     assert fault in host.cli("bundle install bad.zip", 2).err
     assert sorted(path.name for path in host.folder.iterdir()) == ["bad.zip", "warmup.toml"]
+
+
+@pytest.mark.parametrize(("count", "complaint"), [(1, "does not list"), (4, "50 MiB for a file of its size")])
+def test_a_bomb_is_refused_before_it_is_inflated(tmp_path, count, complaint):
+    path = rezipped(tmp_path / "b.zip", lambda members, _: members.update(dict.fromkeys("abcd"[:count], bytes(2**24))))
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=complaint):
+            Bundle(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
 
 
 def test_any_flipped_bit_or_cut_is_refused_or_harmless(tmp_path):

@@ -60,7 +60,18 @@ def test_bundle():
 
 def test_hub_index():
     index = hub.parse_index((FIXTURES / "1.index.json").read_bytes())
-    assert index == {pin.key: [(pin.sha256, "nvrtc 13.0.88", 13)] for pin in pins()}
+    assert index == {pin.key: [hub.Offer(pin.sha256, "nvrtc 13.0.88", 13)] for pin in pins()}
+
+
+@pytest.mark.parametrize("kernels", [None, [], {"k": [{"sha256": "../x", "compiler": "", "cuda_major": 13}]}])
+def test_a_malformed_index(kernels):
+    with pytest.raises(ValueError, match=r"index\.json is malformed"):
+        hub.parse_index(json.dumps({"format": 1, "kernels": kernels}).encode())
+
+
+def test_files_are_written_back_with_the_same_bytes():
+    assert lockfile.read(FIXTURES / "1.lock").text() == (FIXTURES / "1.lock").read_text()
+    assert hub._index_bytes(hub.parse_index(data := (FIXTURES / "1.index.json").read_bytes())) == data
 
 
 def stored(folder, data):

@@ -1,12 +1,18 @@
 """The real huggingface_hub client against a loopback server."""
 
+import dataclasses
 import json
 import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jitattn.store import lockfile
+from jitattn.store import hub as client
+from jitattn.store import kernel_file, lockfile
+from jitattn.store.bundle import Bundle
 from tests.store.host import ROOT, finish
+from tests.store.test_formats import FIXTURES
 
 REPO = "org/kernels"
 THREE_KERNELS = "report([obtain(), obtain(mask='full'), obtain(paged=True)])"
@@ -86,11 +92,94 @@ def test_two_pushes_at_once_lose_nothing(host, hub):
     assert len(json.loads(files["index.json"])["kernels"]) == len(files) - 1 == 8
 
 
-def test_a_refused_push_changes_nothing(host, hub):
-    hub.fault = "read-only"
+def test_a_new_repository_is_private_unless_asked_otherwise(host, published):
+    host.cli("hub push org/open --lockfile jitattn.lock --public")
+    assert "stays private" in host.cli(f"hub push {REPO} --lockfile jitattn.lock --public").err
+    assert (set(published.heads), published.private) == ({REPO, "org/open"}, {REPO})
+
+
+def test_hooks_reach_a_public_repository_only_on_request(host, hub):
+    head = hub.commit(REPO, {})
+    code = f"""
+        import dataclasses
+        from jitattn.store import hub
+        hooked = dataclasses.replace(recipe(), generated="secret")
+        report(hub.push("{REPO}", [store.current().find(hooked).kernel], public="PUBLIC" in os.environ))
+    """
+    assert "--public" in host.failure(code)
+    assert hub.heads[REPO] == head
+    assert host.run(code, PUBLIC=1)["result"] == f"{REPO}@{hub.heads[REPO]}" != f"{REPO}@{head}"
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_push_makes_its_branch_and_keeps_the_lockfiles_comments(host, hub, exists):
+    if exists:
+        hub.commit(REPO, {})
     host.cli("lock --config warmup.toml")
-    assert "hf auth login" in host.cli(f"hub push {REPO} --lockfile jitattn.lock", 1).err
+    (path := host.folder / "jitattn.lock").write_text(f"# mine\n{path.read_text()}")
+    for _ in range(2):
+        host.cli(f"hub push {REPO}@v1 --lockfile jitattn.lock")
+    assert lockfile.read(path).hub == f"{REPO}@{hub.branches[REPO, 'v1']}"
+    assert path.read_text().startswith("# mine\n")
+    assert [len(files) for files in hub.commits.values()] == [0, 5]
+    assert hub.commits[hub.heads[REPO]] == {}
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("read-only", "hf auth login"), ("hidden", "is private"), (429, "limiting"), ("down", "cannot be reached")],
+)
+def test_a_refused_push_names_its_cause_and_changes_nothing(host, hub, fault, cause):
+    hub.commit(REPO, {})
+    hub.fault = fault
+    if fault == "down":
+        hub.stop()
+    host.cli("lock --config warmup.toml")
+    complaint = host.cli(f"hub push {REPO} --lockfile jitattn.lock", 1).err
+    assert cause in complaint
+    assert ("network" in complaint) == (fault == "down")
     assert lockfile.read(host.folder / "jitattn.lock").hub is None
+
+
+@pytest.mark.parametrize(("hiccups", "fetched", "requests"), [(1, 1, 3), (9, 0, 2)])
+def test_a_bad_gateway_gets_one_more_try(host, published, hiccups, fetched, requests):
+    published.hiccups = hiccups
+    assert (host.run(JITATTN_HUB=REPO)["hub"], len(published.requests)) == (fetched, requests)
+
+
+@pytest.mark.parametrize(("threads", "seconds", "is_kept"), [(16, 0.5, True), (16, 1.5, True), (1, 1.5, False)])
+def test_threads_that_wait_together_are_charged_once(monkeypatch, threads, seconds, is_kept):
+    """Each round of downloads takes `seconds` on a clock that only this test moves."""
+    sample, now = next(iter(Bundle(FIXTURES / "1.zip"))), [0.0]
+    builds = (dataclasses.replace(sample.artifact, key=f"{number:064x}") for number in range(48))
+    kernels = [kernel_file.pack(sample.recipe, build) for build in builds]
+    files = {kernel_file.path_of(kernel.artifact.key, kernel.sha256): kernel.data for kernel in kernels}
+    together = threading.Barrier(threads, lambda: now.append(now[-1] + seconds), timeout=60)
+    source, joined = client.Hub(REPO), threading.Semaphore(0)
+    left = source._patience.left
+
+    def note_waiting(**change):
+        result = left(**change)
+        if change.get("joined") == 1:
+            joined.release()
+        return result
+
+    def download(repo, revision, name, timeout):
+        joined.acquire()
+        together.wait()
+        return files[name]
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(client, "time", types.SimpleNamespace(monotonic=lambda: now[-1]))
+    monkeypatch.setattr(client, "download", download)
+    monkeypatch.setattr(source._patience, "left", note_waiting)
+    with ThreadPoolExecutor(threads) as pool:
+        fetched = [
+            kernel
+            for start in range(0, 48, threads)
+            for kernel in pool.map(lambda k: source.fetch(k.artifact.key, k.sha256), kernels[start : start + threads])
+        ]
+    assert (fetched == kernels, source.failure is None) == (is_kept, is_kept)
 
 
 def test_a_push_never_overwrites_an_index_that_it_cannot_read(host, hub):

@@ -42,6 +42,26 @@ def test_a_files_comments_and_layers_stay_and_its_defaults_do_not_leak(tmp_path)
     assert path.read_text().startswith("# mine\n")
 
 
+@pytest.mark.parametrize(
+    "layers", ["heads: 8\nkv_heads: 8\n", "layer:\n  heads: 8\n  kv_heads: 8\n", "layer:\n- heads: 8\n  kv_heads: 8\n"]
+)
+def test_a_yaml_file_stays_yaml_with_its_comments(tmp_path, layers):
+    (path := tmp_path / "w.yaml").write_text(before := f"# mine\nhead_dim: 0120  # and this\n{layers}")
+    jitattn.configure(record=path)
+    call(causal=True)
+    assert [entry.layer for entry in recorded(path)] == [Layer(8, 8, 120, 120), Layer(4, 2, 64, 64)]
+    assert path.read_text().startswith(before.partition("layer:")[0] + "layer:")
+
+
+def test_a_full_file_is_not_pushed_over_its_limit(tmp_path, caplog):
+    text = f"heads = 8\nkv_heads = 8\nhead_dim = 64\nchunk = {list(range(2000))}\n"
+    (path := tmp_path / "w.toml").write_text(text)
+    jitattn.configure(record=path)
+    call()
+    assert path.read_text() == text
+    assert "limit of 2000 layers" in caplog.text
+
+
 def test_a_call_that_no_kernel_serves_does_not_spoil_the_file(tmp_path, caplog):
     jitattn.configure(record=tmp_path / "run.toml")
     jitattn.flash_attn_func(*[torch.zeros(1, 3, 2, 100)] * 3)

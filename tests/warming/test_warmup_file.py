@@ -5,6 +5,7 @@ import pytest
 
 import jitattn
 from jitattn import devices
+from jitattn.backends import selector
 from jitattn.errors import InputError, JitAttnError
 from jitattn.layer import FP8, Entry, Layer
 from jitattn.warming import plan
@@ -12,6 +13,8 @@ from jitattn.warming import plan
 BASE = {"arch": "sm_90a", "heads": 32, "kv_heads": 8, "head_dim": 128}
 ENTRY = Entry(Layer(32, 8, 128, 128), ("sm_90a",), "bfloat16", "bfloat16", (1, 16))
 TOML = '# größer\narch = "H100"\ndtype = "torch.bfloat16"\n[[layer]]\nheads = 32\nkv_heads = 8\nhead_dim = 128\n'
+NODES = [["score", "float32"], *(["add", "float32", 0, last] for last in range(1000))]
+LONG_HOOK = json.dumps({"format": 1, "tensors": [], "numbers": [], "nodes": NODES, "score": 1000, "mask": None})
 
 
 @pytest.fixture
@@ -29,6 +32,11 @@ def read(tmp_path):
         ("w.toml", TOML.encode()),
         ("w.TOML", TOML.replace("\n", "\r\n").encode("utf-8-sig")),
         ("w.toml", TOML.encode("utf-16")),
+        ("w.toml", TOML.replace("\n", "\r").encode("utf-32")),
+        ("w.toml", TOML.replace(" = ", "\N{NO-BREAK SPACE}= ").encode()),
+        ("w.toml", TOML.replace("größer", "層の設定、表").encode("shift_jis")),
+        ("w.toml", f"# {'v1.' * 40}\n{TOML}".encode()),
+        ("w.yml", "# größer…\narch: H100\nheads: 032\nkv_heads: 8\nhead_dim: 0128".encode("cp1252")),
         ("w.txt", TOML.replace("[[layer]]", "[layer]").encode("cp1252")),
         ("w.yml", b"arch: 9.0\ndtype: BFloat16\nlayer:\n- {heads: 32, kv_heads: '8', head_dim: 128.0, causal: yes}"),
         ("w.json", {"arch": ["sm90"], "dtype": "bf16", "page_size": "16, 1", "layer": [BASE | {"softcap": None}]}),
@@ -92,6 +100,9 @@ def test_an_entry_reads_back_as_it_is_written(read):
         ({"tp": 3}, "cannot be divided among 3"),
         ({"format": 2}, "Upgrade jitattn"),
         ({key: list(range(1, 999)) for key in ("heads", "head_dim", "chunk")}, "limit of 2000 layers"),
+        ({"page_size": list(range(4000)), "chunk": list(range(2000))}, "limit of 100000 pairs"),
+        ({"hooks": LONG_HOOK, "chunk": list(range(2000))}, "bytes of hooks"),
+        ({"page_size": "1," * 30_000}, "limit of 20000 values"),
     ],
 )
 def test_a_mistake_names_the_file_and_the_fix(read, change, complaint):
@@ -100,6 +111,7 @@ def test_a_mistake_names_the_file_and_the_fix(read, change, complaint):
 
 
 BOMB = "heads: [&a0 [1, 1, 1, 1, 1, 1]" + "".join(f", &a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(30)) + "]"
+MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(30))
 
 
 @pytest.mark.parametrize(
@@ -114,8 +126,19 @@ BOMB = "heads: [&a0 [1, 1, 1, 1, 1, 1]" + "".join(f", &a{n + 1} [{f'*a{n}, ' * 9
         ("w.json", b'{"heads": 1, "heads": 2}', "appears twice"),
         ("w.yaml", b"heads: 1\nheads: 2", "appears twice"),
         ("w.yaml", b"heads: !!python/name:os.getcwd", "not valid YAML"),
-        ("w.yaml", BOMB.encode(), "whole number"),
-        ("w.yaml", BOMB.replace("heads", "model_type").encode(), "must be JSON"),
+        ("w.yaml", b"<<: {tp: 1}\nheads: 1\nheads: 2", "appears twice"),
+        ("w.yaml", b"heads: !!bool many", "does not fit its `!!` tag"),
+        ("w.yaml", b"heads: !!int ''", "does not fit its `!!` tag"),
+        ("w.yaml", b"heads: &a [*a]", "not valid YAML"),
+        ("w.yaml", BOMB.encode(), "limit of 120000 keys"),
+        ("w.yaml", MERGES.encode(), "limit of 120000 keys"),
+        ("w.yaml", b"heads: [" + b"1," * 10**6 + b"]", "limit of 120000 keys"),
+        ("w.yaml", b"model_type: llama", "must be JSON"),
+        ("w.toml", b"a." * 20_000 + b"a = 1", "16 dotted parts"),
+        ("w.toml", b"['#' . " + b'"a" . ' * 20_000 + b"a]", "16 dotted parts"),
+        ("w.toml", b"".join(b"k%d.a.a.a.a = 1\n" % n for n in range(30_000)), "limit of 120000 keys"),
+        ("w.toml", b"format = 0x" + b"f" * 9000, "4300 digits"),
+        ("w.json", b'{"model_type": "gemma3", "text_config": {"num_hidden_layers": 1000000}}', "limit of 1000 layers"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -132,9 +155,30 @@ def test_the_default_target_is_the_gpus_present(read, monkeypatch):
         read(BASE | {"arch": None})
 
 
-def test_too_many_variants_are_refused_before_any_recipe_is_made(read):
+@pytest.mark.parametrize(
+    "change", [{"page_size": list(range(15_000))}, {"page_size": [*range(200)], "hooks": LONG_HOOK}]
+)
+def test_too_many_variants_are_refused_before_any_recipe_is_made(read, change):
     with pytest.raises(InputError, match="limit of 20000 variants"):
-        plan.recipes(read(BASE | {"page_size": list(range(15_000))}))
+        plan.recipes(read(BASE | change))
+
+
+def test_layers_of_one_kind_need_what_each_needs_alone(read):
+    layers = [{"chunk": 8, "page_size": 16}, {"chunk": 9, "page_size": [16, 64], "arch": ["sm_80", "sm_90a"]}]
+    entries = read(BASE | {"layer": layers})
+    alone = {
+        recipe
+        for entry in entries
+        for variant in entry.variants()
+        for arch in entry.arch
+        for recipe in selector.recipes_for(variant, arch)
+    }
+    assert set(plan.recipes(entries)) == alone
+
+
+def test_a_leading_zero_is_not_octal(read):
+    (entry,) = read(b"arch: H100\nheads: 010\nkv_heads: 2\nhead_dim: 0120", "w.yaml")
+    assert entry.layer == Layer(10, 2, 120, 120)
 
 
 @pytest.mark.parametrize("change", [{"head_dim": 100}, {"arch": "7.5"}])
