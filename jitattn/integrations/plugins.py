@@ -1,5 +1,5 @@
 """The entry points. A server runs them in each of its processes whichever backend it uses, so they only register
-names, import no kernel, and never raise.
+names and a check, import no kernel, and never raise.
 """
 # mypy: disable-error-code="import-not-found"
 
@@ -12,6 +12,8 @@ from jitattn.log import warn_once
 
 # The backends build on classes that the servers change between releases, and a change can cost a mask in silence.
 RELEASES = {"vllm": "0.35", "sglang": "1.0"}
+
+NOT_INVARIANT = "the last bits of jitattn's results depend on the batch and on where a prompt is cut"
 
 _REPLACE_FA3 = "JITATTN_SGLANG_REPLACE_FA3"
 
@@ -47,16 +49,36 @@ def _vllm_member() -> Any:
 
 def register_with_sglang() -> None:
     try:
+        from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
         from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
         from sglang.srt.server_args import add_attention_backend_choices
 
         if "jitattn" not in ATTENTION_BACKENDS:
+            register_resolution_hook("handle_deterministic_inference")(_refuse_deterministic_inference)
             register_attention_backend("jitattn")(_sglang_backend)
             add_attention_backend_choices(["jitattn"])
         if os.environ.get(_REPLACE_FA3, "") not in ("", "0"):
             register_attention_backend("fa3")(_sglang_backend_as_fa3)
     except Exception as error:
         _report("sglang", error)
+
+
+def _refuse_deterministic_inference(server_args: Any, resolve: Any) -> None:
+    """Wraps a step of SGLang's reading of its flags, which is long before it loads weights."""
+    from sglang.srt.arg_groups.model_override_base import attention_backends_of, resolved_view
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+    def check() -> None:
+        flags = resolved_view(server_args)
+        if flags.enable_deterministic_inference or flags.rl_on_policy_target is not None:
+            for name in (*attention_backends_of(flags), flags.speculative_draft_attention_backend):
+                if ATTENTION_BACKENDS.get(name) in (_sglang_backend, _sglang_backend_as_fa3):
+                    fix = f"Unset {_REPLACE_FA3}" if name == "fa3" else "Choose another attention backend"
+                    raise JitAttnError(f"Deterministic inference is not served, as {NOT_INVARIANT}. {fix}.")
+
+    check()
+    resolve(server_args)
+    check()  # the step chooses fa3 where no backend is named
 
 
 def _sglang_backend(runner: Any) -> Any:

@@ -7,12 +7,14 @@ import torch
 
 from jitattn import settings, store
 from jitattn.api.describe import device_of
+from jitattn.backends import selector
 from jitattn.compiler.recipe import Recipe
 from jitattn.documents import toml_tables
 from jitattn.errors import NotBuiltError
 from jitattn.layer import Entry, Layer
+from jitattn.problem import Device
 from jitattn.runtime import kernel
-from jitattn.variant import DType
+from jitattn.variant import DType, Variant
 from jitattn.warming import command, parallel, plan
 
 DTYPES: dict[torch.dtype, DType] = {
@@ -24,6 +26,15 @@ DTYPES: dict[torch.dtype, DType] = {
 
 def entry_for(layer: Layer, dtype: torch.dtype, kv_dtype: torch.dtype, page_sizes: Iterable[int]) -> Entry:
     return Entry(layer, (), DTYPES[dtype], DTYPES[kv_dtype], tuple(sorted(set(page_sizes))))
+
+
+def kernel_refusal(
+    dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int, head_dim_v: int, arch: str = "sm_90a"
+) -> str | None:
+    """Why `preload` would find no kernel for such a layer. Head sizes have the same limits on every GPU."""
+    variant = Variant(DTYPES[dtype], DTYPES[kv_dtype], head_dim, head_dim_v)
+    selection = selector.select_for_variant(variant, Device("cuda", 0, arch), None)
+    return None if selection.backend in selector.COMPILED else selection.reasons[selector.COMPILED[-1]]
 
 
 def preload(entries: Iterable[Entry], device: torch.device) -> None:

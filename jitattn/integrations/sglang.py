@@ -11,7 +11,8 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
 from jitattn.errors import JitAttnError
-from jitattn.integrations.preload import DTYPES, entry_for, preload
+from jitattn.integrations.plugins import NOT_INVARIANT
+from jitattn.integrations.preload import DTYPES, entry_for, kernel_refusal, preload
 from jitattn.layer import Layer
 
 # Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
@@ -24,6 +25,8 @@ class JitAttnBackend(FlashAttentionBackend):
         if reasons := dict.fromkeys(_refusals(runner, layers)):
             raise JitAttnError(f"jitattn does not serve {', or '.join(reasons)}. Choose another attention backend.")
         super().__init__(runner)
+        if self.num_splits == 1:  # for some models, SGLang chooses fa3 after the plugin has checked its flags
+            raise JitAttnError(f"Deterministic inference is not served, as {NOT_INVARIANT}. Choose another backend.")
         # A tree of draft tokens is verified with a second call, which takes each slot for a page.
         page_sizes = (runner.page_size, 1) if self.topk > 1 else (runner.page_size,)
         entries = (entry_for(_layer(each), runner.dtype, runner.kv_cache_dtype, page_sizes) for each in layers)
@@ -35,7 +38,7 @@ class JitAttnBackend(FlashAttentionBackend):
 
 
 def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
-    """What the parent class leaves to FlashAttention-4, or would run with the wrong mask."""
+    """What the parent class leaves to FlashAttention-4, or would run with the wrong mask, and what no kernel serves."""
     config = runner.model_config
     if config.attention_arch == AttentionArch.MLA:
         yield "SGLang's MLA path"
@@ -46,6 +49,10 @@ def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
         yield f"a model in {runner.dtype}"
     elif runner.kv_cache_dtype not in (runner.dtype, torch.float8_e4m3fn) or runner.kv_cache_dtype_str == "mxfp8":
         yield f"--kv-cache-dtype {runner.kv_cache_dtype_str} with a model in {runner.dtype}"
+    else:
+        for sizes in {(layer.head_dim, layer.v_head_dim) for layer in layers}:
+            if reason := kernel_refusal(runner.dtype, runner.kv_cache_dtype, *sizes):
+                yield f"this model's heads ({reason})"
     if max(config.head_dim, *(max(layer.head_dim, layer.v_head_dim) for layer in layers), 0) > 256:
         yield "heads larger than 256"
     if any(layer.window_anchor_at_start or layer.out_dtype is not None for layer in layers):

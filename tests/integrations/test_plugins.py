@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from jitattn.errors import JitAttnError, NotBuiltError
 from jitattn.integrations import plugins, preload
 from jitattn.layer import Layer
 from jitattn.problem import Device
+from jitattn.warming import plan
 
 ROOT = Path(__file__).parents[2]
 ON_A_CPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -92,6 +94,31 @@ def test_another_release_is_refused(installed, monkeypatch):
     monkeypatch.setattr(plugins, "version", lambda _: installed)
     with pytest.raises(JitAttnError, match=f"supports vllm 0.35.x, but {installed} is installed"):
         plugins.check_release("vllm")
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "head_dim", "arch", "reason"),
+    [
+        (torch.bfloat16, 72, "sm_90a", None),
+        (torch.float8_e4m3fn, 256, "sm_80", None),
+        (torch.float8_e4m3fn, 72, "sm_90a", "16 with fp8"),
+        (torch.bfloat16, 100, "sm_90a", "multiples of 8"),
+        (torch.bfloat16, 264, "sm_90a", "end at 256"),
+        (torch.bfloat16, 64, "sm_75", "this is sm_75"),
+    ],
+)
+def test_a_layer_is_refused_exactly_if_it_has_no_kernels(kv_dtype, head_dim, arch, reason):
+    refusal = preload.kernel_refusal(torch.bfloat16, kv_dtype, head_dim, head_dim, arch)
+    entries = [
+        replace(preload.entry_for(Layer(8, 2, head_dim, head_dim), torch.bfloat16, kv_dtype, [16]), arch=(arch,))
+    ]
+    if reason is None:
+        assert refusal is None
+        assert plan.recipes(entries)
+    else:
+        assert reason in refusal
+        with pytest.raises(JitAttnError, match=reason):
+            plan.recipes(entries)
 
 
 def test_all_missing_kernels_are_listed_with_a_file_that_builds_them(monkeypatch, tmp_path):

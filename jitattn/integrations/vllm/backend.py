@@ -1,4 +1,4 @@
-"""`--attention-backend JITATTN`. It derives from vLLM's base classes, which decline every feature not named here."""
+"""`--attention-backend JITATTN`. It derives from vLLM's base classes, which decline most features not named here."""
 # mypy: disable-error-code="import-not-found, misc"
 # ruff: noqa: E402
 
@@ -8,15 +8,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from jitattn.devices import arch_of
 from jitattn.errors import NotBuiltError
-from jitattn.integrations.plugins import check_release
-from jitattn.integrations.preload import entry_for, preload
+from jitattn.integrations.plugins import NOT_INVARIANT, check_release
+from jitattn.integrations.preload import entry_for, kernel_refusal, preload
 from jitattn.integrations.vllm import flash_attn_varlen_func
 from jitattn.layer import Entry, Layer
 
 check_release("vllm")  # before the imports that another release may lack
 
-from vllm import _custom_ops, envs
+from vllm import _custom_ops
 from vllm.config import get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import (
@@ -29,9 +30,15 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
 
+_WITHOUT_A_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+
 
 def _yes(*_: Any) -> bool:
     return True
+
+
+def _has_fp8_cache(attn_type: str, kv_cache_dtype: str) -> bool:
+    return attn_type not in _WITHOUT_A_CACHE and kv_cache_dtype.startswith("fp8")
 
 
 class JitAttnBackend(AttentionBackend):
@@ -39,7 +46,7 @@ class JitAttnBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
 
     supports_attn_type = supports_non_causal = supports_sliding_window = supports_sink = staticmethod(_yes)
-    supports_per_head_quant_scales = supports_batch_invariance = staticmethod(_yes)
+    supports_per_head_quant_scales = staticmethod(_yes)
 
     @staticmethod
     def get_name() -> str:
@@ -59,11 +66,11 @@ class JitAttnBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 8 == 0
+        return kernel_refusal(torch.bfloat16, torch.bfloat16, head_size, head_size) is None
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
-        return bool(capability.major >= 8)
+        return kernel_refusal(torch.bfloat16, torch.bfloat16, 128, 128, arch_of(*capability)) is None
 
     @classmethod
     def supports_combination(
@@ -72,6 +79,17 @@ class JitAttnBackend(AttentionBackend):
         if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
             return f"a {kv_cache_dtype} cache needs a model of that dtype, not {dtype}"
         return None
+
+    @classmethod
+    def validate_configuration(cls, **asked: Any) -> list[str]:
+        """`supports_combination` is not told the kind of layer, and an encoder's keys are never fp8."""
+        reasons: list[str] = super().validate_configuration(**asked | {"use_batch_invariant": False})
+        if not reasons and _has_fp8_cache(asked["attn_type"], asked["kv_cache_dtype"] or "auto"):
+            size = asked["head_size"]
+            reasons += filter(None, [kernel_refusal(asked["dtype"], torch.float8_e4m3fn, size, size)])
+        if asked.get("use_batch_invariant"):
+            reasons.append(f"batch invariance (VLLM_BATCH_INVARIANT) is not served, as {NOT_INVARIANT}")
+        return reasons
 
 
 class JitAttnMetadataBuilder(AttentionMetadataBuilder):
@@ -105,7 +123,6 @@ class JitAttnMetadataBuilder(AttentionMetadataBuilder):
             block_table=common.block_table_tensor,
             slot_mapping=common.slot_mapping,
             causal=common.causal,
-            max_num_splits=1 if envs.VLLM_BATCH_INVARIANT else 0,
         )
 
     def update_block_table(self, metadata: Any, blk_table: Tensor, slot_mapping: Tensor) -> Any:
@@ -140,8 +157,8 @@ class JitAttnImpl(AttentionImpl):
         self.sliding_window = (-1, -1) if sliding_window is None else (sliding_window - 1, 0)
         self.attn_type, self.kv_cache_dtype = attn_type, kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
-        self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-        self._fp8 = self._has_cache and kv_cache_dtype.startswith("fp8")
+        self._has_cache = attn_type not in _WITHOUT_A_CACHE
+        self._fp8 = _has_fp8_cache(attn_type, kv_cache_dtype)
 
     def entry(self, dtype: torch.dtype, block_size: int) -> Entry:
         causal = self.attn_type == AttentionType.DECODER
@@ -206,7 +223,6 @@ class JitAttnImpl(AttentionImpl):
             alibi_slopes=self.alibi_slopes,
             s_aux=self.sinks,
             out=output[:tokens],
-            num_splits=step.max_num_splits,
             **keys,
         )
         return output

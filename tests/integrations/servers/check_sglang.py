@@ -5,6 +5,8 @@
 # ruff: noqa: E402
 
 import argparse
+import contextlib
+import os
 import sys
 import types
 import unittest
@@ -12,6 +14,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 
 def merge_state_v2(a, a_lse, b, b_lse):
@@ -126,6 +129,7 @@ def test_verifying_draft_tokens(topk, preloading, monkeypatch):
         ("runner", {"kv_cache_dtype": torch.float8_e5m2, "kv_cache_dtype_str": "fp8_e5m2"}, "fp8_e5m2"),
         ("runner", {"kv_cache_dtype": torch.float8_e4m3fn, "kv_cache_dtype_str": "mxfp8"}, "mxfp8"),
         ("runner", {"dtype": torch.float32}, "float32"),
+        ("layer", {"head_dim": 100}, "multiples of 8"),
         ("layer", {"window_anchor_at_start": True}, "anchored"),
     ],
 )
@@ -133,6 +137,48 @@ def test_what_is_refused_at_start_up(owner, changes, refusal, runner):
     vars({"runner": runner, "model_config": runner.model_config, "layer": runner.model.attn}[owner]).update(changes)
     with pytest.raises(JitAttnError, match=refusal):
         ATTENTION_BACKENDS["jitattn"](runner)
+
+
+def test_an_fp8_cache_needs_heads_in_steps_of_16(runner):
+    runner.model.attn.head_dim = runner.model.attn.v_head_dim = 72
+    ATTENTION_BACKENDS["jitattn"](runner)
+    runner.kv_cache_dtype, runner.kv_cache_dtype_str = torch.float8_e4m3fn, "fp8_e4m3"
+    with pytest.raises(JitAttnError, match="16 with fp8"):
+        ATTENTION_BACKENDS["jitattn"](runner)
+
+
+@pytest.mark.parametrize("mode", [{"enable_deterministic_inference": True}, {"rl_on_policy_target": "fsdp"}], ids=str)
+@pytest.mark.parametrize(
+    ("chosen", "refused"),
+    [
+        ({"attention_backend": "jitattn"}, True),
+        ({"attention_backend": "fa3"}, True),
+        ({"attention_backend": "triton", "decode_attention_backend": "fa3"}, True),
+        ({"attention_backend": "triton"}, False),
+    ],
+    ids=str,
+)
+def test_deterministic_inference_is_refused_with_the_flags(chosen, refused, mode, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ | {"JITATTN_SGLANG_REPLACE_FA3": "1"})  # SGLang sets variables too
+    monkeypatch.setitem(ATTENTION_BACKENDS, "fa3", ATTENTION_BACKENDS["fa3"])
+    plugins.register_with_sglang()
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)  # and no weights
+    flags = ServerArgs(model_path=str(tmp_path), device="cpu", **chosen, **mode)
+    with pytest.raises(JitAttnError, match="where a prompt is cut") if refused else contextlib.nullcontext():
+        flags.resolve_once()
+
+
+def test_deterministic_inference_is_refused_by_the_backend_too(runner):
+    deterministic = kit.get_context().override_server_args(enable_deterministic_inference=True)
+    with deterministic, pytest.raises(JitAttnError, match="where a prompt is cut"):
+        ATTENTION_BACKENDS["jitattn"](runner)
+
+
+def test_nothing_else_is_claimed(runner):
+    """Kernels read a ragged batch's lengths on the device. Only MLA, which is refused, has a chunked prefix."""
+    made = ATTENTION_BACKENDS["jitattn"](runner)
+    claimed = {name for name in dir(made) if name.startswith("supports_") and getattr(made, name)}
+    assert claimed == {"supports_ragged_verify_graph", "supports_full_cuda_graph_chunked_prefix"}
 
 
 def test_gemma_3_is_served_only_without_images(runner):

@@ -3,6 +3,7 @@
 Its CUDA platform needs a GPU, so the layers are handed the backend, and the compiled cache write is replaced.
 """
 
+import inspect
 import pickle
 import subprocess
 import sys
@@ -109,7 +110,15 @@ def test_the_layouts_that_the_other_tests_use_are_vllm_s():
     ("asked", "refusal"),
     [
         ({}, None),
-        ({"has_sink": True, "has_sliding_window": True, "kv_cache_dtype": "fp8", "use_batch_invariant": True}, None),
+        ({"has_sink": True, "has_sliding_window": True, "kv_cache_dtype": "fp8"}, None),
+        ({"use_batch_invariant": True}, "where a prompt is cut"),
+        ({"head_size": 256, "use_kv_connector": True, "use_adaptive_verification": True}, None),
+        ({"head_size": 264}, "head_size"),
+        ({"head_size": 512}, "head_size"),
+        ({"head_size": 100}, "head_size"),
+        ({"head_size": 72}, None),
+        ({"head_size": 72, "kv_cache_dtype": "fp8"}, "16 with fp8"),
+        ({"head_size": 72, "kv_cache_dtype": "fp8", "attn_type": "encoder"}, None),
         ({"attn_type": "encoder_only"}, None),
         ({"use_mla": True}, "MLA"),
         ({"use_mm_prefix": True}, "multimodal"),
@@ -127,6 +136,26 @@ def test_what_is_refused_at_start_up(asked, refusal):
     asked = AttentionSelectorConfig(**usual | asked)._asdict()
     reasons = CHOSEN.validate_configuration(device_capability=DeviceCapability(9, 0), **asked)
     assert [refusal in reason for reason in reasons] == [True] * bool(refusal)
+
+
+@pytest.mark.parametrize(("capability", "served"), [((7, 5), False), ((8, 0), True), ((12, 0), True), ((13, 0), False)])
+def test_only_gpus_with_kernels_are_accepted(capability, served):
+    assert CHOSEN.supports_compute_capability(DeviceCapability(*capability)) == served
+
+
+def test_nothing_else_is_claimed():
+    """Also by inheritance. A release that adds a claim fails here until it has been held against the kernels."""
+    claimed = set()
+    for owner in (CHOSEN, CHOSEN.get_impl_cls(), CHOSEN.get_builder_cls()):
+        for name in (name for name in dir(owner) if name.startswith("supports_")):
+            answer = getattr(owner, name)
+            if callable(answer):
+                answer = not inspect.signature(answer).parameters.keys() - {"_"} and answer()
+            claimed |= {name.removeprefix("supports_")} if answer else set()
+    ours = {"attn_type", "non_causal", "sliding_window", "sink", "per_head_quant_scales"}
+    ours |= {"update_block_table", "draft_decode_metadata_update"}
+    # The cache has vLLM's own layout, lengths are read on the device, and only MLA's layers ask the last.
+    assert claimed == ours | {"kv_connector", "device_cpu_query_lens_mismatch", "dense_mha_prefill"}
 
 
 @pytest.mark.parametrize("layout", ["LBNHC", "BHLNC"])

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from vllm import LLM, SamplingParams
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import jitattn
 from jitattn.errors import NotBuiltError
@@ -71,6 +72,21 @@ def test_mla_is_refused_at_start_up(start):
     sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 4, "first_k_dense_replace": 2}
     with pytest.raises(ValueError, match="MLA not supported"):
         start(decoder("deepseek_v3", **sizes))
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "options", "invariant", "refusal"),
+    [
+        (16, {}, "1", "where a prompt is cut"),
+        (512, {}, "0", "head_size"),
+        (24, {"kv_cache_dtype": "fp8"}, "0", "16 with"),
+    ],
+)
+def test_what_is_refused_before_weights_load(head_dim, options, invariant, refusal, start, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
+    monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_: pytest.fail("weights were loaded"))
+    with pytest.raises(ValueError, match=refusal):
+        start(decoder("llama", head_dim=head_dim), **options)
 
 
 def test_an_encoder(start, preloading):
