@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import reprlib
+import tomllib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -56,8 +57,6 @@ def _refuse_size(items: int) -> None:
 
 
 def _toml(text: str) -> object:
-    import tomllib
-
     bare = re.sub(_TOML_COMMENT_OR_STRING, "", text)
     if re.search(rf"(?:\.[\w \t-]*+){{{_MAX_KEY_PARTS}}}", bare):
         raise OverflowError(f"a key has more than the limit of {_MAX_KEY_PARTS} dotted parts")
@@ -117,6 +116,8 @@ def parse(text: str, syntax: str, origin: str) -> Table:
     try:
         document = _PARSERS[syntax](text)
         repr(document)  # refuses an integer so long that no message could show it
+    except ImportError:
+        raise
     except OverflowError as error:
         raise InputError(f"{origin} is too large to read: {error}.") from None
     except Exception as error:  # a YAML tag on a value that it does not fit raises nearly anything

@@ -1,13 +1,12 @@
-"""The `jitattn` command. Each command imports what it needs only when it runs, so that `--help` is quick."""
+"""The `jitattn` command. Only the commands that need torch import it, and only when they run."""
 
 import sys
 
+from jitattn.cli.app import app
 from jitattn.errors import InputError, JitAttnError
 
 
 def main() -> None:
-    from jitattn.cli.app import app
-
     try:
         app(prog_name="jitattn")
     except (JitAttnError, OSError) as error:

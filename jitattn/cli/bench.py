@@ -7,6 +7,7 @@ from typer import Option
 from jitattn.cli import options
 from jitattn.cli.options import Values
 from jitattn.errors import InputError, JitAttnError
+from jitattn.store import files
 
 
 def _is_chart(path: Path) -> bool:
@@ -32,7 +33,6 @@ def bench(
 ) -> None:
     """Check and time a model's layers on this GPU, beside SDPA and each installed peer."""
     from jitattn.bench import chart as charts
-    from jitattn.store import files
 
     if not config:
         raise InputError("Give --config: a warm-up file, or a model's config.json, folder or hub name.")

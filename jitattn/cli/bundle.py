@@ -1,12 +1,17 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
+from jitattn import devices
 from jitattn.cli import options
-
-if TYPE_CHECKING:
-    from jitattn.store.bundle import Bundle
+from jitattn.cli.cache import writable_cache
+from jitattn.errors import JitAttnError
+from jitattn.log import warn_once
+from jitattn.store import bundle, files
+from jitattn.store.bundle import Bundle
+from jitattn.store.lockfile import read
+from jitattn.warming import command, locking, plan
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE")]
 
@@ -23,10 +28,6 @@ def create(
     jobs: options.Jobs = None,
 ) -> None:
     """Write a lockfile and its kernels into one zip file."""
-    from jitattn.store import bundle, files
-    from jitattn.store.lockfile import read
-    from jitattn.warming import command, locking, plan
-
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
     command.check_choice(config or (), lockfile, chosen)
     files.check_output(output, "bundle", bundle.is_bundle)
@@ -38,13 +39,8 @@ def create(
     print(f"{output} holds {options.counted(len(found))} in {options.size(output.stat().st_size)}.")
 
 
-def _open(path: Path) -> "Bundle":
+def _open(path: Path) -> Bundle:
     """A bundle of another release is sound, and may be put in place ahead of an upgrade, but would serve nothing."""
-    from jitattn.errors import JitAttnError
-    from jitattn.log import warn_once
-    from jitattn.store.bundle import Bundle
-    from jitattn.warming import locking
-
     bundle = Bundle(path)
     try:
         locking.current_recipes(bundle.lockfile)
@@ -55,9 +51,6 @@ def _open(path: Path) -> "Bundle":
 
 def install(path: BundlePath) -> None:
     """Put a bundle's kernels into the cache, where only `cache clear` removes them."""
-    from jitattn.cli.cache import writable_cache
-    from jitattn.warming import command
-
     cache = writable_cache()
     installed = [command.pin(cache, kernel) for kernel in _open(path)]
     print(f"Installed {options.counted(len(installed))} into {cache.path}.")
@@ -65,8 +58,6 @@ def install(path: BundlePath) -> None:
 
 def verify(path: BundlePath) -> None:
     """Check every byte of a bundle, and print its targets and the oldest driver that loads them."""
-    from jitattn import devices
-
     bundle = _open(path)
     artifacts = [kernel.artifact for kernel in bundle]
     print(f"{path} is sound: {options.counted(len(artifacts))}, made by jitattn {bundle.lockfile.jitattn}.")

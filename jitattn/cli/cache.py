@@ -1,28 +1,22 @@
 import json
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
+from jitattn import settings
 from jitattn.cli import options
 from jitattn.errors import StoreError
+from jitattn.store.cache import Cache, Entry, read
+from jitattn.store.kernel_file import DamagedError, NewerFormatError
 
-if TYPE_CHECKING:
-    from jitattn.store.cache import Cache, Entry
 
-
-def writable_cache() -> "Cache":
-    from jitattn import settings
-    from jitattn.store.cache import Cache
-
+def writable_cache() -> Cache:
     return Cache(settings.current().cache_dir)
 
 
-def _row(entry: "Entry") -> dict[str, Any]:
+def _row(entry: Entry) -> dict[str, Any]:
     """`state` is sound, damaged, unreadable or newer: of a later release's format."""
-    from jitattn.store.cache import read
-    from jitattn.store.kernel_file import DamagedError, NewerFormatError
-
     path = entry.path
     row = {"key": path.parent.name, "sha256": path.stem, "path": str(path), "bytes": entry.size, "pinned": entry.pinned}
     try:
@@ -35,13 +29,13 @@ def _row(entry: "Entry") -> dict[str, Any]:
     return facts | row | {"state": "sound"}
 
 
-def _remove(cache: "Cache", entries: "list[Entry]") -> "list[Entry]":
+def _remove(cache: Cache, entries: list[Entry]) -> list[Entry]:
     for entry in entries:
         cache.remove(entry)
     return entries
 
 
-def _report(removed: "list[Entry]") -> None:
+def _report(removed: list[Entry]) -> None:
     print(f"Removed {options.counted(len(removed), 'file')}, {options.size(sum(entry.size for entry in removed))}.")
 
 
@@ -52,8 +46,6 @@ def directory() -> None:
 
 def listing(as_json: options.Json = False) -> None:
     """List the kernels in the cache, and their size in all."""
-    from jitattn import settings
-
     cache = writable_cache()
     rows = sorted(map(_row, cache.entries()), key=lambda row: (row.get("name", ""), row.get("arch", ""), row["path"]))
     if as_json:
@@ -91,8 +83,6 @@ def prune(
     max_size: Annotated[str | None, Option(metavar="SIZE", help="Default: JITATTN_CACHE_MAX_SIZE.")] = None,
 ) -> None:
     """Remove what is damaged or abandoned, then the oldest kernels until the rest fit. Pinned ones stay."""
-    from jitattn import settings
-
     settings.configure(cache_max_size=max_size)
     cache, limit = writable_cache(), settings.current().cache_max_size
     damaged = [entry for entry in cache.entries() if _row(entry)["state"] == "damaged"]

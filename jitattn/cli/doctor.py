@@ -1,10 +1,16 @@
+import dataclasses
 import os
 from collections.abc import Callable
 
 import typer
 
+import jitattn
+from jitattn import devices, settings, store
 from jitattn.cli import options
+from jitattn.cli.cache import writable_cache
 from jitattn.errors import CompileError, JitAttnError, NotBuiltError
+from jitattn.store import Store, lockfile
+from jitattn.warming import locking
 
 
 class _Notice(Exception):
@@ -12,9 +18,6 @@ class _Notice(Exception):
 
 
 def _settings() -> str:
-    import dataclasses
-
-    from jitattn import settings
 
     names = [field.name for field in dataclasses.fields(settings.current())] + ["paged_decode"]
     given = {name: value for name, value in sorted(os.environ.items()) if name.startswith("JITATTN_")}
@@ -24,16 +27,12 @@ def _settings() -> str:
 
 
 def _driver() -> str:
-    from jitattn import devices
-
     if not (major := devices.driver_cuda_major()):
         raise _Notice("none. This host can build kernels with --arch. In a container, start it with --gpus all")
     return f"for CUDA {major}"
 
 
 def _gpu() -> str:
-    from jitattn import devices
-
     if not (archs := devices.device_archs()):
         raise _Notice("none is visible, so calls run on the torch backend. Check CUDA_VISIBLE_DEVICES")
     import torch
@@ -44,7 +43,6 @@ def _gpu() -> str:
 
 
 def _nvrtc() -> str:
-    from jitattn import devices
     from jitattn.compiler import nvrtc
 
     try:
@@ -66,9 +64,6 @@ def _triton() -> str:
 
 
 def _cache() -> str:
-    from jitattn import settings
-    from jitattn.cli.cache import writable_cache
-
     cache = writable_cache()
     sizes, sound = [entry.size for entry in cache.entries()], sum(1 for _ in cache)
     summary = f"{cache.path}: {options.counted(len(sizes))}, {options.size(sum(sizes))}"
@@ -81,18 +76,11 @@ def _cache() -> str:
 
 
 def _prebuilt() -> str:
-    from jitattn import settings
-    from jitattn.store import Store
-
     places = Store(settings.current(), None).places[:-1]
     return ", ".join(f"{place.path}: {options.counted(sum(1 for _ in place))}" for place in places) or "none"
 
 
 def _lockfile() -> str:
-    from jitattn import devices, settings
-    from jitattn.store import lockfile
-    from jitattn.warming import locking
-
     if not (path := settings.current().lockfile):
         return "none"
     recipes = locking.current_recipes(lockfile.read(path))
@@ -102,8 +90,6 @@ def _lockfile() -> str:
 
 
 def _hub() -> str:
-    from jitattn import store
-
     if not (hub := store.current().hub):
         return "none"
     index = hub.index()
@@ -114,9 +100,6 @@ def _hub() -> str:
 
 def _call() -> str:
     import torch
-
-    import jitattn
-    from jitattn import settings
 
     settings.configure(record="")  # this call is no part of the user's workload
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -3,8 +3,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from jitattn import documents, settings
 from jitattn.cli import options
 from jitattn.errors import InputError
+from jitattn.store import files
+from jitattn.store.lockfile import is_lockfile, read
+from jitattn.warming import locking
 
 
 def push(
@@ -16,10 +20,7 @@ def push(
     """Publish a lockfile's kernels in one commit, and pin that commit in the lockfile."""
     import tomlkit
 
-    from jitattn import documents, settings
-    from jitattn.store import files, hub
-    from jitattn.store.lockfile import is_lockfile, read
-    from jitattn.warming import locking
+    from jitattn.store import hub
 
     try:
         address = settings.parse_hub(repo)

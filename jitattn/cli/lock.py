@@ -6,6 +6,9 @@ from typer import Option
 
 from jitattn.cli import options
 from jitattn.errors import InputError
+from jitattn.log import warn_once
+from jitattn.store import files, lockfile
+from jitattn.warming import command, locking, plan
 
 
 def lock(
@@ -23,10 +26,6 @@ def lock(
     jobs: options.Jobs = None,
 ) -> None:
     """Pin the exact bytes of every kernel that a model can need."""
-    from jitattn.log import warn_once
-    from jitattn.store import files, lockfile
-    from jitattn.warming import command, locking, plan
-
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
     if sum(map(bool, (config, check, update))) != 1 or (check and output):
         raise InputError("Give one of --config, --check and --update. --check writes no --output.")

@@ -1,25 +1,22 @@
+import difflib
 import re
 import shutil
 import subprocess
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
+from jitattn import compiler, devices, settings
 from jitattn.cli import options
 from jitattn.errors import InputError, JitAttnError
+from jitattn.store import Store
+from jitattn.store.kernel_file import KernelFile
 
-if TYPE_CHECKING:
-    from jitattn.store.kernel_file import KernelFile
 
-
-def _pick(wanted: str, arch: str | None) -> "KernelFile":
-    import difflib
-
-    from jitattn import devices, settings
-    from jitattn.store import Store
+def _pick(wanted: str, arch: str | None) -> KernelFile:
 
     target = arch and devices.parse_arch(arch)
     places = Store(settings.current(), None).places
@@ -55,9 +52,7 @@ def _cuobjdump(binary: bytes, option: str) -> str | None:
     return done.stdout
 
 
-def _facts(kernel: "KernelFile") -> dict[str, object]:
-    from jitattn import devices
-
+def _facts(kernel: KernelFile) -> dict[str, object]:
     recipe, built = kernel.recipe, kernel.artifact
     try:
         usage = dict(re.findall(r"\b(REG|STACK|SHARED):(\d+)", _cuobjdump(built.binary, "-res-usage") or ""))
@@ -89,8 +84,6 @@ def show(
     arch: Annotated[str | None, Option(metavar="TARGET", help="Where a name fits several targets.")] = None,
 ) -> None:
     """Describe one stored kernel."""
-    from jitattn import compiler
-
     if source and sass:
         raise InputError("Give --source or --sass, not both.")
     found = _pick(kernel, arch)

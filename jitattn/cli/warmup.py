@@ -6,8 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
+from jitattn import settings
 from jitattn.cli import options
 from jitattn.errors import StoreError
+from jitattn.warming import command
 
 
 def warmup(
@@ -23,9 +25,6 @@ def warmup(
     as_json: options.Json = False,
 ) -> None:
     """Build every kernel that a model can need. It needs no GPU."""
-    from jitattn import settings
-    from jitattn.warming import command
-
     began, chosen = time.perf_counter(), options.overrides(arch, dtype, kv_dtype, page_size, tp)
     entries, _, report = command.run(config or (), lockfile, chosen, jobs=jobs, dry_run=dry_run, progress=True)
     kernels, cache_dir = report["kernels"], settings.current().cache_dir

@@ -52,13 +52,19 @@ def _environment(folder: Path) -> "jinja2.Environment":
     )
 
 
+@functools.cache
+def _header(path: Path) -> tuple[str, list[str]]:
+    """Its text, and what it includes."""
+    return (text := path.read_text(encoding="utf-8")), _INCLUDE.findall(text)
+
+
 def _headers(text: str, folder: Path) -> dict[str, str]:
     found: dict[str, str] = {}
     wanted = _INCLUDE.findall(text)
-    while wanted:
-        if (name := wanted.pop()) not in found:
-            found[name] = (folder / name).read_text(encoding="utf-8")
-            wanted += _INCLUDE.findall(found[name])
+    for name in wanted:
+        if name not in found:
+            found[name], included = _header(folder / name)
+            wanted += included
     return found
 
 

@@ -15,7 +15,6 @@ from jitattn.documents import Table
 from jitattn.errors import InputError, JitAttnError
 from jitattn.layer import Entry
 from jitattn.log import warn_once
-from jitattn.store import hub
 from jitattn.warming import values, warmup_file
 
 # Asking transformers takes seconds. These families need not ask, if the file has the keys for which their classes have
@@ -56,6 +55,8 @@ def is_hub_name(config: str) -> bool:
 def fetch(name: str) -> str:
     """The config alone. Where the hub cannot be asked, a model that has been downloaded still has it."""
     from huggingface_hub import try_to_load_from_cache
+
+    from jitattn.store import hub
 
     repo, revision = hub.split(name)
     try:

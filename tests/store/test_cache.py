@@ -27,6 +27,7 @@ WATCHED_HIT = """
     sys.addaudithook(watch)
     obtain()
     heavy = "torch triton filelock huggingface_hub typer rich jitattn.compiler.nvrtc jitattn.compiler.triton".split()
+    heavy += "charset_normalizer msgspec ruamel tomlkit".split()
     report(events + [name for name in heavy if name in sys.modules])
 """
 
