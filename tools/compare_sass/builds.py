@@ -72,7 +72,7 @@ def _python(tree: Path, *arguments: str | Path) -> Any:
 
 def build(tree: Path, layers: list[Layer], is_wanted: Callable[[str], object]) -> dict[tuple[str, str], Path]:
     """The kernel file of each wanted kernel, by name and arch. Warm-up builds whole layers, so it gets the fewest."""
-    configs = []
+    configs: list[Path] = []
     for layer in layers:
         for page_size in ([], *([size] for size in layer["page_size"])):
             configs.append(tree / f"layer-{len(configs)}.json")
