@@ -1,6 +1,7 @@
 """A bar chart of each peer's time over jitattn's."""
 
 import io
+import re
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,16 +13,23 @@ from jitattn.store import files
 # A line's label, and each peer's time over jitattn's. A heading has None.
 Line: TypeAlias = tuple[str, Mapping[str, float] | None]
 
-# They leave out the date and the maker, so that the same figures give the same file.
-_METADATA: dict[str, dict[str, None]] = {".svg": {"Date": None, "Creator": None}, ".png": {"Software": None}}
+# They leave out the date, so that the same figures give the same file.
+_METADATA: dict[str, dict[str, str | None]] = {".svg": {"Date": None, "Creator": None}, ".png": {"Software": "jitattn"}}
+_OURS = re.compile(rb"\x89PNG.*?tEXtSoftware\0jitattn|<\?xml.*?time over jitattn", re.DOTALL)
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#f0e442")  # Okabe-Ito
 _TICKS = (0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 8, 16, 32, 64)
 
 
+def _is_chart(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_OURS.match(file.read(2**22)))
+
+
 def check(path: Path) -> None:
     """Before any timing, so that a slip costs no run."""
-    if path.suffix.lower() not in _METADATA or path.is_dir() or not path.absolute().parent.is_dir():
-        raise InputError(f"The chart is {path}, but must be an .svg or a .png file in a folder that exists.")
+    if path.suffix.lower() not in _METADATA:
+        raise InputError(f"The chart is {path}, but must be an .svg or a .png file.")
+    files.check_output(path, "chart of jitattn's", _is_chart)
     if not find_spec("matplotlib"):
         raise JitAttnError("A chart needs matplotlib. Run `pip install matplotlib`.")
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from jitattn import settings
-from jitattn.api import describe, selection
+from jitattn.api import selection
 from jitattn.bench import contenders, layers, measuring
 from jitattn.bench.building import build_ahead
 from jitattn.bench.cases import Case
@@ -95,7 +95,7 @@ def run(
             f"torch {torch.__version__} sees no GPU, so no kernel can be timed. `jitattn doctor` says why. "
             "--cpu times the torch backend here instead."
         )
-    arch = describe.device_of(torch.empty(0, device=device).device).arch
+    arch = contenders.arch_of(device)
     card = "CPU" if device == "cpu" else torch.cuda.get_device_name()
     if targets and arch not in targets:
         raise InputError(f"--arch is {','.join(targets)}, but only this device can be timed: {card}. Leave it out.")

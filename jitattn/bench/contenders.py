@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from jitattn.api import flash
+from jitattn.api import describe, flash
 from jitattn.backends.peers import flash_attn, flash_builds, limits
 from jitattn.backends.peers import flashinfer as flashinfer_adapter
 from jitattn.backends.peers import xformers as xformers_adapter
@@ -21,7 +21,7 @@ from jitattn.bench.measuring import Call, Contender
 HOPPER = "sm_90a"
 
 
-def _taking(*features: str) -> Callable[[Contender], Contender]:
+def taking(*features: str) -> Callable[[Contender], Contender]:
     """A contender lists what it passes on, so that it is never timed on an easier problem than the case."""
 
     def decorate(contender: Contender) -> Contender:
@@ -59,7 +59,7 @@ def _flash_call(library: Any, case: Case, layout: Layout, keywords: dict[str, An
     return lambda x: library.flash_attn_varlen_func(x.q, x.k, x.v, qv=x.qv, **keywords)
 
 
-def _batched(case: Case, tensor: Tensor) -> Tensor:
+def batched(case: Case, tensor: Tensor) -> Tensor:
     return tensor.view(len(case.q_lens), -1, *tensor.shape[1:])
 
 
@@ -68,15 +68,15 @@ def jitattn(case: Case, layout: Layout) -> Call:
     return _flash_call(flash, case, layout, keywords | ({} if case.num_splits else {"num_splits": 0}))
 
 
-@_taking("window", "lookahead", "chunk", "softcap", "sinks", "fp8", "mla")
+@taking("window", "lookahead", "chunk", "softcap", "sinks", "fp8", "mla")
 def fa3(case: Case, layout: Layout) -> Call | None:
     """An installed build. One without paging, as `fa3-fwd` is, reads paged cases from contiguous memory."""
     build = _found(flash_builds.installed())
+    keywords = _flash_keywords(case) | {"num_splits": case.num_splits}
     if "PAGEDKV" in build.disabled:
         case = replace(case, page=0)
     if flash_attn.general_refusal(case.variant, HOPPER) or flash_attn.build_refusal(build, case.variant):
         return None
-    keywords = _flash_keywords(case) | {"num_splits": case.num_splits}
     if case.sinks:
         if not build.takes_sinks or case.dtype != torch.bfloat16:
             return None
@@ -85,7 +85,7 @@ def fa3(case: Case, layout: Layout) -> Call | None:
         return _flash_call(build.module, case, layout, keywords)
 
     def call(x: Inputs) -> Any:
-        q, k, v, qv = (None if tensor is None else _batched(case, tensor) for tensor in (x.q, x.k, x.v, x.qv))
+        q, k, v, qv = (None if tensor is None else batched(case, tensor) for tensor in (x.q, x.k, x.v, x.qv))
         return build.module.flash_attn_func(q, k, v, qv=qv, **keywords)
 
     return call
@@ -102,7 +102,7 @@ def _sdpa(case: Case, layout: Layout, backend: SDPBackend | None) -> Call | None
     group = case.heads // case.kv_heads
 
     def call(x: Inputs) -> Tensor:
-        q, k, v = (_batched(case, tensor).transpose(1, 2) for tensor in (x.q, x.k, x.v))
+        q, k, v = (batched(case, tensor).transpose(1, 2) for tensor in (x.q, x.k, x.v))
         if mask is None:
             return scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=group > 1).transpose(1, 2)
         # With a mask, shared heads would send it to its slowest path. So transformers repeats them too.
@@ -116,24 +116,24 @@ def _sdpa(case: Case, layout: Layout, backend: SDPBackend | None) -> Call | None
     return call if backend is None else on_backend
 
 
-@_taking("window", "lookahead", "chunk")
+@taking("window", "lookahead", "chunk")
 def sdpa(case: Case, layout: Layout) -> Call | None:
     """On whichever kernel torch chooses."""
     return _sdpa(case, layout, None)
 
 
-@_taking()
+@taking()
 def cudnn(case: Case, layout: Layout) -> Call | None:
     return _sdpa(case, layout, SDPBackend.CUDNN_ATTENTION)
 
 
-@_taking()
+@taking()
 def sdpa_flash(case: Case, layout: Layout) -> Call | None:
     """The FlashAttention-2 that comes with torch."""
     return _sdpa(case, layout, SDPBackend.FLASH_ATTENTION) if case.dim == case.dim_v <= 256 else None
 
 
-@_taking("window")
+@taking("window")
 def xformers(case: Case, layout: Layout) -> Call | None:
     """On whichever operator it chooses, from contiguous memory."""
     fmha = _found(xformers_adapter.library())
@@ -160,22 +160,11 @@ def _workspace(layout: Layout) -> Tensor:
 def _flashinfer_mla(case: Case, layout: Layout, backend: str) -> Call | None:
     if not case.page or case.kv_heads != 1 or case.features != {"mla"}:
         return None
-    wrapper = _found(flashinfer_adapter.library()).mla.BatchMLAPagedAttentionWrapper(
-        _workspace(layout), backend=backend
-    )
+    flashinfer = _found(flashinfer_adapter.library())
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(layout), backend=backend)
+    batch = layout.cu_q, layout.page_indptr, layout.pages, layout.kv_lens
     causal = case.causal and max(case.q_lens) > 1
-    sizes = case.heads, case.dim_v, case.dim, case.page
-    wrapper.plan(
-        layout.cu_q,
-        layout.page_indptr,
-        layout.pages,
-        layout.kv_lens,
-        *sizes,
-        causal,
-        case.scale,
-        case.dtype,
-        case.dtype,
-    )
+    wrapper.plan(*batch, case.heads, case.dim_v, case.dim, case.page, causal, case.scale, case.dtype, case.dtype)
     return lambda x: wrapper.run(x.qv, x.q, x.v_pages[:, :, 0], x.k_pages[:, :, 0])
 
 
@@ -201,7 +190,7 @@ def _flashinfer(case: Case, layout: Layout, backend: str) -> Call | None:
     return lambda x: wrapper.run(x.q16, x.k, x.v)
 
 
-@_taking("window", "softcap", "mla")
+@taking("window", "softcap", "mla")
 def flashinfer_sm90(case: Case, layout: Layout) -> Call | None:
     """Its Hopper kernels, which are for prefill and MLA. Planning is left out of its time, here and below."""
     if case.mla:
@@ -209,13 +198,13 @@ def flashinfer_sm90(case: Case, layout: Layout) -> Call | None:
     return None if case.decode else _flashinfer(case, layout, "fa3")
 
 
-@_taking("window", "softcap", "fp8")
+@taking("window", "softcap", "fp8")
 def flashinfer_sm80(case: Case, layout: Layout) -> Call | None:
     """The path behind its tensor-core decode, and behind its prefill before Hopper."""
-    return _flashinfer(case, layout, "fa2") if case.page or case.decode or layout.arch != HOPPER else None
+    return _flashinfer(case, layout, "fa2") if case.page or case.decode or arch_of(layout.device) != HOPPER else None
 
 
-@_taking("fp8")
+@taking("fp8")
 def flashinfer_xqa(case: Case, layout: Layout) -> Call | None:
     flashinfer = _found(flashinfer_adapter.library())
     if set(case.q_lens) != {1} or case.page not in (16, 32, 64, 128) or case.dim != case.dim_v:
@@ -226,6 +215,10 @@ def flashinfer_xqa(case: Case, layout: Layout) -> Call | None:
 
 _PEERS = sdpa, cudnn, sdpa_flash, fa3, flashinfer_sm90, flashinfer_sm80, flashinfer_xqa, xformers
 CONTENDERS: dict[str, Contender] = {contender.__name__: contender for contender in (jitattn, *_PEERS)}
+
+
+def arch_of(device: str) -> str:
+    return describe.device_of(torch.empty(0, device=device).device).arch
 
 
 def absence(name: str, arch: str) -> str | None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from jitattn.api import describe
 from jitattn.bench.cases import Case
 
 CHECKED_ROWS = 64
@@ -21,7 +20,6 @@ class Layout:
     def __init__(self, case: Case, device: str) -> None:
         self.device = device
         self.cu_q, self.cu_k = _offsets(case.q_lens, device), _offsets(case.kv_lens, device)
-        self.arch = describe.device_of(self.cu_q.device).arch
         self.kv_lens = self.cu_k.diff()
         # The largest sinks weigh as much as thousands of keys, so a contender that drops them fails the check.
         self.sinks = torch.linspace(10, 0, case.heads, device=device).to(case.dtype) if case.sinks else None
@@ -57,7 +55,11 @@ class Inputs:
         self.q16 = self.q.to(case.dtype)
         self.qv = draw(rows, case.heads, case.dim_v, gain=case.q_gain) if case.mla else None
         self.k, self.v = draw(keys, case.kv_heads, case.dim), draw(keys, case.kv_heads, case.dim_v)
-        if case.page:
+        if case.page and self.qv is not None:  # a server keeps MLA's latent and rotary parts in one row
+            self.q_joined = torch.cat((self.qv.to(case.dtype), self.q16), -1).to(dtype)
+            self.kv_pages = paged(torch.cat((self.v.to(case.dtype), self.k.to(case.dtype)), -1).to(dtype))
+            self.v_pages, self.k_pages = self.kv_pages[..., : case.dim_v], self.kv_pages[..., case.dim_v :]
+        elif case.page:
             self.k_pages, self.v_pages = paged(self.k), paged(self.v)
 
 

@@ -13,7 +13,6 @@ Step: TypeAlias = Callable[[], object]
 Replay: TypeAlias = Callable[[], float]
 
 ROUNDS, REST_SECONDS = 9, 0.02
-HOST_CALLS = 200  # few enough that the driver's queue never fills
 
 
 def recorded(steps: Sequence[Step], device: str) -> Replay:
@@ -59,15 +58,5 @@ def medians(replays: Mapping[str, Replay], rounds: int = ROUNDS, rest: float = R
     return {name: statistics.median(times) for name, times in samples.items() if times}
 
 
-def host_time(steps: Sequence[Step], device: str) -> float:
-    """The host's time a step: the median over rounds of `HOST_CALLS`, each of which starts with an idle GPU."""
-    rounds = []
-    for first in range(0, len(steps), HOST_CALLS):
-        synchronize(device)
-        rounds.append(_by_the_clock(steps[first : first + HOST_CALLS])())
-    return statistics.median(rounds)
-
-
 def synchronize(device: str) -> None:
-    if device != "cpu":
-        torch.cuda.synchronize()
+    torch.get_device_module(device).synchronize()

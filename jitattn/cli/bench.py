@@ -7,13 +7,6 @@ from typer import Option
 from jitattn.cli import options
 from jitattn.cli.options import Values
 from jitattn.errors import InputError, JitAttnError
-from jitattn.store import files
-
-
-def _is_chart(path: Path) -> bool:
-    with path.open("rb") as file:
-        data = file.read(2**22)
-    return data.startswith(b"\x89PNG") or (data.startswith(b"<?xml") and b"time over jitattn" in data)
 
 
 def bench(
@@ -38,7 +31,6 @@ def bench(
         raise InputError("Give --config: a warm-up file, or a model's config.json, folder or hub name.")
     if chart:
         charts.check(chart)
-        files.check_output(chart, "chart of jitattn's", _is_chart)
     from jitattn.bench import command, reports
 
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)

@@ -7,9 +7,10 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 from jitattn import cli, store
-from jitattn.bench import building, layers
+from jitattn.bench import building, chart, layers
 from jitattn.bench.contenders import CONTENDERS
 from jitattn.bench.layers import Size
 from jitattn.warming import plan
@@ -88,6 +89,16 @@ def test_a_wrong_result_is_reported_and_never_timed(wrong, status, bench, monkey
     out = bench(f"{SMALL} --chart speed.png", status).out
     assert f"{wrong} failed: wrong result" in out
     assert all("FAILED" in line and line.endswith("-") for line in out.splitlines() if line.startswith("prefill"))
+
+
+@pytest.mark.parametrize("name", ["speed.png", "speed.svg"])
+def test_a_chart_replaces_only_another_of_ours(name, bench, tmp_path):
+    Figure(figsize=(1, 1)).savefig(path := tmp_path / name)
+    theirs = path.read_bytes()
+    assert "would be lost" in bench(f"{SMALL} --chart {name}", 2).err
+    assert path.read_bytes() == theirs
+    chart.save(path, "A title", [("a case", {"sdpa": 1.5})])
+    chart.check(path)
 
 
 def test_a_case_that_does_not_fit_costs_no_other(bench):

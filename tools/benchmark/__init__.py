@@ -1,1 +1,1 @@
-"""Times jitattn beside its peers on one GPU. docs/performance.md gives the method."""
+"""The benchmarks behind docs/performance.md: `python -m tools.benchmark --help`."""

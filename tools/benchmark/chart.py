@@ -1,10 +1,11 @@
-"""Draw docs/speed.svg from the table of kernels in docs/performance.md. It measures nothing."""
+"""Draw docs/speed.svg from the table of kernels in docs/performance.md."""
 
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from jitattn.bench import chart
+from tools.benchmark.run import Run
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
 CHART = PAGE.with_name("speed.svg")
@@ -24,10 +25,7 @@ def published() -> list[Published]:
     return [Published(*cells) for cells in re.findall(row, PAGE.read_text(), re.MULTILINE)]
 
 
-def draw(path: Path) -> None:
+def main(run: Run) -> None:
+    chart.check(CHART)
     lines = [(row.case, {row.peer: float(row.speed)}) for row in published()]
-    chart.save(path, "jitattn beside the fastest peer of each case, on an H200", lines)
-
-
-if __name__ == "__main__":
-    draw(CHART)
+    chart.save(CHART, "jitattn beside the fastest peer of each case, on an H200", lines)

@@ -1,89 +1,97 @@
-"""What jitattn costs beside its kernels' time: starting, the host's part of a call, memory and disk."""
+"""Measure what jitattn costs beside its kernels: importing, a first call, host time, memory and disk."""
 
+import argparse
 import functools
-import json
-import os
-import subprocess
-import sys
+import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import jitattn
-from jitattn.bench.timing import HOST_CALLS, host_time, medians
+from tools.benchmark import first_call, host
+from tools.benchmark.run import Figure, Run
 
-CALLS = 10 * HOST_CALLS
+NEW_SHAPES = 10 * host.CALLS
+SDPA_NEW_SHAPES = 20  # where torch picks cuDNN, each shape builds a plan
 
 
-def _draw(*shape: int) -> torch.Tensor:
+def starting(device: str) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as cache:
+        cold, *cached = (host.in_new_process(first_call.measure, cache, device) for _ in range(4))
+        largest = max((path.stat().st_size for path in Path(cache).rglob("*.kernel")), default=0)
+    seconds = {event: statistics.median(each[event] for each in cached) for event in cold}
+    yield Figure("import jitattn", seconds["package"] * 1e3, "ms")
+    yield Figure("from jitattn import flash_attn_varlen_func", seconds["function"] * 1e3, "ms")
+    failure = "" if cold["compiled"] or device == "cpu" else "it compiled nothing"
+    yield Figure("import and first call, empty cache", cold["result"], "s", failure=failure)
+    failure = "it compiled" if any(each["compiled"] for each in cached) else ""
+    yield Figure("import and first call, cached", seconds["result"], "s", failure=failure)
+    if largest:
+        yield Figure("one kernel", largest / 1e3, "KB")
+
+
+def _draw(*shape: int) -> Tensor:
     return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
 
 
-def _indices(*values: int) -> torch.Tensor:
+def _indices(*values: int) -> Tensor:
     return torch.tensor(values, device="cuda", dtype=torch.int32)
 
 
-def _first_call(cache: str, must_compile: bool) -> float:
-    script = Path(__file__).with_name("first_call.py")
-    environment = os.environ | {"JITATTN_CACHE_DIR": cache}
-    report = json.loads(subprocess.check_output([sys.executable, script], env=environment))
-    if bool(report["compiled"]) != must_compile:
-        raise RuntimeError(f"the first call compiled {report['compiled']} kernels")
-    return float(report["seconds"])
+def _sdpa(*packed: Tensor) -> Callable[[], object]:
+    q, k, v = (tensor[None].transpose(1, 2) for tensor in packed)
+    return functools.partial(scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
 
 
-def starting() -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as cache:
-        cold = _first_call(cache, must_compile=True)
-        cached = _first_call(cache, must_compile=False)
-        largest = max(path.stat().st_size for path in Path(cache).rglob("*") if path.is_file())
-    return {"first call, empty cache (s)": cold, "first call, cached (s)": cached, "one kernel (KB)": largest / 1e3}
+def calling() -> Iterator[Figure]:
+    """Each beside SDPA's time for a repeated call."""
+    pools, starts = [_draw(128 + NEW_SHAPES, heads, 128) for heads in (32, 8, 8)], _indices(0, 50, 128)
+    packed, *unseen = ([pool[:tokens] for pool in pools] for tokens in (128, *range(len(pools[0]), 128, -1)))
+    dense, token, new = [tensor[None] for tensor in packed], _draw(2, 1, 32, 128), _draw(2, 1, 8, 128)
+    k, v, table = _draw(16, 16, 8, 128), _draw(16, 16, 8, 128), _indices(*range(16)).view(2, 8)
+    decode = functools.partial(jitattn.flash_attn_with_kvcache, token, k, v, page_table=table, causal=True)
+    lengths = _indices(50, 100)
 
+    def ragged(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], object]:
+        return functools.partial(jitattn.flash_attn_varlen_func, q, k, v, starts, starts, 78, 78, causal=True)
 
-def calling() -> dict[str, float]:
-    q, k, v = _draw(1, 128, 32, 128), _draw(1, 128, 8, 128), _draw(1, 128, 8, 128)
-    heads_first = [t.transpose(1, 2) for t in (q, k, v)]
-    packed, starts = [t[0] for t in (q, k, v)], _indices(0, 50, 128)
-    token, new = _draw(2, 1, 32, 128), _draw(2, 1, 8, 128)
-    pages = _draw(16, 16, 8, 128), _draw(16, 16, 8, 128)
-    cache = {"cache_seqlens": _indices(50, 100), "page_table": _indices(*range(16)).view(2, 8), "causal": True}
     repeated: dict[str, Callable[[], object]] = {
-        "SDPA": lambda: scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True),
-        "dense": lambda: jitattn.flash_attn_func(q, k, v, causal=True),
-        "ragged": lambda: jitattn.flash_attn_varlen_func(*packed, starts, starts, 78, 78, causal=True),
-        "paged decode": lambda: jitattn.flash_attn_with_kvcache(token, *pages, **cache),
-        "paged decode with append": lambda: jitattn.flash_attn_with_kvcache(token, *pages, new, new, **cache),
+        "SDPA": _sdpa(*packed),
+        "dense": functools.partial(jitattn.flash_attn_func, dense[0], dense[1], dense[2], causal=True),
+        "ragged": ragged(*packed),
+        "paged decode": functools.partial(decode, cache_seqlens=lengths),
+        "paged decode with append": functools.partial(decode, new, new, cache_seqlens=lengths),
     }
-    for call in repeated.values():
-        call()
-    rounds = {
-        f"host, {name} (us)": functools.partial(host_time, [call] * HOST_CALLS, "cuda")
-        for name, call in repeated.items()
-    }
-    times = medians(rounds, rounds=41, rest=0)
-
-    longest = 128 + CALLS
-    pools = _draw(longest, 32, 128), _draw(longest, 8, 128), _draw(longest, 8, 128)
-    unseen = [
-        functools.partial(jitattn.flash_attn_varlen_func, *(t[:n] for t in pools), starts, starts, 78, 78, causal=True)
-        for n in range(longest, 128, -1)
-    ]
-    return times | {"host, ragged with new shapes (us)": host_time(unseen, "cuda")}
+    us = host.repeated_times(repeated, "cuda")
+    us["ragged, new shape"] = host.time_of([ragged(*each) for each in unseen], "cuda")
+    us["SDPA, new shape"] = host.time_of([_sdpa(*each) for each in unseen[:SDPA_NEW_SHAPES]], "cuda")
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        us["SDPA held to FlashAttention-2, new shape"] = host.time_of([_sdpa(*each) for each in unseen], "cuda")
+    return (Figure(f"host, {name}", value, baseline=us["SDPA"]) for name, value in us.items())
 
 
-def memory() -> dict[str, float]:
-    """What torch allocates beyond the result. The launcher's counters take 0.26 MB more, once a device."""
+def memory() -> Figure:
+    """What torch allocates beyond the result. The launcher's counters are not in it."""
     q, kv, starts = _draw(16384, 32, 128), _draw(16384, 8, 128), _indices(0, 5000, 16384)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = jitattn.flash_attn_varlen_func(q, kv, kv, starts, starts, 11384, 11384, causal=True)
-    return {
-        "GPU memory beyond a prefill's result (MB)": (torch.cuda.max_memory_allocated() - before - out.nbytes) / 1e6
-    }
+    beyond = torch.cuda.max_memory_allocated() - before - out.nbytes
+    return Figure("GPU memory beyond a prefill's result", beyond / 1e6, "MB")
 
 
-def measure(wheel: Path | None) -> dict[str, float]:
-    return starting() | calling() | memory() | ({"wheel (KB)": wheel.stat().st_size / 1e3} if wheel else {})
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--wheel", type=Path, metavar="FILE", help="a built wheel, to report its size")
+
+
+def main(run: Run) -> None:
+    if wheel := run.options.wheel:
+        run.report([Figure("wheel", wheel.stat().st_size / 1e3, "KB")])
+    run.report(starting(run.device))
+    if run.device == "cuda":
+        run.report([*calling(), memory()])

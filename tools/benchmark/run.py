@@ -1,69 +1,73 @@
-"""One run of the benchmark or of the sweep: the options that they share, and the results."""
+"""One run of a benchmark: its device, its figures and its file of results."""
 
-import argparse
 import dataclasses
 import json
-import re
+import math
+from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from jitattn.api.describe import device_of
-from jitattn.bench.cases import Case
-from jitattn.bench.contenders import CONTENDERS, absence
-from jitattn.bench.measuring import Contender, Row
+from jitattn import JitAttnError
+from jitattn.store import files
+
+MARKER = "jitattn benchmark"
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cases", default="", type=re.compile, help="a regular expression")
-    parser.add_argument("--who", default="jitattn,fa3,cudnn", help=f"any of {', '.join(CONTENDERS)}")
-    parser.add_argument("--float16", action="store_true", help="in place of bfloat16")
-    parser.add_argument("--q-gain", type=float, default=1.0, help="scale the queries, for peaked logits")
-    parser.add_argument("--json", type=Path, help="write all the results here")
-    parser.add_argument(
-        "--cpu", action="store_true", help="try the tool itself: name small cases, and --who jitattn,sdpa"
-    )
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float | None = None
+    unit: str = "µs"
+    baseline: float | None = None
+    limit: float = math.inf  # of the ratio to the baseline, if there is one
+    failure: str = ""
+
+    @property
+    def missed(self) -> bool:
+        return (self.value or 0) / (self.baseline or 1) > self.limit
+
+    def __str__(self) -> str:
+        text = f"{self.name:66}"
+        if self.value is not None:
+            text += f"{self.value:10.5g} {self.unit}"
+            text += f" against {self.baseline:.5g}, ratio {self.value / self.baseline:.3f}" if self.baseline else ""
+        if self.limit < math.inf:
+            text += f", limit {self.limit:g}: {'MISSED' if self.missed else 'met'}"
+        return f"{text} FAILED: {self.failure}" if self.failure else text
+
+
+def _holds_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(100).startswith(f'{{\n "{MARKER}":'.encode())
+
+
+def _plain(result: Any) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return {name: None if value == math.inf else value for name, value in dataclasses.asdict(result).items()}
 
 
 class Run:
-    """The options, checked, and the results so far."""
-
-    def __init__(self, parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-        names = args.who.split(",")
-        if unknown := set(names) - set(CONTENDERS):
-            parser.error(f"--who names {', '.join(sorted(unknown))}, but the contenders are {', '.join(CONTENDERS)}")
-        if not args.cpu and not torch.cuda.is_available():
-            parser.error("torch sees no GPU")
-        self.args, self.device = args, "cpu" if args.cpu else "cuda"
-        self.card = "CPU" if args.cpu else torch.cuda.get_device_name()
-        self.arch = device_of(torch.empty(0, device=self.device).device).arch
-        absent = {name: reason for name in names if (reason := absence(name, self.arch))}
-        self.contenders: dict[str, Contender] = {name: CONTENDERS[name] for name in names if name not in absent}
-        self.failures = {f"{name} was not run: {reason}" for name, reason in absent.items()}
-        self._results: dict[str, Any] = {"gpu": self.card}
-        self.keep("torch", str(torch.__version__))
-
-    def wants(self, name: str) -> bool:
-        return bool(self.args.cases.search(name))
-
-    def adapted(self, case: Case) -> Case:
-        """Under another name if it changes, since the recorded times then do not apply."""
-        if not self.args.float16 and self.args.q_gain == 1:
-            return case
-        dtype = torch.float16 if self.args.float16 else torch.bfloat16
-        return dataclasses.replace(case, name=f"{case.name}*", dtype=dtype, q_gain=self.args.q_gain)
+    def __init__(self, options: Namespace) -> None:
+        if options.json:
+            files.check_output(options.json, "file of benchmark results", _holds_results)
+        if not options.cpu and not torch.cuda.is_available():
+            raise JitAttnError("torch sees no GPU. --cpu tries the tool itself without one.")
+        self.options, self.failed = options, False
+        self.device, self.card = ("cpu", "CPU") if options.cpu else ("cuda", torch.cuda.get_device_name())
+        self._results: dict[str, object] = {MARKER: options.command, "gpu": self.card, "torch": str(torch.__version__)}
+        print(f"{self.card}, torch {torch.__version__}", flush=True)
 
     def keep(self, name: str, result: object) -> None:
         """At once, so that a run that is cut off loses nothing."""
         self._results[name] = result
-        if self.args.json:
-            self.args.json.write_text(json.dumps(self._results, indent=1, default=dataclasses.asdict))
+        if self.options.json:
+            files.save(self.options.json, json.dumps(self._results, indent=1, default=_plain).encode())
 
-    def keep_row(self, case: Case, row: Row) -> None:
-        self.keep(case.name, row)
-        self.failures |= {f"{name} in {case.name}: {result.failed}" for name, result in row.items() if result.failed}
-
-    @property
-    def ours_failed(self) -> bool:
-        return any(failure.startswith("jitattn") for failure in self.failures)
+    def report(self, figures: Iterable[Figure]) -> None:
+        for figure in figures:
+            print(figure, flush=True)
+            self.keep(figure.name, figure)
+            self.failed |= figure.missed or bool(figure.failure)

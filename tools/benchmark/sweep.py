@@ -3,17 +3,15 @@
 import argparse
 import itertools
 import math
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jitattn.bench import measuring
-from jitattn.bench.building import build_ahead
 from jitattn.bench.cases import PEAKS, Case
 from jitattn.bench.measuring import OURS
-from tools.benchmark import lines
-from tools.benchmark.run import Run, add_options
+from tools.benchmark import race
+from tools.benchmark.run import Run
 
 KEYS, BATCHES = (128, 512, 2048, 8192, 32768, 131072), (1, 8, 64, 512)
 GRID_GROUPS = (1, 4, 16)
@@ -80,33 +78,23 @@ def cliffs(times: Mapping[Point, Mapping[str, float]], card: str) -> list[str]:
     return found
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m tools.benchmark.sweep", description=__doc__)
-    add_options(parser)
+def add_options(parser: argparse.ArgumentParser) -> None:
+    race.add_options(parser, who="jitattn,fa3,cudnn")
     parser.add_argument("--seconds", type=float, default=100.0, help="start no point after this long, builds included")
-    args = parser.parse_args(arguments)
-    deadline = time.monotonic() + args.seconds
-    run = Run(parser, args)
-    if not (cases := {point: run.adapted(point.case()) for point in points() if run.wants(str(point))}):
-        parser.error(f"--cases matches no point. They have names such as {points()[0]}")
-    build_ahead(cases.values(), run.arch)
 
+
+def main(run: Run) -> None:
+    deadline = time.monotonic() + run.options.seconds
+    sweep = race.Race(run, map(Point.case, points()))
+    cases = {point: sweep.cases[str(point)] for point in points() if str(point) in sweep.cases}
     times: dict[Point, dict[str, float]] = {}
     for point in sorted(cases, key=lambda point: cases[point].flops):  # so that a short run leaves out the fewest
-        if time.monotonic() > deadline:
-            break
-        case = cases[point]
-        run.keep_row(case, row := measuring.measure(case, run.contenders, run.device, ROUNDS, REST_SECONDS))
-        print(lines.describe(case, row, run.card), flush=True)
-        times[point] = measuring.times(row)
+        if time.monotonic() < deadline:
+            times[point] = sweep.measure(cases[point], ROUNDS, REST_SECONDS)
+    sweep.summarise()
 
     run.keep("cliffs", found := cliffs(dict(sorted(times.items())), run.card))
     run.keep("not run", left := [str(point) for point in cases if point not in times])
-    print(run.card, *sorted(run.failures), f"{len(found)} cliffs in {len(times)} points", *found, sep="\n")
+    print(f"{len(found)} cliffs in {len(times)} points", *found, sep="\n")
     if left:
         print(f"Out of time for {len(left)} points. Run them with --cases '^({'|'.join(left)})$'")
-    return run.ours_failed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,25 +1,22 @@
-"""Times a model of Llama 3.2 1B's sizes, with random weights, under `jitattn` and `sdpa`.
-
-    python -m tools.transformers_benchmark [--tiny]
+"""Time a model of Llama 3.2 1B's sizes in transformers, with random weights, under `jitattn` and `sdpa`.
 
 Nothing is compiled or captured. The two take turns, and times are medians of the wall clock. Before any timing, each
-one's logits are compared with those of the same weights in float32.
+one's logits are compared with those of the same weights in float32. --cpu takes a tiny model.
 """
 
 import argparse
 import copy
-import json
+import importlib
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 
-import jitattn
-import jitattn.integrations.transformers
+from jitattn.bench import timing
+from tools.benchmark.run import Figure, Run
 
 CONTENDERS = ("jitattn", "sdpa")
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "tie_word_embeddings": True}
@@ -45,8 +42,7 @@ def runner(work: Work, vocabulary: int, device: str) -> Callable[[Any], tuple[fl
         return model(ids[:, start:end], **inputs, use_cache=True, logits_to_keep=1)
 
     def now() -> float:
-        if device == "cuda":
-            torch.cuda.synchronize()
+        timing.synchronize(device)
         return time.perf_counter()
 
     def run(model: Any) -> tuple[float, Tensor]:
@@ -61,52 +57,41 @@ def runner(work: Work, vocabulary: int, device: str) -> Callable[[Any], tuple[fl
     return run
 
 
-def measure(model: Any, exact: Any, work: Work, rounds: int) -> dict[str, Any]:
+def measure(model: Any, exact: Any, work: Work, rounds: int) -> Iterator[Figure]:
     run = runner(work, model.config.vocab_size, model.device.type)
     want = run(exact)[1]
-    errors, samples = {}, {name: [] for name in CONTENDERS}
+    title = f"{'a decode step after' if work.steps else 'prefill of'} {work.batch} x {work.prompt} tokens"
+    errors, samples = {}, {name: list[float]() for name in CONTENDERS}
     for name in CONTENDERS:
         model.set_attn_implementation(name)
         errors[name] = ((run(model)[1] - want).norm() / want.norm()).item()
     if not errors["jitattn"] <= 1.5 * errors["sdpa"]:
-        raise SystemExit(f"Wrong logits for {work}: the relative errors are {errors}.")
+        yield Figure(title, failure=f"wrong logits, with relative errors of {errors}")
+        return
     for _ in range(rounds):
         for name in CONTENDERS:
             model.set_attn_implementation(name)
             samples[name].append(run(model)[0])
-    times = {name: statistics.median(each) for name, each in samples.items()}
-    return work._asdict() | {
-        "ms": {name: round(each, 2) for name, each in times.items()},
-        "ms_range": {name: [round(min(each), 2), round(max(each), 2)] for name, each in samples.items()},
-        "error": {name: round(each, 4) for name, each in errors.items()},
-        "speedup": round(times["sdpa"] / times["jitattn"], 3),
-    }
+    for name, summary in (("median", statistics.median), ("fastest", min), ("slowest", max)):
+        yield Figure(f"{title}, {name}, against sdpa", summary(samples["jitattn"]), "ms", summary(samples["sdpa"]))
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=int, default=21)
 
 
 @torch.inference_mode()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--tiny", action="store_true", help="a small model and short prompts, to try the script")
-    parser.add_argument("--rounds", type=int, default=21)
-    options = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not options.tiny:
-        parser.error("there is no GPU. Pass --tiny to try the script on the CPU.")
+def main(run: Run) -> None:
+    import transformers  # the other benchmarks run without it
 
+    importlib.import_module("jitattn.integrations.transformers")  # registers the implementation
+    print("transformers", transformers.__version__)
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**(TINY if options.tiny else LLAMA_1B), max_position_embeddings=131072)
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    sizes, scale = (TINY, 64) if run.device == "cpu" else (LLAMA_1B, 1)
+    config = transformers.AutoConfig.for_model("llama", **sizes, max_position_embeddings=131072)
+    with torch.device(run.device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
     exact = copy.deepcopy(model).float()
     exact.set_attn_implementation("sdpa")
-
-    hardware = torch.cuda.get_device_name() if device == "cuda" else "cpu"
-    print(json.dumps({"device": hardware, "torch": torch.__version__, "transformers": transformers.__version__}))
-    scale = 64 if options.tiny else 1
     for work in (Work(1, 8192 // scale, 0), Work(16, 1024 // scale, 16)):
-        print(json.dumps(measure(model, exact, work, options.rounds)), flush=True)
-    print(json.dumps(jitattn.stats()))
-
-
-if __name__ == "__main__":
-    main()
+        run.report(measure(model, exact, work, run.options.rounds))

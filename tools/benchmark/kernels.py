@@ -1,12 +1,14 @@
-"""The workloads that jitattn's speed is judged on."""
+"""Time the fixed cases beside the peers."""
 
 import random
 from typing import Any
 
 from jitattn.bench.cases import Case
+from tools.benchmark import race
+from tools.benchmark.run import Run
 
 
-def skewed(count: int, median: int, seed: int) -> tuple[int, ...]:
+def skewed(count: int, median: int, seed: float) -> tuple[int, ...]:
     rng = random.Random(seed)
     return tuple(min(32768, max(8, int(median * rng.lognormvariate(0, 1)))) for _ in range(count))
 
@@ -42,3 +44,9 @@ CASES = [
     Case("mla-h16-b64-4k", (1,) * 64, (4096,) * 64, heads=16, **MLA),
     Case("mla-h128-b64-4k", (1,) * 64, (4096,) * 64, heads=128, **MLA),
 ]
+
+add_options = race.add_options
+
+
+def main(run: Run) -> None:
+    race.time_all(run, CASES)

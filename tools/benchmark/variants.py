@@ -1,12 +1,6 @@
-"""Times attention variants beside compiled FlexAttention, and a block mask beside dense attention.
-
-python -m tools.variants_benchmark [--tokens 8192] [--json]
-"""
+"""Time attention variants beside compiled FlexAttention, and a block mask beside dense attention."""
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,6 +12,8 @@ from torch.nn.attention import flex_attention as flex
 
 import jitattn
 from jitattn.bench import timing
+from tools.benchmark import host
+from tools.benchmark.run import Figure, Run
 
 HEAD_DIM, BLOCK, STEPS = 128, 128, 4
 
@@ -67,37 +63,38 @@ def draw(tokens: int, heads: int, device: str) -> tuple[Tensor, ...]:
     return torch.randn(3, 1, tokens, heads, HEAD_DIM, dtype=torch.bfloat16, device=device).unbind()
 
 
-def race(contenders: dict[str, Callable[[], Tensor]], device: str) -> dict[str, float]:
+def race(name: str, contenders: dict[str, Callable[[], Tensor]], device: str) -> Figure:
     for contender in contenders.values():
         contender()
-    return timing.medians({name: timing.recorded([step] * STEPS, device) for name, step in contenders.items()})
+    us = timing.medians({who: timing.recorded([step] * STEPS, device) for who, step in contenders.items()})
+    return Figure(name, us["ours"], baseline=us["other"])
 
 
-def against_flex(name: str, tokens: int, heads: int, device: str) -> dict[str, float]:
+def against_flex(name: str, tokens: int, heads: int, device: str) -> Figure:
     q, k, v = draw(tokens, heads, device)
     work, heads_first = WORKS[name](tokens, heads, device), [x.transpose(1, 2).contiguous() for x in (q, k, v)]
     blocks = flex.create_block_mask(work.mask_mod, None, None, tokens, tokens, device)
-    attend = flex.flex_attention if device == "cpu" else torch.compile(flex.flex_attention, dynamic=False)
+    attend: Any = flex.flex_attention if device == "cpu" else torch.compile(flex.flex_attention, dynamic=False)
     contenders: dict[str, Callable[[], Any]] = {
-        "ours_us": lambda: jitattn.flash_attn_func(q, k, v, **work.ours),
-        "other_us": lambda: attend(*heads_first, work.score_mod, blocks),
+        "ours": lambda: jitattn.flash_attn_func(q, k, v, **work.ours),
+        "other": lambda: attend(*heads_first, work.score_mod, blocks),
     }
-    torch.testing.assert_close(contenders["ours_us"](), contenders["other_us"]().transpose(1, 2), rtol=0.02, atol=0.02)
-    return race(contenders, device)
+    torch.testing.assert_close(contenders["ours"](), contenders["other"]().transpose(1, 2), rtol=0.02, atol=0.02)
+    return race(f"{name}, against FlexAttention", contenders, device)
 
 
-def against_dense(tokens: int, heads: int, device: str) -> dict[str, float]:
+def against_dense(tokens: int, heads: int, device: str) -> Figure:
     q, k, v = draw(tokens, heads, device)
     kept = (torch.rand(tokens // BLOCK, tokens // BLOCK).argsort(1) < tokens // BLOCK / 4).to(device)
     block_mask = jitattn.BlockMask.from_blocks(kept, BLOCK)
     contenders = {
-        "ours_us": lambda: jitattn.flash_attn_func(q, k, v, block_mask=block_mask),
-        "other_us": lambda: jitattn.flash_attn_func(q, k, v),
+        "ours": lambda: jitattn.flash_attn_func(q, k, v, block_mask=block_mask),
+        "other": lambda: jitattn.flash_attn_func(q, k, v),
     }
     seen = kept[-1].repeat_interleave(BLOCK)
     last_rows = jitattn.flash_attn_func(q[:, -BLOCK:], k[:, seen], v[:, seen])
-    torch.testing.assert_close(contenders["ours_us"]()[:, -BLOCK:], last_rows, rtol=0.02, atol=0.02)
-    return race(contenders, device)
+    torch.testing.assert_close(contenders["ours"]()[:, -BLOCK:], last_rows, rtol=0.02, atol=0.02)
+    return race("a quarter of the blocks, against dense attention", contenders, device)
 
 
 def first_call(name: str, tokens: int, heads: int, device: str) -> float:
@@ -112,30 +109,14 @@ def first_call(name: str, tokens: int, heads: int, device: str) -> float:
         return time.perf_counter() - began
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=8192, help=f"a multiple of {4 * BLOCK}")
     parser.add_argument("--heads", type=int, default=32)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--first-call", choices=WORKS, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    sizes = options.tokens, options.heads, "cuda" if torch.cuda.is_available() else "cpu"
-    if options.first_call:
-        return print(first_call(options.first_call, *sizes))
 
-    rows = {}
+
+def main(run: Run) -> None:
+    sizes = run.options.tokens, run.options.heads, run.device
     for name in WORKS:
-        command = [sys.executable, "-m", "tools.variants_benchmark", *sys.argv[1:], "--first-call", name]
-        rows[name] = against_flex(name, *sizes) | {"first_call_s": float(subprocess.check_output(command))}
-    rows["quarter_of_blocks"] = against_dense(*sizes)
-    if options.json:
-        return print(json.dumps(rows, indent=1))
-    print(f"{'':18}{'ours, µs':>12}{'other, µs':>12}{'ratio':>8}{'first call, s':>15}   on {sizes[2]}")
-    for name, row in rows.items():
-        ours, other, first = row["ours_us"], row["other_us"], row.get("first_call_s")
-        print(f"{name:18}{ours:12.0f}{other:12.0f}{other / ours:8.2f}{f'{first:.2f}' if first else '':>15}")
-    return None
-
-
-if __name__ == "__main__":
-    main()
+        seconds = host.in_new_process(first_call, name, *sizes)
+        run.report([against_flex(name, *sizes), Figure(f"{name}, first call", seconds, "s")])
+    run.report([against_dense(*sizes)])

@@ -1,30 +1,26 @@
-"""Measures the plan/run wrappers against their limits, and exits with 1 if one is missed or a check fails.
+"""Measure the plan/run wrappers against their limits.
 
-    python -m tools.plan_run_benchmark [--device cpu]
-
-On a CPU the cases shrink, the host's times leave the backend out, and no limit is judged.
+With --cpu the cases shrink, the host's time for `run` is left out, and no limit is judged.
 """
 
-import argparse
-import contextlib
 import functools
 import math
 import random
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import jitattn
-from jitattn.backends import torch as torch_backend
 from jitattn.bench import measuring, timing
 from jitattn.bench.cases import Case
+from jitattn.bench.contenders import batched
 from jitattn.bench.inputs import Inputs, Layout
+from tools.benchmark import host
+from tools.benchmark.run import Figure, Run
 
 PAGE = 16
 RUN_CASES = (
@@ -42,22 +38,6 @@ TREE_CASE = Case("16 drafts over 4k keys, 32 requests", (16,) * 32, (4096 + 16,)
 MOST_RUN_RATIO, MOST_HOST_RATIO, MOST_PLAN_US, MOST_TREE_RATIO = 1.03, 1.0, 150.0, 1.10
 
 
-class Line(NamedTuple):
-    name: str
-    us: float
-    baseline_us: float | None
-    limit: float | None  # of the ratio to the baseline, or else of the time
-    failure: str = ""
-
-    @property
-    def figure(self) -> float:
-        return self.us / (self.baseline_us or 1)
-
-
-def failed(name: str, failure: str) -> Line:
-    return Line(name, math.nan, None, None, failure)
-
-
 def shrunk(case: Case, device: str) -> Case:
     if device != "cpu":
         return case
@@ -70,6 +50,7 @@ def planner(case: Case, layout: Layout, wrapper: Any = None, **settings: Any) ->
     workspace, pages = torch.empty(0, device=layout.device), settings.pop("pages", layout.pages)
     cu_q, indptr, last = layout.cu_q.cpu(), layout.page_indptr.cpu(), layout.last_page_len.cpu()
     sizes = case.heads, case.kv_heads, case.dim, case.page
+    given: tuple[Any, ...]
     if case.mla:
         wrapper = jitattn.BatchMLAPagedAttentionWrapper(workspace)
         given = cu_q, indptr, pages, layout.kv_lens.cpu(), case.heads, case.dim_v, case.dim, case.page, True, case.scale
@@ -103,7 +84,7 @@ def through_graph_mode(case: Case, layout: Layout) -> measuring.Call:
 
 def through_kvcache(case: Case, layout: Layout) -> measuring.Call:
     """In its fastest form: with dense queries where the lengths allow, and with both bounds."""
-    given = {
+    given: dict[str, Any] = {
         "page_table": layout.table,
         "cache_seqlens": layout.kv_lens,
         "causal": True,
@@ -112,41 +93,33 @@ def through_kvcache(case: Case, layout: Layout) -> measuring.Call:
     if not case.uniform:
         given |= {"cu_seqlens_q": layout.cu_q, "max_seqlen_q": max(case.q_lens)}
 
-    def shaped(q: Tensor | None) -> Tensor | None:
-        return q.unflatten(0, (len(case.q_lens), -1)) if case.uniform and q is not None else q
+    def shaped(q: Tensor | None) -> Any:
+        return batched(case, q) if case.uniform and q is not None else q
 
     return lambda x: jitattn.flash_attn_with_kvcache(shaped(x.q), x.k_pages, x.v_pages, qv=shaped(x.qv), **given)
 
 
-def run_on_the_device(device: str) -> Iterator[Line]:
+def run_on_the_device(device: str) -> Iterator[Figure]:
     for case in RUN_CASES:
         contenders = {"run": through_run, "kvcache": through_kvcache}
         if case.name.startswith("decode"):
             contenders["graph"] = through_graph_mode
         row = measuring.measure(shrunk(case, device), contenders, device)
         if failures := {name: result.failed for name, result in row.items() if result.failed}:
-            yield failed(f"run, {case.name}", str(failures))
+            yield Figure(f"run, {case.name}", failure=str(failures))
             continue
         us = measuring.times(row)
-        yield Line(f"run, {case.name}", us["run"], us["kvcache"], MOST_RUN_RATIO)
+        yield Figure(f"run, {case.name}", us["run"], baseline=us["kvcache"], limit=MOST_RUN_RATIO)
         if "graph" in us:
-            yield Line(f"run in CUDA-graph mode, {case.name}", us["graph"], us["kvcache"], None)
+            yield Figure(f"run in CUDA-graph mode, {case.name}", us["graph"], baseline=us["kvcache"])
 
 
-def host_times(steps: dict[str, Callable[[], object]], device: str) -> dict[str, float]:
-    for step in steps.values():
-        step()
-    rounds = {
-        name: functools.partial(timing.host_time, [step] * timing.HOST_CALLS, device) for name, step in steps.items()
-    }
-    return timing.medians(rounds, rounds=41, rest=0)
-
-
-def run_on_the_host(device: str) -> Iterator[Line]:
+def run_on_the_host(device: str) -> Iterator[Figure]:
     layout = Layout(HOST_CASE, device)
     x, (wrapper, _) = Inputs(HOST_CASE, layout), planner(HOST_CASE, layout)
     q, k, v, dense_q, whole = x.q, x.k_pages, x.v_pages, x.q[:, None], torch.stack((x.k_pages, x.v_pages), 1)
-    table, lengths, attend = layout.table, layout.kv_lens, jitattn.flash_attn_with_kvcache
+    table, lengths = layout.table, layout.kv_lens
+    attend: Callable[..., object] = jitattn.flash_attn_with_kvcache
     pairs = {
         "K and V apart": (
             lambda: wrapper.run(q, (k, v)),
@@ -157,15 +130,12 @@ def run_on_the_host(device: str) -> Iterator[Line]:
             lambda: attend(dense_q, *whole.unbind(1), page_table=table, cache_seqlens=lengths, causal=True),
         ),
     }
-    without_backend = mock.patch.object(torch_backend, "prepare", lambda _: lambda *_: None)
-    with without_backend if device == "cpu" else contextlib.nullcontext():
-        for name, (run, kvcache) in pairs.items():
-            us = host_times({"run": run, "kvcache": kvcache}, device)
-            yield Line(f"run on the host, {name}", us["run"], us["kvcache"], MOST_HOST_RATIO)
-    jitattn.configure()  # forgets the plans that have no backend
+    for name, (run, kvcache) in pairs.items():
+        us = host.repeated_times({"run": run, "kvcache": kvcache}, device)
+        yield Figure(f"run on the host, {name}", us["run"], baseline=us["kvcache"], limit=MOST_HOST_RATIO)
 
 
-def plans(device: str) -> Iterator[Line]:
+def plans(device: str) -> Iterator[Figure]:
     decode, prefill = replace(PLAN_CASE, name="decode"), PLAN_CASE
     layout = Layout(PLAN_CASE, device)
     steps = {
@@ -174,21 +144,21 @@ def plans(device: str) -> Iterator[Line]:
         f"decode, {len(layout.pages)} pages on the host": planner(decode, layout, pages=layout.pages.cpu())[1],
         "prefill": planner(prefill, layout)[1],
     }
-    for name, us in host_times(steps, device).items():
-        yield Line(f"plan for 256 requests, {name}", us, None, MOST_PLAN_US, wait_in(steps[name], device))
+    for name, us in host.repeated_times(steps, device).items():
+        yield Figure(f"plan for 256 requests, {name}", us, limit=MOST_PLAN_US, failure=wait_in(steps[name], device))
 
 
 def wait_in(plan: Callable[[], None], device: str) -> str:
     if device == "cpu":
         return ""
-    torch.cuda._sleep(200_000_000)  # a tenth of a second
+    torch.cuda._sleep(200_000_000)  # type: ignore[no-untyped-call]  # a tenth of a second
     plan()
     waited = torch.cuda.current_stream().query()
     torch.cuda.synchronize()
     return "it waited for the GPU" if waited else ""
 
 
-def draft_tree(device: str) -> Iterator[Line]:
+def draft_tree(device: str) -> Iterator[Figure]:
     case = shrunk(TREE_CASE, device)
     layout, drafts, rng = Layout(case, device), case.q_lens[0], random.Random(0)
     tree = torch.eye(drafts, dtype=torch.bool)
@@ -200,46 +170,24 @@ def draft_tree(device: str) -> Iterator[Line]:
     draws = [Inputs(case, layout) for _ in range(2)]  # each is far larger than L2
 
     x, keys = draws[0], case.kv_lens[0]
-    last = (each.float().transpose(0, 1) for each in (x.q[-drafts:], x.k[-keys:], x.v[-keys:]))
-    wanted = torch.nn.functional.scaled_dot_product_attention(*last, attn_mask=seen, enable_gqa=True).transpose(0, 1)
+    q, k, v = (each.float().transpose(0, 1) for each in (x.q[-drafts:], x.k[-keys:], x.v[-keys:]))
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=seen, enable_gqa=True).transpose(0, 1)
     errors = {name: float((call(x)[-drafts:] - wanted).norm() / wanted.norm()) for name, call in calls.items()}
     if not errors["tree"] < measuring.MOST_ERROR < errors["causal"]:
-        yield failed("tree", f"it must match float32, and causal must not, but their errors are {errors}")
+        yield Figure("tree", failure=f"it must match float32, and causal must not, but their errors are {errors}")
         return
 
     steps = {name: [functools.partial(call, x) for x in draws * 4] for name, call in calls.items()}
     us = timing.medians({name: timing.recorded(each, device) for name, each in steps.items()})
-    yield Line(f"tree against causal, {case.name}", us["tree"], us["causal"], MOST_TREE_RATIO)
+    yield Figure(f"tree against causal, {case.name}", us["tree"], baseline=us["causal"], limit=MOST_TREE_RATIO)
     plan = planner(case, layout, custom_mask=mask)[1]
-    yield Line("plan for that tree", timing.host_time([plan] * 20, device), None, None, wait_in(plan, device))
+    yield Figure("plan for that tree", host.time_of([plan] * 20, device), failure=wait_in(plan, device))
 
 
-def all_lines(device: str) -> Iterator[Line]:
-    """Time on a GPU is scarce, so one failure does not cost the other figures."""
-    for measure in (run_on_the_host, plans, run_on_the_device, draft_tree):
+def main(run: Run) -> None:
+    on_gpu = run.device == "cuda"
+    for measure in [run_on_the_host] * on_gpu + [plans, run_on_the_device, draft_tree]:
         try:
-            yield from measure(device)
-        except Exception:
-            yield failed(measure.__name__, traceback.format_exc())
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
-    device, missed = parser.parse_args().device, False
-    print("A CPU, with shrunken cases" if device == "cpu" else torch.cuda.get_device_name())
-    for line in all_lines(device):
-        text = f"{line.name:62}{line.us:9.1f} µs"
-        if line.baseline_us:
-            text += f" against {line.baseline_us:.1f}, ratio {line.figure:.3f}"
-        if line.limit and device != "cpu":
-            missed |= line.figure > line.limit
-            text += f", limit {line.limit:g}: {'MISSED' if line.figure > line.limit else 'met'}"
-        if line.failure:
-            missed, text = True, f"{text}, FAILED: {line.failure}"
-        print(text, flush=True)
-    return int(missed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+            run.report(figure if on_gpu else replace(figure, limit=math.inf) for figure in measure(run.device))
+        except Exception:  # one failure should not cost the other figures
+            run.report([Figure(measure.__name__, failure=traceback.format_exc())])
