@@ -3,6 +3,7 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$PWD/build/cache/triton}
 export CUDA_CACHE_PATH=${CUDA_CACHE_PATH:-$PWD/build/cache/cuda}
+export MPLCONFIGDIR=${MPLCONFIGDIR:-$PWD/build/cache/matplotlib}
 
 # A cache that the user has configured for pip still wins.
 pip_install() { XDG_CACHE_HOME=$PWD/build/cache python -m pip install "$@"; }
