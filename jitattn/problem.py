@@ -139,7 +139,7 @@ class Problem:
     batch: int
     heads: int
     kv_heads: int
-    max_seqlen_q: int  # upper bounds, possibly far too high: they may size a grid, and never enter the mask
+    max_seqlen_q: int  # the caller's word, which may be far too high or too low: it steers speed, never the result
     max_seqlen_k: int
     scale: float
     softcap: float = 0.0

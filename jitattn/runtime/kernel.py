@@ -17,7 +17,7 @@ Launch: TypeAlias = Callable[..., None]
 # These mirror the structs in csrc/launch.cc.
 _HOLE = struct.Struct("<3i")
 _HOLE_KINDS: dict[Kind, int] = {"pointer": 0, "tensor_map": 1, "counters": 2}
-_GEOMETRY = "<5I"
+_LAUNCH = "<Q6I"
 _MAP_DESCRIPTION = struct.Struct("<5Q4Q5I3I")
 
 _VALUE_FORMATS: dict[Kind, str] = {"tensor_map": "128s", "i32": "i", "i64": "q", "f32": "f"}
@@ -61,14 +61,13 @@ def _holes(parameters: Sequence[Parameter], operands: Sequence[str]) -> bytes:
 class Kernel:
     def __init__(self, artifact: Artifact, device: int, operands: Sequence[str]) -> None:
         parameters = artifact.parameters
-        block = _block_format(parameters)
-        arguments = [0]
-        if artifact.language == "triton":
-            # Triton appends two scratch pointers to every kernel. Ours use neither, so both are null.
-            scratch = (Parameter("global_scratch", "pointer"), Parameter("profile_scratch", "pointer"))
-            block, arguments = _block_format(parameters + scratch), offsets(parameters + scratch)
+        # Triton appends two scratch pointers to every kernel. Ours use neither, so both are null.
+        scratch = (Parameter("global_scratch", "pointer"), Parameter("profile_scratch", "pointer"))
+        block = _block_format(parameters + (scratch if artifact.language == "triton" else ()))
         self.name = artifact.name
-        self._pack = struct.Struct(_GEOMETRY + block).pack
+        self._holes = _holes(parameters, operands)
+        self._sizes = len(self._holes) // _HOLE.size, struct.calcsize(f"<{block}")
+        self._pack = struct.Struct(f"{_LAUNCH}{len(self._holes)}s{block}").pack
         self._values = operator.itemgetter(*(p.name for p in parameters if p.kind in _VALUE_FORMATS))
         self._promised = [p.name for p in parameters if p.multiple_of_16 and p.kind in _VALUE_FORMATS]
         try:
@@ -78,27 +77,21 @@ class Kernel:
                 device,
                 artifact.threads,
                 artifact.shared_bytes,
-                arguments,
-                _holes(parameters, operands),
+                artifact.language == "cuda",
             )
         except LaunchError as error:
             built = f"{artifact.name}, built for {artifact.arch} by {artifact.compiler},"
             raise LaunchError(f"{built} does not load on cuda:{device}. {error}") from None
 
-    def bind(
-        self,
-        grid: tuple[int, int, int],
-        values: Mapping[str, object],
-        *,
-        cluster: int = 1,
-        overlap_predecessor: bool = False,
-    ) -> Launch:
-        """Fix the grid and every parameter that is not a pointer. `cluster` groups blocks along y."""
+    def pack(self, grid: tuple[int, int, int], values: Mapping[str, object], *, overlap_predecessor: bool) -> bytes:
+        """Fix the grid and every parameter that is not a pointer. The launcher takes several of these, joined."""
         for name in self._promised:
             if values[name] % 16:  # type: ignore[operator]
                 raise LaunchError(f"{self.name} was compiled for a multiple of 16 as {name}, but got {values[name]}.")
-        packed = self._pack(*grid, cluster, overlap_predecessor, *self._values(values))
-        return functools.partial(launcher.launch, self._handle, packed)
+        return self._pack(self._handle, *grid, overlap_predecessor, *self._sizes, self._holes, *self._values(values))
+
+    def bind(self, grid: tuple[int, int, int], values: Mapping[str, object]) -> Launch:
+        return functools.partial(launcher.launch, self.pack(grid, values, overlap_predecessor=False))
 
 
 def load(recipe: Recipe, device: int, operands: tuple[str, ...]) -> Kernel:

@@ -55,14 +55,22 @@ def attention(
     head_set = work % kv_heads
     kv_head = head_set // sets_a_kv_head if BLOCK_MASK else head_set
     tiling = Tiling(batch, seqlen_q, cu_seqlens_q, group, tiles_per_request)
-    request, first_row = find_tile(tiling, work // kv_heads, BLOCK_ROWS)
+    spare = work // kv_heads - batch * tiles_per_request
+    is_spare = (tiles_per_request > 0) & (spare >= 0)
+    if is_spare:
+        request, first_row = find_spare_tile(tiling, spare, BLOCK_ROWS)
+    else:
+        request, first_row = find_tile(tiling, work // kv_heads, BLOCK_ROWS)
     first_query, query_count = tokens_of(tiling, request)
     query_count = load_or(seqused_q, request, query_count)
     first_slot, key_count = tokens_of(Tiling(batch, seqlen_k, cu_seqlens_k, 1, 0), request)
     padding = load_or(cache_leftpad, request, 0)
     first_slot, key_count = first_slot + padding, load_or(seqused_k, request, key_count) - padding
     cache_row = load_or(cache_batch_idx, request, request)
-    if (first_row < 0) | (first_row >= query_count * group):
+    # Scratch is sized by max_seqlen_q. The tiles of a request that exceeds it may find no room there.
+    if is_spare | (tl.minimum(query_count * group - first_row, BLOCK_ROWS) > partial_rows):
+        splits = 1
+    if (first_row < 0) | (first_row >= query_count * group) | (split >= splits):
         return
 
     # Rows past the request's end repeat its last one, and are not stored.
@@ -105,7 +113,10 @@ def attention(
     slopes = tl.full([BLOCK_ROWS], 0.0, tl.float32)
     if present(alibi_slopes):
         slopes = tl.load(alibi_slopes + request * alibi_slopes_batch_stride + heads * alibi_slopes_head_stride) * UNIT
+    # Usually the scale joins the softmax's subtraction in one instruction, in all blocks, so that all round alike.
+    early_scale, late_scale = 1.0, scale
     if present(alibi_slopes) | (scale <= 0):
+        early_scale, late_scale = scale, tl.full([], 1.0, tl.float32)
         common_end = 0  # the largest product need not be the largest score, so no block may take the short way
 
     # The sink is a first key, of the first split only, whose value is zero.
@@ -163,11 +174,9 @@ def attention(
             if SOFTCAP:
                 scores = tanh(scores * tanh_scale)  # before the mask, or -inf would become -1
 
-            # Most blocks need no mask and no bias, and their scale joins the subtraction below in one instruction.
-            pending_scale = scale
             at_edge = (block_start < common_start) | (block_end > common_end)
             if HOOKED:
-                scores, pending_scale = scores * scale, 1.0
+                scores *= scale
                 if present(alibi_slopes):
                     scores -= distance_bias(slopes, positions, block_start)
                 # In a branch, a hook's loads stay out of the pipeline, whose buffers might not fit shared memory.
@@ -179,21 +188,21 @@ def attention(
                     scores = tl.where(within(row_starts, row_ends, block_start), scores, -INF)
             elif at_edge:
                 visible = within(row_starts, row_ends, block_start)
-                scores = tl.where(visible, scores * scale - distance_bias(slopes, positions, block_start), -INF)
-                pending_scale = 1.0
+                scores = tl.where(visible, scores * early_scale - distance_bias(slopes, positions, block_start), -INF)
 
-            maxima, sums, output = add_block(maxima, sums, output, scores, pending_scale, values, FACTOR)
+            maxima, sums, output = add_block(maxima, sums, output, scores, late_scale, values, FACTOR)
 
-    output, log_sums = end_rows(maxima, sums, output, value_scale, splits)
+    output, maxima, sums = end_rows(maxima, sums, output, value_scale, splits)
     rows = first_row + tl.arange(0, BLOCK_ROWS)  # anew, or every row's indices would hold registers through the loop
     if splits > 1:
         partial = partial_address(partials, work * partial_rows + rows - first_row, split, splits)
         store_rows(partial, output, real, HEAD_DIM_V)
-        tl.store(partial + HEAD_DIM_V, log_sums, real)
+        tl.store(partial + HEAD_DIM_V, maxima, real)
+        tl.store(partial + HEAD_DIM_V + 1, sums, real)
     else:
         tokens, heads = first_query + rows // group, head_set * group + rows % group
         results = Strided(out, out_batch_stride, out_token_stride, out_head_stride)
         store_rows(row_address(results, request, tokens, heads), narrow(output, out.dtype.element_ty), real, HEAD_DIM_V)
         if present(lse):
             logs = Strided(lse, lse_batch_stride, lse_token_stride, lse_head_stride)
-            tl.store(row_address(logs, request, tokens, heads), log_sums / LOG2_E, real)
+            tl.store(row_address(logs, request, tokens, heads), (maxima + tl.log2(sums)) / LOG2_E, real)

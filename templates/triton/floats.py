@@ -74,6 +74,16 @@ def as_factor(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def product(a, b):
+    """It is rounded before anything is added to it."""
+    if INTERPRETED:
+        value = a * b
+    else:
+        value = tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1)
+    return value
+
+
+@triton.jit
 def tanh(x):
     if INTERPRETED:
         value = (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32)

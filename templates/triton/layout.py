@@ -70,6 +70,28 @@ def tokens_of(tiling, request):
 
 
 @triton.jit
+def last_to_start(tiling, place, unit, gap):
+    """The last request b for which `its first row // unit + gap * b` is at most `place`, or else 0."""
+    request, beyond = 0, tiling.batch
+    while beyond - request > 1:
+        middle = (request + beyond) // 2
+        reached = tl.load(tiling.cu_seqlens + middle) * tiling.group // unit + gap * middle <= place
+        request, beyond = tl.where(reached, middle, request), tl.where(reached, beyond, middle)
+    return request
+
+
+@triton.jit
+def find_spare_tile(tiling, spare, tile_rows):
+    """As `find_tile`, for what requests have beyond `tiles_per_request`.
+
+    Such a tile is the spare one of number (its first row in the batch) // tile_rows.
+    """
+    request = last_to_start(tiling, spare * tile_rows, 1, 0)
+    tile = (spare * tile_rows - tl.load(tiling.cu_seqlens + request) * tiling.group + tile_rows - 1) // tile_rows
+    return request, tl.where(tile < tiling.tiles_per_request, -1, tile * tile_rows)
+
+
+@triton.jit
 def find_tile(tiling, tile, tile_rows):
     """The tile's request, and its first row within that. The row may lie outside the request, on either side."""
     if tiling.tiles_per_request > 0:
@@ -77,16 +99,12 @@ def find_tile(tiling, tile, tile_rows):
         first_tile = request * tiling.tiles_per_request
     else:
         # Request b starts at tile cu_seqlens[b] * group // tile_rows + b, which leaves room for each part-filled tile.
-        request, beyond = 0, tiling.batch
-        while beyond - request > 1:
-            middle = (request + beyond) // 2
-            reached = tl.load(tiling.cu_seqlens + middle) * tiling.group // tile_rows + middle <= tile
-            request, beyond = tl.where(reached, middle, request), tl.where(reached, beyond, middle)
+        request = last_to_start(tiling, tile, tile_rows, 1)
         first_tile = tl.load(tiling.cu_seqlens + request) * tiling.group // tile_rows + request
     return request, (tile - first_tile) * tile_rows
 
 
 @triton.jit
 def partial_address(partials, row, split, splits):
-    """One split's result for one row: the normalised output, then its base-2 log-sum-exp, padded to 16 bytes."""
+    """One split's result for one row: the normalised output, its base-2 maximum and its sum, padded to 16 bytes."""
     return partials + (row * splits + split).to(tl.int64) * (HEAD_DIM_V + 4)

@@ -15,8 +15,8 @@ def merge(
     tiling = Tiling(batch, seqlen_q, cu_seqlens_q, group, tiles_per_request)
     request, first_row = find_tile(tiling, work // kv_heads, tile_rows)
     first_query, query_count = tokens_of(tiling, request)
-    row = first_row + row_in_tile
-    if (row < 0) | (row >= load_or(seqused_q, request, query_count) * group):
+    row, rows = first_row + row_in_tile, load_or(seqused_q, request, query_count) * group
+    if (row < 0) | (row >= rows) | (tl.minimum(rows - first_row, tile_rows) > partial_rows):
         return
 
     maximum = -INF
@@ -25,11 +25,12 @@ def merge(
     for first_split in range(0, splits, BLOCK_SPLITS):
         split = first_split + tl.arange(0, BLOCK_SPLITS)
         partial = partial_address(partials, work * partial_rows + row_in_tile, split, splits)
-        log_sums = tl.load(partial + HEAD_DIM_V, split < splits, other=-INF)
+        maxima = tl.load(partial + HEAD_DIM_V, split < splits, other=-INF)
+        sums = tl.load(partial + HEAD_DIM_V + 1, split < splits, other=0)
         outputs = load_rows(partial, split < splits, HEAD_DIM_V, PADDED_DIM_V)
-        new_maximum = tl.maximum(maximum, tl.max(log_sums))
+        new_maximum = tl.maximum(maximum, tl.max(maxima))
         base = tl.where(new_maximum == -INF, 0.0, new_maximum)
-        weights, shrink = tl.exp2(log_sums - base), tl.exp2(maximum - base)
+        weights, shrink = sums * tl.exp2(maxima - base), tl.exp2(maximum - base)
         maximum, total = new_maximum, total * shrink + tl.sum(weights)
         output = output * shrink + tl.sum(outputs * weights[:, None], 0)
     output *= tl.where(total == 0, 0.0, 1 / total)

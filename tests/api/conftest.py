@@ -2,6 +2,7 @@ import functools
 import logging
 
 import pytest
+import torch
 
 from jitattn import log, settings
 from jitattn.api import describe, selection
@@ -23,6 +24,7 @@ def pretend(monkeypatch):
     def pretend(arch="sm_90a", kind="cuda"):
         for module in (describe, selection):
             monkeypatch.setattr(module, "device_of", lambda _: Device(kind, 0, arch, 132))
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         monkeypatch.setattr(cuda, "prepare", functools.partial(prepare, "cuda"))
         monkeypatch.setattr(triton, "prepare", functools.partial(prepare, "triton"))
         monkeypatch.setattr(triton, "prepare_append", functools.partial(prepare, "triton append"))

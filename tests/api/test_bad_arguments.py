@@ -114,7 +114,6 @@ UNSERVED = [
 OUT_OF_RANGE = [
     (varlen, {"cu_seqlens_q": ints(0, 3, 9)}, "cu_seqlens_q.* is 9"),
     (varlen, {"cu_seqlens_k": ints(0, 7, 5)}, "cu_seqlens_k.* is -2"),
-    (varlen, {"max_seqlen_q": 4}, "max_seqlen_q.* is 5"),
     (kvcache, {"cache_seqlens": ints(5, 17)}, "cache_seqlens.* is 17"),
     (kvcache, {"cache_batch_idx": ints(0, -1)}, "cache_batch_idx.* is -1"),
     (paged, {"page_table": ints((3, -1, 8, 0), (2, 7, 5, 4))}, "page_table.* is -1"),

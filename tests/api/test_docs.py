@@ -21,5 +21,5 @@ def test_the_examples_run(name, where, monkeypatch):
 
 
 def test_the_page_names_every_attention_function():
-    functions = [name for home, names in jitattn._HOMES.items() if home.startswith("api.") for name in names]
+    functions = [name for name in jitattn.__all__ if getattr(jitattn, name).__module__.startswith("jitattn.api")]
     assert [name for name in functions if f"`{name}" not in PAGE.read_text()] == []

@@ -69,7 +69,6 @@ def test_the_first_use_may_be_inside_a_compiled_function(tmp_path):
 
 
 def test_every_public_name_resolves():
-    assert sorted(name for names in jitattn._HOMES.values() for name in names) == jitattn.__all__
     assert all(callable(getattr(jitattn, name)) for name in jitattn.__all__)
     assert (jitattn.is_available(), jitattn.load_error()) == (True, None)
     with pytest.raises(AttributeError, match="flash_attn"):

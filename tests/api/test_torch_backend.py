@@ -16,7 +16,7 @@ from tests.attention.test_combinations import any_kernel, random_case
 from tests.support import reference
 from tests.support.call import prepare
 from tests.support.case import PAGED, Case
-from tests.support.check import verify
+from tests.support.check import check, verify
 
 aten = torch.ops.aten
 
@@ -48,15 +48,25 @@ def small_tiles(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_on_a_gpu_it_never_reads_a_tensor_on_the_host(seed, pretend, small_tiles, monkeypatch):
+def test_on_a_gpu_it_reads_no_tensor_in_a_capture_or_without_bounds(seed, pretend, small_tiles, monkeypatch):
     pretend("", "hip")
     monkeypatch.setattr(tiles, "requests_at_once", lambda _: 2)
-    call = prepare(random_case(seed, any_kernel, 12, 90), "cpu")
+    case = random_case(seed, any_kernel, 12, 90)
+    is_capturing = seed % 2 or case.function == "decode"  # which always has a bound
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing)
+    call = prepare(case if is_capturing else replace(case, max_seqlen="absent"), "cpu")
     with monkeypatch.context() as patch, Watcher() as watcher:
         patch.setattr(torch.Tensor, "tolist", pytest.fail, raising=False)
         result = call.run()
     assert not watcher.waits
     verify(call, result)
+
+
+@pytest.mark.parametrize("is_capturing", [False, True])
+def test_on_a_gpu_it_does_not_trust_a_bound(is_capturing, pretend, small_tiles, monkeypatch):
+    pretend("", "hip")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing)
+    check(Case(max_seqlen="one"), "cpu")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """What only a new process can show: forks, first calls, and a warm-up that leaves nothing to compile."""
 
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -14,11 +12,7 @@ from tests.support.call import prepare
 from tests.support.case import LONG, PAGED, Case, decodes
 from tests.support.check import check
 from tests.support.graphs import capture, verify_replay
-
-
-def in_a_new_process(start_method, function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context(start_method)) as pool:
-        return pool.submit(function, *arguments).result()
+from tests.support.processes import in_a_new_process
 
 
 def check_and_discard(case, device):
@@ -35,6 +29,18 @@ def import_and_fork(case, device):
 @for_cases([Case()], (TORCH, *COMPILED))
 def test_a_fork_before_cuda_starts(backend, case):
     in_a_new_process("spawn", import_and_fork, case, backend.device)
+
+
+def fork_after_cuda_starts(case):
+    check(case, "cuda")
+    jitattn.configure(backend="torch")
+    in_a_new_process("fork", check_and_discard, case, "cpu")
+    check(case, "cuda")
+
+
+@for_cases([Case()], COMPILED)
+def test_a_fork_after_cuda_starts_may_use_the_cpu(backend, case):
+    in_a_new_process("spawn", fork_after_cuda_starts, case)
 
 
 def capture_the_first_call(case):

@@ -13,17 +13,26 @@ _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 _GLOBAL = re.compile(r"^\.global \.align \d+ \.b8 ([\w$]+)\[(\d+)\] = \{([^}]*)\}", re.MULTILINE)
 
 
+def _offsets(parameters):
+    """Each scalar is aligned to its own size."""
+    end = 0
+    for bits, name in re.findall(r"\.param \.[a-z](\d+)[^,]* (\w+_param_\d+)", parameters):
+        size = int(bits) // 8
+        end += -end % size + size
+        yield name, end - size
+
+
 class Program:
     """The first line of `listing` has the number of slots, and the values of those that are constants.
 
     Each further line has an opcode, the slot of its guard, whether that is negated, and its operands' slots.
     """
 
-    def __init__(self, ptx, parameter_offsets):
+    def __init__(self, ptx, takes_one_struct):
         ptx = re.sub(r"//.*", "", ptx)
         entry, parameters, body = re.search(r"\.entry (\w+)\((.*?)\)[^{]*(.*)", ptx, re.DOTALL).groups()
         self._constants, self._registers = {}, 0
-        self._symbols = dict(zip(re.findall(rf"{entry}_param_\d+", parameters), parameter_offsets, strict=True))
+        self._symbols = {f"{entry}_param_0": 0} if takes_one_struct else dict(_offsets(parameters))
         self._symbols |= dict.fromkeys(re.findall(r"\.extern \.shared .* (\w+)\[\]", ptx), 0)
         self._symbols |= dict.fromkeys(re.findall(r"__local_depot\d+", ptx), 0)
         self.tables = []  # such as those of libdevice

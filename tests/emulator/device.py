@@ -24,12 +24,15 @@ from jitattn.runtime import kernel
 from tests.emulator.assembler import Program
 
 SOURCES = Path(__file__).with_name("csrc")
-MULTIPROCESSORS = 20  # enough for clusters and for split keys
+MULTIPROCESSORS = 20  # enough to split keys
 
 _POINTER, _TENSOR_MAP, _COUNTERS = range(3)
 _MAP_ADDRESS = 104  # where `struct TensorMap` of csrc/memory.h has it
 
+_LAUNCH, _HOLE = struct.Struct("<Q6I"), struct.Struct("<3i")
+
 _seeds = itertools.count()
+_kernels = []
 
 
 class Fault(AssertionError):
@@ -81,18 +84,16 @@ def obtain(recipe):
 
 
 class EmulatedKernel:
-    """With `launch`, it takes the place of the launcher's functions."""
-
-    def __init__(self, ptx, entry, device, threads, shared_bytes, argument_offsets, holes):
-        self._program = Program(ptx.decode(), argument_offsets)
+    def __init__(self, ptx, entry, threads, shared_bytes, takes_one_struct):
+        self._program = Program(ptx.decode(), takes_one_struct)
         self._handle = ctypes.c_void_p(_library().load(self._program.listing.encode()))
-        self._entry, self._sizes, self._holes = entry, (threads, shared_bytes), list(struct.iter_unpack("<3i", holes))
+        self._entry, self._sizes = entry, (threads, shared_bytes)
 
-    def launch(self, packed, *tensors):
+    def launch(self, grid, holes, arguments, tensors):
         block, counters = torch.zeros(4096 + 128, dtype=torch.uint8), torch.zeros(512, dtype=torch.int32)
         block = block[-block.data_ptr() % 128 :]
-        arguments = bytearray(packed[20:])
-        for kind, offset, index in self._holes:
+        arguments = bytearray(arguments)
+        for kind, offset, index in holes:
             tensor = counters if kind == _COUNTERS else tensors[index]
             address = 0 if tensor is None else tensor.data_ptr()
             struct.pack_into("<Q", arguments, offset + _MAP_ADDRESS * (kind == _TENSOR_MAP), address)
@@ -102,12 +103,27 @@ class EmulatedKernel:
         spans = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
         spans += [(ctypes.addressof(table), len(table)) for table in self._program.tables]
         memory = b"".join(struct.pack("<2Q", start, start + size) for start, size in spans)
-        geometry = packed[:16] + struct.pack("<2I", *self._sizes)
+        geometry = struct.pack("<5I", *grid, *self._sizes)
         parameters = ctypes.c_void_p(block.data_ptr())
         if fault := _library().launch(self._handle, geometry, parameters, memory, len(spans), next(_seeds)):
             raise Fault(f"{self._entry}: {fault.decode()}")
         if counters.any():
             raise Fault(f"{self._entry} did not leave its counters at zero")
+
+
+def _load(ptx, entry, device, threads, shared_bytes, takes_one_struct):
+    """This and `_launch` take the place of the launcher's functions."""
+    _kernels.append(EmulatedKernel(ptx, entry, threads, shared_bytes, takes_one_struct))
+    return len(_kernels) - 1
+
+
+def _launch(launches, *tensors):
+    while launches:
+        handle, *grid, _, holes, block_bytes = _LAUNCH.unpack_from(launches)
+        block = _LAUNCH.size + holes * _HOLE.size
+        places = _HOLE.iter_unpack(launches[_LAUNCH.size : block])
+        _kernels[handle].launch(grid, places, launches[block : block + block_bytes], tensors)
+        launches = launches[block + block_bytes :]
 
 
 class _TorchOnCpu:
@@ -124,7 +140,7 @@ def install(monkeypatch, arch):
     monkeypatch.setattr(describe, "device_of", lambda _: Device("cuda", 0, arch, MULTIPROCESSORS))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(store, "obtain", obtain)
-    monkeypatch.setattr(kernel.launcher, "load", EmulatedKernel)
-    monkeypatch.setattr(kernel.launcher, "launch", EmulatedKernel.launch)
+    monkeypatch.setattr(kernel.launcher, "load", _load)
+    monkeypatch.setattr(kernel.launcher, "launch", _launch)
     for module in (launches, attention):
         monkeypatch.setattr(module, "torch", _TorchOnCpu())

@@ -8,13 +8,12 @@ import pytest
 from jitattn.compiler import render
 from tests.emulator import device
 from tests.support.backends import EMULATED_AMPERE, EMULATED_CUDA, EMULATED_HOPPER, for_cases
-from tests.support.case import FP8, LONG, PAGED, Case, decodes
+from tests.support.case import FP8, LONG, MLA, PAGED, Case, decodes
 from tests.support.check import check
 
 RAGGED = ((300, 300), (1, 777), (0, 50), (150, 530))
 CUT = ((70, 3000), (1, 1500), (20, 200))
 DECODES = decodes(3000, 0, 17, 600, queries=2)
-MLA = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, "group": 16, **PAGED}
 EXTENDED = {"score_mod": "relative", "mask_mod": "documents", **PAGED}
 SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), kv_heads=1, group=2)
 
@@ -57,7 +56,12 @@ def test_triton(backend, case):
     [
         ("decode/stream.cuh", "<2 * STAGES - 2>", "<2 * STAGES>", "are NaN"),
         ("decode/stream.cuh", "pool_.row(page, ", "pool_.row(-page, ", "none of the launch's tensors"),
-        ("prefill/consumer.cuh", "    shared_.value_pipe.wait_until_full(item_ - 1);\n", "", "wrong|deadlock|barrier"),
+        (
+            "prefill/consumer.cuh",
+            "wait_for_block<Values>(shared_.value_pipe, item_ - 1);",
+            "",
+            "wrong|deadlock|barrier",
+        ),
         ("prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
         ("prefill/scheduler.cuh", "*p.counters = 0;", ";", "counters"),
         ("prefill/merge.cuh", "places[min(piece, pieces - 1)]", "places[0]", "error"),

@@ -27,7 +27,6 @@ class Bound(NamedTuple):
     recipe: object
     grid: tuple
     values: dict
-    cluster: int
 
 
 @pytest.fixture
@@ -39,18 +38,18 @@ def launches_of(monkeypatch):
         artifact = Artifact(recipe.name, "", "cuda", ARCH, "", 12, recipe.entry, 0, 0, recipe.parameters, b"")
         real = kernel.Kernel(artifact, device, operands)
 
-        def bind(grid, values, cluster=1, **options):
-            bound.append(Bound(recipe, grid, dict(values), cluster))
-            return real.bind(grid, values, cluster=cluster, **options)
+        def pack(grid, values, **options):
+            bound.append(Bound(recipe, grid, dict(values)))
+            return real.pack(grid, values, **options)
 
-        return mock.Mock(bind=bind)
+        return mock.Mock(pack=pack)
 
     def launches_of(problem):
         bound.clear()
         launches.prepare(problem)
         return list(bound)
 
-    monkeypatch.setattr(kernel, "launcher", mock.Mock())
+    monkeypatch.setattr(kernel, "launcher", mock.Mock(load=lambda *_: 0))
     monkeypatch.setattr(kernel, "load", load)
     settings.configure()
     return launches_of
@@ -79,7 +78,8 @@ def test_a_divisor_is_exact_for_every_dividend_below_2_to_the_31():
     ("batch", "total_q", "longest", "num_splits", "kernels"),
     [
         (64, 64, 1, 0, ["decode"]),
-        (64, 64, 1, 1, ["decode"]),
+        (4, 4, 1, 1, ["decode"]),
+        (64, 64, 1, 1, ["decode", "prefill"]),  # one request may have all the rows
         (8, 128, 16, 0, ["decode"]),
         (8, 128, 16, 1, ["decode", "prefill"]),
         (8, 4096, 512, 0, ["prefill"]),
@@ -94,25 +94,25 @@ def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longes
 
 
 @pytest.mark.parametrize(("batch", "keys", "balances"), [(8, 1024, False), (1, 32768, True), (64, 1024, True)])
-def test_only_a_few_short_requests_get_clusters(launches_of, batch, keys, balances):
-    [(recipe, _, _, cluster)] = launches_of(paged_problem(batch, batch, 1, keys))
-    assert (dict(recipe.constants)["balances"], cluster == 1) == (balances, balances)
+def test_only_a_few_short_requests_get_thread_blocks_of_their_own(launches_of, batch, keys, balances):
+    [(recipe, grid, _)] = launches_of(paged_problem(batch, batch, 1, keys))
+    assert (dict(recipe.constants)["balances"], grid[2]) == (balances, 1 if balances else batch)
 
 
 @pytest.mark.parametrize(("batch", "keys"), LAST_WAVES)
 def test_scratch_is_given_where_cutting_pays(launches_of, batch, keys):
-    [(_, grid, values, _)] = launches_of(paged_problem(batch, batch * 128, 128, keys, kv_heads=4))
+    [(_, grid, values)] = launches_of(paged_problem(batch, batch * 128, 128, keys, kv_heads=4))
     assert values["places"] == LAST_WAVES[batch, keys] * H100.multiprocessors
     assert grid[0] == (H100.multiprocessors if values["places"] else 16 * batch)
 
 
 def test_every_launch_is_listed_and_within_the_limits(launches_of):
     for problem in (each for drawn in random_problems() for each in (drawn, latent(drawn))):
-        for recipe, grid, values, cluster in launches_of(problem):
+        for recipe, grid, values in launches_of(problem):
             assert recipe in cuda.recipes(problem.variant, ARCH)
-            assert min(grid) >= 1 and max(grid[1:]) <= 65535 and cluster in (1, grid[1]) and cluster <= 8
+            assert min(grid) >= 1 and max(grid[1:]) <= 65535
             if recipe.entry == "decode" and values["partial_bytes"]:
-                assert 1 + grid[0] * grid[1] <= COUNTER_WORDS
+                assert 1 + grid[0] * grid[1] * grid[2] <= COUNTER_WORDS
                 assert values["partial_bytes"] <= 512 * (128 + 4) * H100.multiprocessors
             if recipe.entry == "prefill":
                 assert values["places"] <= 3 * grid[0] and values["partials_start"] % 128 == 0
@@ -124,7 +124,7 @@ def test_every_launch_is_listed_and_within_the_limits(launches_of):
 def test_with_one_split_no_request_is_cut(launches_of):
     for drawn in random_problems():
         for problem in (drawn, latent(drawn)):
-            for recipe, grid, values, _ in launches_of(dataclasses.replace(problem, num_splits=1)):
+            for recipe, grid, values in launches_of(dataclasses.replace(problem, num_splits=1)):
                 if recipe.entry == "prefill":
                     assert values["places"] == 0
                 else:

@@ -54,7 +54,7 @@ def load(monkeypatch):
         launch = recipe.entry, recipe.threads, 0, recipe.parameters
         return kernel.Kernel(Artifact(recipe.name, "", "triton", recipe.arch, "", 12, *launch, b""), 0, operands)
 
-    monkeypatch.setattr(kernel, "launcher", mock.Mock())
+    monkeypatch.setattr(kernel, "launcher", mock.Mock(load=lambda *_: 0))
     monkeypatch.setattr(attention, "load", recorder := mock.Mock(side_effect=load))
     return recorder
 

@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from tools import plan_run_benchmark
-
 PAGE = Path(__file__).parents[2] / "docs" / "plan-run.md"
 
 
@@ -13,8 +11,3 @@ def test_the_examples_run(where):
     examples = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
     assert examples
     exec(compile("\n".join(examples), PAGE.name, "exec"), {"__name__": "examples"})
-
-
-def test_the_benchmark_checks_and_times_a_tree():
-    tree, plan = plan_run_benchmark.draft_tree("cpu")
-    assert min(tree.us, tree.baseline_us, plan.us) > 0

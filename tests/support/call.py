@@ -123,11 +123,12 @@ class _Builder:
         return index
 
     def upper_bound(self, lengths, spare):
-        return {"exact": max(lengths) + spare, "absent": None, "inflated": INFLATED}[self.case.max_seqlen]
+        bounds = {"exact": max(lengths) + spare, "absent": None, "inflated": INFLATED}
+        return (bounds | {"one": 1, "half": max(lengths) // 2})[self.case.max_seqlen]
 
     def add_keys(self):
         case, arguments = self.case, self.arguments
-        if case.function == "varlen":
+        if case.function == "varlen" or (case.function == "kvcache" and case.max_seqlen in ("one", "half")):
             arguments["max_seqlen_k"] = self.upper_bound(self.k_lens, case.spare_k)
         if case.cached:
             return self.add_cache("k_cache", "v_cache")

@@ -5,6 +5,8 @@ from typing import Literal
 
 FP8 = "float8_e4m3fn"
 PAGED = {"function": "kvcache", "page_size": 16}
+MLA = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, "group": 16, **PAGED}
+SPLITS = (("num_splits", 0),)
 
 # (queries, keys) of each request: a prefill, a decode, more queries than keys, and an empty one of each kind.
 SHORT = ((19, 19), (1, 70), (0, 5), (5, 3), (2, 0))
@@ -63,7 +65,7 @@ class Case:
     views: Literal["contiguous", "sliced", "heads_first", "halves", "side_by_side", "misaligned", "spaced"] = (
         "contiguous"
     )
-    max_seqlen: Literal["exact", "absent", "inflated"] = "exact"
+    max_seqlen: Literal["exact", "absent", "inflated", "one", "half"] = "exact"
     poison: float = float("nan")
 
     # The values, which are otherwise unit normal.
@@ -116,3 +118,17 @@ def short_and_long(**fields):
 
 def decodes(*keys, queries=1):
     return tuple((queries, count) for count in keys)
+
+
+# A batch for each way in which the Hopper kernels share out their work.
+MIXED = Case(((1, 5000), (1, 300), (200, 3000), (1, 40), (700, 700)), **PAGED)
+EACH_KIND = (
+    Case(((300, 300), (77, 477), (513, 1513))),
+    Case(((128, 9000), (128, 8000)), options=SPLITS),
+    Case(decodes(9000, 30, 4000, 1, 700), **PAGED),
+    Case(decodes(300, 500), **PAGED),
+    Case(decodes(20_000), **PAGED),
+    MIXED,
+    Case(((100, 12_000), (100, 7000)), **PAGED),
+    Case(decodes(5000, 100, 2000), **MLA),
+)

@@ -10,10 +10,11 @@ from jitattn.problem import Problem
 from jitattn.variant import Variant
 
 STEP_KEYS = 16
-MOST_IN_CLUSTER = 8
+MOST_PIECES = 8  # of a request that has thread blocks of its own
 
 # Up to this many query rows a KV head, splitting the keys gains more than the prefill kernel's wide tiles do.
 _MOST_ROWS = 64
+_SURVEY_BYTES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +49,12 @@ def recipe(variant: Variant, balances: bool) -> Recipe:
     variant, name = shares.generic(variant)
     tiling = tiling_for(variant, balances)
     warp_bytes = max(tiling.stages * _step_bytes(variant), tiling.unit_rows * shares.partial_row_bytes(variant))
-    inbox_bytes = (tiling.unit_rows + MOST_IN_CLUSTER) * shares.partial_row_bytes(variant)
     return templates.recipe(
         "decode",
         name if balances else f"{name}-each",
         variant,
-        asdict(tiling) | {"step_keys": STEP_KEYS, "most_in_cluster": MOST_IN_CLUSTER, "balances": balances},
+        asdict(tiling) | {"step_keys": STEP_KEYS, "most_pieces": MOST_PIECES, "balances": balances},
         (*by_address("k", "v"), *shares.PARAMETERS, Parameter("log2_teams", "i32")),
         threads=32 * tiling.warps,
-        shared_bytes=tiling.warps * round_up(warp_bytes, 1024) + round_up(inbox_bytes, 1024),
+        shared_bytes=tiling.warps * round_up(warp_bytes, 1024) + _SURVEY_BYTES,
     )

@@ -13,7 +13,7 @@ from jitattn.backends.cuda.parameters import Values, common_values
 from jitattn.backends.cuda.templates import round_up
 from jitattn.backends.protocol import Runner
 from jitattn.problem import Extras, Operands, Problem
-from jitattn.runtime import kernel
+from jitattn.runtime import kernel, launcher
 from jitattn.variant import Variant
 
 # This share of the multiprocessors draws nearly all the bandwidth. In a mixed batch, the rest start on the prefills.
@@ -28,7 +28,7 @@ _MOST_TEAMS = 4
 class _Work(NamedTuple):
     """Launches, in their order. They share one allocation of scratch, since they may overlap."""
 
-    launches: tuple[kernel.Launch, ...]
+    launches: bytes
     scratch_bytes: int = 0
 
 
@@ -43,15 +43,15 @@ def _may_start_early(problem: Problem) -> bool:
 
 def _runner(problem: Problem, work: _Work) -> Runner:
     launches, scratch_bytes = work
-    if not scratch_bytes and len(launches) == 1:
-        launch = launches[0]
-        return lambda tensors, extras: launch(*tensors, None, *extras.tensors)
+    launch = launcher.launch
     device, size = torch.device("cuda", problem.device.index), (scratch_bytes,)
+    has_no_keys = 0 in problem.layouts.k.shape
 
     def run(tensors: Operands[Tensor], extras: Extras) -> None:
         scratch = torch.empty_strided(size, (1,), dtype=torch.uint8, device=device) if scratch_bytes else None
-        for launch in launches:
-            launch(*tensors, scratch, *extras.tensors)
+        if has_no_keys:  # an empty tensor has no address to build a map on
+            tensors = tensors._replace(k=tensors.q, v=tensors.q)
+        launch(launches, *tensors, scratch, *extras.tensors)
 
     return run
 
@@ -115,11 +115,9 @@ def _prefill(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -
     loaded, box_keys = _prefill_kernel(variant, layouts.cache_leftpad is not None, places > 0, problem.device.index)
     if box_keys:
         _add_key_maps(values, problem, box_keys)
-    grid = (blocks if places else min(blocks, most_tiles), 1, 1)
-    launch = loaded.bind(grid, values, overlap_predecessor=decode_tokens > 0 or _may_start_early(problem))
-    if 0 in layouts.k.shape:  # an empty tensor has no address to build a map on
-        return _Work((lambda q, k, v, *rest: launch(q, q, q, *rest),), scratch_start)
-    return _Work((launch,), scratch_start + places * pieces.place_bytes(variant, tile_tokens * pack))
+    grid = (blocks if places else min(blocks, max(most_tiles, tiles)), 1, 1)
+    launch = loaded.pack(grid, values, overlap_predecessor=decode_tokens > 0 or _may_start_early(problem))
+    return _Work(launch, scratch_start + places * pieces.place_bytes(variant, tile_tokens * pack))
 
 
 @settings.remembered
@@ -132,11 +130,11 @@ def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal
     """Also gives the number of units that a thread block serves, each with a team of its warps."""
     if problem.num_splits == 1:
         return shares.UNSPLIT, 1
-    # For a few short requests, a cluster each starts and merges fastest. Large clusters cannot fill the device.
+    # A few short requests start and merge fastest with thread blocks of their own.
     whole = problem.batch * units
-    cluster = min(max(blocks * 7 // 8 // whole, min(blocks // whole, 2)), decode.MOST_IN_CLUSTER)
-    if cluster and problem.max_seqlen_k <= cluster * _SHORT_PIECE:
-        return shares.Deal(cluster, balances=False), 1
+    pieces_each = min(blocks // whole, decode.MOST_PIECES)
+    if pieces_each and problem.max_seqlen_k <= pieces_each * _SHORT_PIECE:
+        return shares.Deal(pieces_each, balances=False), 1
     # In a large batch, teams make for fewer and longer pieces, and so for fewer pauses between them.
     teams = 1
     while teams < _MOST_TEAMS and units % (2 * teams) == 0 and 16 * whole >= 15 * 2 * teams * blocks:
@@ -144,18 +142,18 @@ def _decode_deal(problem: Problem, units: int, blocks: int) -> tuple[shares.Deal
     return shares.balanced(blocks, units // teams, problem.batch), teams
 
 
-def _decode(problem: Problem, tokens: int, blocks: int) -> _Work:
+def _decode(problem: Problem, tokens: int, blocks: int, *, beside_prefill: bool = False) -> _Work:
     units = shares.unit_count(problem, tokens, decode.unit_rows_for(problem.variant))
     deal, teams = _decode_deal(problem, units, blocks)
     loaded, tiling = _decode_kernel(problem.variant, deal.balances, problem.device.index)
     values, scratch_bytes = shares.values_for(problem, tokens, tiling.unit_rows, deal)
     team = tiling.warps // teams
     values.update(least_quota=team, half_gap=3 * team // 2, log2_teams=teams.bit_length() - 1)
-    cluster = 1 if deal.balances else deal.shares
+    if beside_prefill:
+        values["decode_tokens"] = tokens
     grid = deal.grid(units // teams, problem.batch)
     starts_early = teams == 1 and _may_start_early(problem)  # it costs a large batch 1%
-    launch = loaded.bind(grid, values, cluster=cluster, overlap_predecessor=starts_early)
-    return _Work((launch,), scratch_bytes)
+    return _Work(loaded.pack(grid, values, overlap_predecessor=starts_early), scratch_bytes)
 
 
 @settings.remembered
@@ -176,23 +174,23 @@ def _latent(problem: Problem) -> _Work:
     values.update(least_quota=2, half_gap=1)
     if not gathers:
         _add_key_maps(values, problem, latent.box_keys(variant))
-    attending = attend.bind(deal.grid(units, problem.batch), values, overlap_predecessor=True)
+    attending = attend.pack(deal.grid(units, problem.batch), values, overlap_predecessor=True)
     if not splits:
-        return _Work((attending,))
+        return _Work(attending)
     blocks_a_request = max(min(tokens * problem.heads, 8 * blocks // problem.batch), 1)
-    merging = merge.bind((problem.batch, blocks_a_request, 1), values, overlap_predecessor=True)
-    return _Work((attending, merging), partial_bytes + latent.REQUEST_BYTES * problem.batch)
+    merging = merge.pack((problem.batch, blocks_a_request, 1), values, overlap_predecessor=True)
+    return _Work(attending + merging, partial_bytes + latent.REQUEST_BYTES * problem.batch)
 
 
 def _mixed(problem: Problem, decode_tokens: int) -> _Work:
-    short = _decode(problem, decode_tokens, max(int(_multiprocessors(problem) * _MIXED_SHARE), 1))
+    short = _decode(problem, decode_tokens, max(int(_multiprocessors(problem) * _MIXED_SHARE), 1), beside_prefill=True)
     long = _prefill(problem, decode_tokens, round_up(short.scratch_bytes, pieces.LINE_BYTES))
     return _Work(short.launches + long.launches, long.scratch_bytes)
 
 
 def _work(problem: Problem) -> _Work:
     """With num_splits=1, a request's kernel must depend on nothing but its variant and its own length."""
-    variant, layouts, longest = problem.variant, problem.layouts, problem.max_seqlen_q
+    variant, layouts = problem.variant, problem.layouts
     if variant.qv:
         return _latent(problem)
     invariant = problem.num_splits == 1
@@ -200,6 +198,7 @@ def _work(problem: Problem) -> _Work:
     if (invariant and not variant.page_size) or variant.blocks != "none":
         return _prefill(problem)
     few = max(decode.unit_rows_for(variant) // variant.group_size, 1)
+    longest = layouts.q.shape[-3] if invariant else problem.max_seqlen_q  # which a request may exceed
     if longest <= few or decode.is_better_than_prefill(problem):
         return _decode(problem, longest, _multiprocessors(problem))
     packed_unevenly = layouts.cu_seqlens_q and (invariant or layouts.q.shape[0] != problem.batch * longest)

@@ -9,7 +9,7 @@ from jitattn.problem import Problem
 Values: TypeAlias = dict[str, object]
 
 _TYPE_CODES = {"bfloat16": 0, "float16": 1, "float32": 3}  # of `enum class Type`
-_NO_LIMIT = 2**30
+NO_LIMIT = 2**30
 
 # For each tensor, the names of its strides. Those of the data are in bytes, and the others in elements.
 _DATA = {
@@ -61,8 +61,8 @@ def common_values(problem: Problem, decode_tokens: int) -> Values:
         "group_size": problem.variant.group_size,
         "page_size": page_size,
         "by_page_size": divisor(page_size),
-        "window_left": problem.window_left if problem.window_left >= 0 else _NO_LIMIT,
-        "window_right": problem.window_right if problem.window_right >= 0 else _NO_LIMIT,
+        "window_left": problem.window_left if problem.window_left >= 0 else NO_LIMIT,
+        "window_right": problem.window_right if problem.window_right >= 0 else NO_LIMIT,
         "chunk": problem.chunk,
         "by_chunk": divisor(problem.chunk),
         "decode_tokens": decode_tokens,

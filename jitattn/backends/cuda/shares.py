@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from jitattn.backends.cuda.parameters import Values, by_address, common_values, divisor
+from jitattn.backends.cuda.parameters import NO_LIMIT, Values, by_address, common_values, divisor
 from jitattn.compiler.recipe import Parameter
 from jitattn.problem import Problem
 from jitattn.variant import Variant
 
 MOST_REQUESTS = 65535  # the limit of a grid's third axis
 
-_SIZES = ("balances", "least_quota", "half_gap", "units", "units_a_head", "scratch_rows")
+_SIZES = ("balances", "least_quota", "half_gap", "units", "units_a_head", "scratch_rows", "expected_rows")
 PARAMETERS = (
     *by_address("q", "out"),
     Parameter("partials", "pointer", "void"),
@@ -54,12 +54,12 @@ def unit_count(problem: Problem, tokens: int, unit_rows: int) -> int:
 
 
 def values_for(problem: Problem, tokens: int, unit_rows: int, deal: Deal) -> tuple[Values, int]:
-    """For requests of up to `tokens` queries. Also gives the bytes of scratch that their partial rows need."""
+    """Sized for requests of `tokens` queries. Also gives the bytes of scratch that their partial rows need."""
     group_size, units = problem.variant.group_size, unit_count(problem, tokens, unit_rows)
     scratch_rows = min(tokens * group_size, unit_rows)
-    places = 2 * deal.shares if deal.balances and deal.shares > 1 else 0
+    places = deal.shares * (2 if deal.balances else problem.batch) if deal.shares > 1 else 0
     partial_bytes = places * units * scratch_rows * partial_row_bytes(problem.variant)
-    values = common_values(problem, tokens)
+    values = common_values(problem, NO_LIMIT)
     values.update(
         balances=deal.balances,
         by_shares=divisor(deal.shares),
@@ -68,6 +68,7 @@ def values_for(problem: Problem, tokens: int, unit_rows: int, deal: Deal) -> tup
         by_units_a_head=divisor(units // problem.kv_heads),
         by_group_size=divisor(group_size),
         scratch_rows=scratch_rows,
+        expected_rows=tokens * group_size,
         partial_bytes=partial_bytes,
     )
     return values, partial_bytes

@@ -84,13 +84,13 @@ def prepare(problem: Problem) -> Runner:
 
 
 def _run(build: Build, problem: Problem, operands: Operands[Tensor], _: Extras) -> None:
-    if not (problem.max_seqlen_k and operands.k.numel()):  # it would give an lse of +inf
+    if not (problem.key_capacity and operands.k.numel()):  # it would give an lse of +inf
         results.deliver(operands, *results.without_keys(operands))
         return
     keywords = {
         "qv": operands.qv,
         "cu_seqlens_q": operands.cu_seqlens_q,
-        "max_seqlen_q": problem.max_seqlen_q,
+        "max_seqlen_q": operands.q.shape[-3],  # it drops what lies beyond a bound, so it gets only true ones
         "softmax_scale": problem.scale,
         "causal": problem.window_right == 0,
         "window_size": (problem.window_left, problem.window_right),
@@ -112,7 +112,7 @@ def _varlen(build: Build, problem: Problem, operands: Operands[Tensor], keywords
         operands.k,
         operands.v,
         cu_seqlens_k=operands.cu_seqlens_k,
-        max_seqlen_k=operands.k.shape[1] if operands.cu_seqlens_k is None else problem.max_seqlen_k,
+        max_seqlen_k=problem.key_capacity,
         seqused_q=operands.seqused_q,
         seqused_k=operands.seqused_k,
         **{build.varlen_lse_keyword: True},

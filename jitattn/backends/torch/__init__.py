@@ -1,6 +1,6 @@
 """Attention in plain torch, for every call on every device: SDPA where it fits, and otherwise a loop over tiles.
 
-On a CPU it reads the lengths, and works request by request. Elsewhere it never does, so a graph can capture it.
+On a CPU it reads the lengths, and works request by request. Elsewhere it can do without, so a graph can capture it.
 """
 
 import functools

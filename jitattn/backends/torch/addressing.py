@@ -69,7 +69,10 @@ def write(target: Tensor, at: Address, wanted: Tensor, values: Tensor) -> None:
     wanted, values = wanted.flatten(), values.flatten(0, wanted.ndim - 1).to(target.dtype)
     row, slot = at[0].flatten(), at[1].flatten()
     chosen = wanted.int().argmax(0, keepdim=True)
-    repeated = values[chosen].where(wanted[chosen], target[row[chosen], slot[chosen]]).detach()
+    repeated = values[chosen].where(wanted[chosen], target[row[chosen], slot[chosen]])
+    # Each of equal writes would get the slot's whole gradient.
+    is_chosen = torch.arange(len(wanted), device=wanted.device) == chosen
+    repeated = repeated.where(is_chosen[:, None, None], repeated.detach())
     target[row.where(wanted, row[chosen]), slot.where(wanted, slot[chosen])] = values.where(
         wanted[:, None, None], repeated
     )

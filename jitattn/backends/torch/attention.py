@@ -1,5 +1,7 @@
 """Divides a call among SDPA and the tiles."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,7 @@ def attend(problem: Problem, given: Operands[Tensor], extras: Extras) -> None:
         return None
     queries, keys = _spans(problem, operands)
     if problem.device.kind != "cpu":
+        problem = _with_true_bounds(problem, operands, queries, keys)
         step = 1 if tiles.has_fixed_shapes(problem) else tiles.requests_at_once(problem)
         for first in range(0, problem.batch, step):
             tiles.attend(problem, operands, extras, queries, keys, slice(first, first + step), problem.max_seqlen_q)
@@ -74,17 +77,31 @@ def _spans(problem: Problem, operands: Operands[Tensor]) -> tuple[Spans, Spans]:
     return queries, keys
 
 
+def _with_true_bounds(problem: Problem, operands: Operands[Tensor], queries: Spans, keys: Spans) -> Problem:
+    """The loops need bounds that no request exceeds, and the caller's may be too low.
+
+    The tensors' sizes are safe. Where the caller's bounds promise to save most of that work, it pays to wait for the
+    lengths.
+    """
+    most_queries, most_keys = operands.q.shape[1], problem.key_capacity
+    if tiles.steps(most_queries, most_keys) > 2 * tiles.steps(problem.max_seqlen_q, problem.max_seqlen_k) and not (
+        problem.device.kind in ("cuda", "hip") and torch.cuda.is_current_stream_capturing()
+    ):
+        most_queries, most_keys = torch.cat((queries.length, keys.length), 1).amax(0).tolist()
+    return replace(problem, max_seqlen_q=max(most_queries, 1), max_seqlen_k=most_keys)
+
+
 def _on_host(spans: Spans) -> list[list[int]]:
     return torch.cat(spans, dim=1).tolist()
 
 
 def _check_lengths(problem: Problem, operands: Operands[Tensor], queries: Spans, keys: Spans) -> None:
-    for spans, side, names, bound, slots in (
-        (queries, "q", "cu_seqlens_q or seqused_q", problem.max_seqlen_q, operands.q.shape[1]),
-        (keys, "k", "cu_seqlens_k, seqused_k or cache_seqlens", problem.max_seqlen_k, _capacity(operands)),
+    for spans, side, names, slots in (
+        (queries, "q", "cu_seqlens_q or seqused_q", operands.q.shape[1]),
+        (keys, "k", "cu_seqlens_k, seqused_k or cache_seqlens", _capacity(operands)),
     ):
         check_within(names, torch.cat((spans.start, spans.start + spans.length)), 0, slots, f"an offset into {side}")
-        check_within(f"{names} and max_seqlen_{side}", spans.length, 0, bound, "a request's length")
+        check_within(names, spans.length, 0, slots, "a request's length")
     if operands.page_table is not None and operands.page_table.ndim == 1:
         ends = keys.row - (-keys.length // problem.variant.page_size)
         check_within("the offsets of pages", torch.cat((keys.row, ends)), 0, len(operands.page_table), "an entry")

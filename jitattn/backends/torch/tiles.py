@@ -28,6 +28,10 @@ def has_fixed_shapes(problem: Problem) -> bool:
     return problem.device.kind != "cpu" and problem.num_splits == 1 and not problem.needs_gradients
 
 
+def steps(queries: int, keys: int) -> int:
+    return max(-(-queries // QUERIES), 1) * max(-(-keys // KEYS), 1)
+
+
 def requests_at_once(problem: Problem) -> int:
     channels = max(problem.variant.head_dim, problem.variant.head_dim_v)
     rows = problem.heads * min(QUERIES, problem.max_seqlen_q)

@@ -18,7 +18,7 @@ def _tiling(layout: Layout | None, batch: int) -> tuple[int, int, int, int]:
     if layout is None:
         return 0, 1, 0, 0
     tokens, heads = layout.shape[-3:-1]
-    return tokens, heads, *count_tiles(layout, batch, tokens, heads, catalog.APPEND_ROWS)
+    return tokens, heads, *count_tiles(layout, batch, heads, catalog.APPEND_ROWS)
 
 
 def prepare(problem: AppendProblem) -> AppendRunner:

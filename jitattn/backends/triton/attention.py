@@ -11,7 +11,7 @@ from jitattn import settings
 from jitattn.backends import extras as extra
 from jitattn.backends.protocol import Runner
 from jitattn.backends.triton import catalog
-from jitattn.backends.triton.launching import Arguments, Loaded, count_tiles, load, paging, strided, target_of
+from jitattn.backends.triton.launching import Arguments, Loaded, ceil_div, count_tiles, load, paging, strided, target_of
 from jitattn.backends.triton.tiles import Role, tile_for
 from jitattn.problem import Device, Extras, Layout, Operands, Problem
 from jitattn.variant import Variant
@@ -29,8 +29,9 @@ class Schedule(NamedTuple):
     role: Role
     head_sets: int  # of query heads that share their tiles
     tile_rows: int
-    partial_rows: int  # the most that any tile fills
+    partial_rows: int  # the most that a tile fills, by max_seqlen_q
     tiles: int
+    spare_tiles: int  # for requests that exceed max_seqlen_q
     tiles_per_request: int
     splits: int
     least_keys: int  # of a split, whatever the request's length turns out to be
@@ -62,10 +63,14 @@ def schedule(problem: Problem) -> Schedule:
     few_rows = tokens * group <= 2 * tile_for("decode", variant, arch).rows
     role: Role = "decode" if few_rows and problem.num_splits != 1 else "prefill"
     rows = tile_for(role, variant, arch).rows
-    tiles, tiles_per_request = count_tiles(q, problem.batch, tokens, group, rows)
+    tiles, tiles_per_request = count_tiles(q, problem.batch, group, rows)
     head_sets = problem.heads // group
+    spare_tiles, expected = 0, ceil_div(tokens * group, rows)
+    if role == "decode" and problem.batch * expected < tiles:  # a search for each tile's request would cost it 15%
+        tiles, tiles_per_request, spare_tiles = problem.batch * expected, expected, q.shape[0] * group // rows + 1
     splits, least_keys = _splits(problem, role, tiles * head_sets, rows)
-    return Schedule(role, head_sets, rows, min(rows, tokens * group), tiles, tiles_per_request, splits, least_keys)
+    partial_rows = min(rows, tokens * group)
+    return Schedule(role, head_sets, rows, partial_rows, tiles, spare_tiles, tiles_per_request, splits, least_keys)
 
 
 def _per_head(name: str, layout: Layout | None) -> Arguments:
@@ -133,7 +138,8 @@ def prepare(problem: Problem) -> Runner:
     blocks, arguments = plan.tiles * plan.head_sets, _arguments(problem, plan)
     if variant.extensions:
         arguments = {**arguments, **_extra_arguments(problem, plan)}
-    attend = _attention_kernel(plan.role, variant, device).bind((blocks, plan.splits, 1), arguments)
+    grid = (blocks + plan.spare_tiles * plan.head_sets, plan.splits, 1)
+    attend = _attention_kernel(plan.role, variant, device).bind(grid, arguments)
     if plan.splits == 1:
         return lambda operands, extras: attend(*operands, None, *extras.tensors)
 

@@ -47,9 +47,9 @@ def paging(page_table: Layout | None, page_size: int) -> Arguments:
     }
 
 
-def count_tiles(layout: Layout, batch: int, most_tokens: int, group: int, tile_rows: int) -> tuple[int, int]:
+def count_tiles(layout: Layout, batch: int, group: int, tile_rows: int) -> tuple[int, int]:
     """The tiles of a batch, and those of each request. That is 0 if packing the requests' tiles takes fewer."""
-    each = ceil_div(most_tokens * group, tile_rows)
+    each = ceil_div(layout.shape[-3] * group, tile_rows)
     if len(layout.shape) == 3 and (packed := layout.shape[0] * group // tile_rows + batch) < batch * each:
         return packed, 0
     return batch * each, each

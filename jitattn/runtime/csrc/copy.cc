@@ -54,6 +54,7 @@ class Stages {
         return stage;
       }
     }
+    const ContextScope primary(context_);  // a green context may be destroyed, and its events with it
     DRIVER(cuMemHostAlloc, reinterpret_cast<void**>(&stage.memory), stage.bytes, 0);
     DRIVER(cuEventCreate, &stage.read, CU_EVENT_DISABLE_TIMING);
     return stage;
@@ -68,14 +69,9 @@ class Stages {
  private:
   static constexpr size_t LEAST_BYTES = 1 << 14;
 
-  explicit Stages(int device) {
-    CUdevice handle;
-    DRIVER(cuInit, 0);
-    DRIVER(cuDeviceGet, &handle, device);
-    DRIVER(cuDevicePrimaryCtxRetain, &context_, handle);
-  }
+  explicit Stages(int device) : context_(primary_context(device)) {}
 
-  CUcontext context_;
+  const CUcontext context_;
   std::mutex mutex_;
   std::map<size_t, std::deque<Stage>> used_;  // by size, and the oldest first
 };
@@ -105,7 +101,7 @@ struct Piece {
 
 void copy_to_device(int device, const Span& source, size_t reach, const std::vector<Piece>& pieces) {
   Stages& stages = Stages::of(device);
-  const ContextScope context(stages.context());
+  const ContextScope context(callers_context(device, stages.context()));
   const auto stream = static_cast<CUstream>(TVMFFIEnvGetStream(kDLCUDA, device));
   const auto on_device = [](const char* address) { return reinterpret_cast<CUdeviceptr>(address); };
   if (source.device == device) {

@@ -13,20 +13,21 @@ struct Counters::Lease {
   Owner owner;
 };
 
-Counters& Counters::of(CUcontext context) {
+Counters& Counters::of(CUcontext primary) {
   // Never destroyed: the driver may return a graph's slot while the process exits.
   static auto* const pools = new std::map<CUcontext, Counters*>;
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  Counters*& pool = (*pools)[context];
-  if (!pool) pool = new Counters;
+  Counters*& pool = (*pools)[primary];
+  if (!pool) pool = new Counters(primary);
   return *pool;
 }
 
-Counters::Counters() { grow(); }
+Counters::Counters(CUcontext primary) : primary_(primary) { grow(); }
 
 // Zeroes a new slab on a stream of its own, so it neither joins a capture nor waits for the caller's work.
 void Counters::grow() {
+  const ContextScope context(primary_);
   const RelaxedCaptureScope relaxed;
   CUdeviceptr slab;
   CUstream stream;
@@ -36,7 +37,10 @@ void Counters::grow() {
   DRIVER(cuStreamSynchronize, stream);
   DRIVER(cuStreamDestroy, stream);
   const std::lock_guard lock(mutex_);
-  for (size_t slot = 0; slot < SLOTS_A_SLAB; slot++) free_.push_back(slab + slot * SLOT_BYTES);
+  for (size_t slot = 0; slot < SLOTS_A_SLAB; slot++) {
+    slots_.emplace_back().words = slab + slot * SLOT_BYTES;
+    free_.push_back(&slots_.back());
+  }
 }
 
 // The driver calls back once the graph and all its executables are gone and have finished running.
@@ -51,7 +55,7 @@ void Counters::release_with(CUgraph graph, Owner owner) {
   DRIVER(cuGraphRetainUserObject, graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
 }
 
-CUdeviceptr Counters::slot_for(CUstream stream) {
+std::pair<Counters::Slot*, bool> Counters::slot_for(CUstream stream) {
   CUstreamCaptureStatus status;
   cuuint64_t capture = 0;
   CUgraph graph = nullptr;
@@ -69,12 +73,12 @@ CUdeviceptr Counters::slot_for(CUstream stream) {
     grow();
     lock.lock();
   }
-  if (const auto found = taken_.find(owner); found != taken_.end()) return found->second;
-  const CUdeviceptr slot = taken_[owner] = free_.back();
+  if (const auto found = taken_.find(owner); found != taken_.end()) return {found->second, capturing};
+  Slot* const slot = taken_[owner] = free_.back();
   free_.pop_back();
   lock.unlock();
   if (capturing) release_with(graph, owner);
-  return slot;
+  return {slot, capturing};
 }
 
 }  // namespace jitattn

@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -16,22 +17,32 @@ class Counters {
  public:
   static constexpr size_t SLOT_BYTES = 2048;
 
-  // The pool of the current context. It lives as long as the process, since graphs point into it.
-  static Counters& of(CUcontext context);
+  struct Slot {
+    CUdeviceptr words;
+    // Held across a call's launches. Those may overlap each other, and divide the words on that understanding, so no
+    // other thread's may come between them.
+    std::mutex enqueuing;
+  };
 
-  CUdeviceptr slot_for(CUstream stream);
+  // A device's pool, by its primary context. It lives as long as the process, since graphs point into it.
+  static Counters& of(CUcontext primary);
+
+  // Also says whether the stream is capturing.
+  std::pair<Slot*, bool> slot_for(CUstream stream);
 
  private:
   using Owner = std::pair<uint64_t, uint64_t>;  // the capture, or 0 outside one, and the stream
   struct Lease;
 
-  Counters();
+  explicit Counters(CUcontext primary);
   void grow();
   void release_with(CUgraph graph, Owner owner);
 
-  std::mutex mutex_;  // guards the two containers; never held across a driver call, as the driver calls back
-  std::map<Owner, CUdeviceptr> taken_;
-  std::vector<CUdeviceptr> free_;
+  const CUcontext primary_;
+  std::mutex mutex_;  // guards the containers; never held across a driver call, as the driver calls back
+  std::deque<Slot> slots_;
+  std::map<Owner, Slot*> taken_;
+  std::vector<Slot*> free_;
 };
 
 }  // namespace jitattn

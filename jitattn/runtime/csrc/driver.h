@@ -32,7 +32,28 @@ inline void check(CUresult result, const char* call) {
                                     << (meaning ? meaning : "no description");
 }
 
-// Makes a context current. The tensors' device need not be the current one, and a new thread has none.
+// Retained for good: kernels, counters and pinned memory live in it.
+inline CUcontext primary_context(int device) {
+  CUdevice handle;
+  CUcontext context;
+  DRIVER(cuInit, 0);
+  DRIVER(cuDeviceGet, &handle, device);
+  DRIVER(cuDevicePrimaryCtxRetain, &context, handle);
+  return context;
+}
+
+// The context in which the caller would enqueue work for a device. The null stream is the current context's, so a green
+// one must stay current. But the tensors' device need not be the current one, and a new thread has no context.
+inline CUcontext callers_context(int device, CUcontext primary) {
+  CUcontext current;
+  DRIVER(cuCtxGetCurrent, &current);
+  if (current == primary || !current) return primary;
+  CUdevice currents_device, wanted;
+  DRIVER(cuCtxGetDevice, &currents_device);
+  DRIVER(cuDeviceGet, &wanted, device);
+  return currents_device == wanted ? current : primary;
+}
+
 class ContextScope {
  public:
   explicit ContextScope(CUcontext wanted) {

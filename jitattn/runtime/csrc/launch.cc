@@ -1,14 +1,12 @@
-// Loads a binary, and launches it on an argument block whose holes are filled in from the call's tensors.
+// Loads binaries, and runs a call's launches, filling the holes in their argument blocks from the call's tensors.
 // The structs that arrive as bytes are packed in jitattn/runtime/kernel.py.
-#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/string.h>
 
 #include <cstring>
-#include <memory>
-#include <vector>
+#include <mutex>
 
 #include "counters.h"
 #include "driver.h"
@@ -19,6 +17,7 @@ namespace {
 namespace ffi = tvm::ffi;
 
 constexpr size_t MOST_BLOCK_BYTES = 4096;
+constexpr int FIRST_DRIVER_TO_CAPTURE_OVERLAP = 12030;
 
 // A place in the argument block that is filled in at each launch.
 struct Hole {
@@ -36,48 +35,55 @@ struct MapDescription {
 };
 static_assert(sizeof(MapDescription) <= sizeof(CUtensorMap));
 
-// Comes before the argument block.
-struct Geometry {
-  uint32_t grid[3];
-  uint32_t cluster_y;
-  uint32_t overlaps_predecessor;  // the kernel itself waits for the one before it (programmatic dependent launch)
-};
-
-// Never freed, and its module never unloaded: a captured graph may still launch it.
+// Never freed, and its library never unloaded: a captured graph may still launch it.
 struct Kernel {
   int device;
-  CUcontext context;
-  CUfunction function;
+  CUcontext primary;
+  CUkernel handle;  // unlike a CUfunction it serves every context, green ones too
   unsigned threads, shared_bytes;
   bool takes_one_struct;
-  std::vector<Hole> holes;
-  Counters* counters = nullptr;
+  Counters* counters;
 };
 
-int64_t load(ffi::Bytes binary, ffi::String entry, int device, int threads, int shared_bytes,
-             ffi::Array<int64_t> argument_offsets, ffi::Bytes holes) {
-  auto kernel = std::make_unique<Kernel>();
-  kernel->device = device;
-  kernel->threads = threads;
-  kernel->shared_bytes = shared_bytes;
-  kernel->takes_one_struct = argument_offsets.size() == 1;
-  kernel->holes.resize(holes.size() / sizeof(Hole));
-  std::memcpy(kernel->holes.data(), holes.data(), kernel->holes.size() * sizeof(Hole));
+// Its holes follow it, then its argument block, and then the next launch.
+struct Launch {
+  const Kernel* kernel;
+  uint32_t grid[3];
+  uint32_t overlaps_predecessor;  // the kernel itself waits for the one before it (programmatic dependent launch)
+  uint32_t holes, block_bytes;
+};
 
-  CUdevice handle;
-  DRIVER(cuInit, 0);
-  DRIVER(cuDeviceGet, &handle, device);
-  DRIVER(cuDevicePrimaryCtxRetain, &kernel->context, handle);
-  const ContextScope context(kernel->context);
+int64_t load(ffi::Bytes binary, ffi::String entry, int device, int threads, int shared_bytes, bool takes_one_struct) {
+  const CUcontext primary = primary_context(device);
+  const ContextScope context(primary);
   const RelaxedCaptureScope relaxed;
-  CUmodule module;
-  DRIVER(cuModuleLoadData, &module, binary.data());
-  DRIVER(cuModuleGetFunction, &kernel->function, module, entry.c_str());
-  DRIVER(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
-  for (const Hole& hole : kernel->holes) {
-    if (hole.kind == Hole::COUNTERS) kernel->counters = &Counters::of(kernel->context);
-  }
-  return reinterpret_cast<int64_t>(kernel.release());
+  CUdevice device_handle;
+  CUlibrary library;
+  CUkernel handle;
+  CUfunction loaded;
+  DRIVER(cuDeviceGet, &device_handle, device);
+  DRIVER(cuLibraryLoadData, &library, binary.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+  DRIVER(cuLibraryGetKernel, &handle, library, entry.c_str());
+  DRIVER(cuKernelGetFunction, &loaded, handle);  // or it would load, and might fail, only at its first launch
+  DRIVER(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes, handle, device_handle);
+  return reinterpret_cast<int64_t>(new Kernel{device, primary, handle, unsigned(threads), unsigned(shared_bytes),
+                                              takes_one_struct, &Counters::of(primary)});
+}
+
+bool driver_captures_overlap() {
+  static const bool answer = [] {
+    int version;
+    DRIVER(cuDriverGetVersion, &version);
+    return version >= FIRST_DRIVER_TO_CAPTURE_OVERLAP;
+  }();
+  return answer;
+}
+
+template <class T> T take(const char*& next) {
+  T value;
+  std::memcpy(&value, next, sizeof value);
+  next += sizeof value;
+  return value;
 }
 
 char* address_of(ffi::AnyView tensor) {
@@ -107,54 +113,55 @@ void encode_tensor_map(char* hole, char* address) {
          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-void fill_holes(const Kernel& kernel, char* block, ffi::PackedArgs tensors, CUstream stream) {
-  for (const Hole& hole : kernel.holes) {
-    char* const place = block + hole.offset;
-    if (hole.kind == Hole::COUNTERS) {
-      const CUdeviceptr slot = kernel.counters->slot_for(stream);
-      std::memcpy(place, &slot, sizeof slot);
-      continue;
-    }
-    if (hole.tensor >= tensors.size()) TVM_FFI_THROW(TypeError) << "the launch lacks tensor " << hole.tensor;
-    char* const address = address_of(tensors[hole.tensor]);
-    if (hole.kind == Hole::TENSOR_MAP) encode_tensor_map(place, address);
-    else std::memcpy(place, &address, sizeof address);
-  }
+void fill(const Hole& hole, char* block, ffi::PackedArgs tensors, CUdeviceptr counters) {
+  char* const place = block + hole.offset;
+  if (hole.kind == Hole::COUNTERS) return void(std::memcpy(place, &counters, sizeof counters));
+  if (hole.tensor >= tensors.size()) TVM_FFI_THROW(TypeError) << "the launch lacks tensor " << hole.tensor;
+  char* const address = address_of(tensors[hole.tensor]);
+  if (hole.kind == Hole::TENSOR_MAP) encode_tensor_map(place, address);
+  else std::memcpy(place, &address, sizeof address);
 }
 
-// launch(kernel, geometry and argument block, *tensors). The stream is the tensors' framework's current one.
-void launch(ffi::PackedArgs args) {
-  const Kernel& kernel = *reinterpret_cast<const Kernel*>(args[0].cast<int64_t>());
-  const auto packed = args[1].cast<ffi::Bytes>();
-  size_t block_bytes = packed.size() - sizeof(Geometry);
-  if (block_bytes > MOST_BLOCK_BYTES) TVM_FFI_THROW(ValueError) << "bad argument block";
-  Geometry geometry;
-  alignas(128) char block[MOST_BLOCK_BYTES];
-  std::memcpy(&geometry, packed.data(), sizeof geometry);
-  std::memcpy(block, packed.data() + sizeof geometry, block_bytes);
+void enqueue(const Launch& launch, char* block, CUstream stream, bool may_overlap) {
+  const Kernel& kernel = *launch.kernel;
+  CUlaunchAttribute overlap{};
+  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const unsigned attributes = launch.overlaps_predecessor && may_overlap;
+  const CUlaunchConfig config{launch.grid[0],      launch.grid[1], launch.grid[2], kernel.threads, 1, 1,
+                              kernel.shared_bytes, stream,         &overlap,       attributes};
 
-  const ContextScope context(kernel.context);
-  const auto stream = static_cast<CUstream>(TVMFFIEnvGetStream(kDLCUDA, kernel.device));
-  fill_holes(kernel, block, args.Slice(2), stream);
-
-  CUlaunchAttribute attributes[2];
-  unsigned count = 0;
-  if (geometry.cluster_y > 1) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value.clusterDim = {1, geometry.cluster_y, 1};
-  }
-  if (geometry.overlaps_predecessor) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
-  }
-  const CUlaunchConfig config{geometry.grid[0],    geometry.grid[1], geometry.grid[2], kernel.threads, 1, 1,
-                              kernel.shared_bytes, stream,           attributes,       count};
   // Many arguments go as one buffer, which the driver copies faster. A struct may be aligned beyond a buffer's start.
+  size_t block_bytes = launch.block_bytes;
   void* one_struct[] = {block};
   void* buffer[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, block, CU_LAUNCH_PARAM_BUFFER_SIZE, &block_bytes,
                     CU_LAUNCH_PARAM_END};
-  if (kernel.takes_one_struct) DRIVER(cuLaunchKernelEx, &config, kernel.function, one_struct, nullptr);
-  else DRIVER(cuLaunchKernelEx, &config, kernel.function, nullptr, buffer);
+  const auto function = reinterpret_cast<CUfunction>(kernel.handle);
+  if (kernel.takes_one_struct) DRIVER(cuLaunchKernelEx, &config, function, one_struct, nullptr);
+  else DRIVER(cuLaunchKernelEx, &config, function, nullptr, buffer);
+}
+
+// launch(one or more launches on one device, *tensors). The stream is the tensors' framework's current one.
+void launch(ffi::PackedArgs args) {
+  const auto launches = args[0].cast<ffi::Bytes>();
+  const char *next = launches.data(), *const end = next + launches.size(), *first = next;
+  if (launches.size() < sizeof(Launch)) TVM_FFI_THROW(ValueError) << "there is no launch";
+  const Kernel& any = *take<Launch>(first).kernel;
+
+  const ContextScope context(callers_context(any.device, any.primary));
+  const auto stream = static_cast<CUstream>(TVMFFIEnvGetStream(kDLCUDA, any.device));
+  const auto [slot, capturing] = any.counters->slot_for(stream);
+  const bool may_overlap = !capturing || driver_captures_overlap();
+  const std::lock_guard lock(slot->enqueuing);
+  while (next < end) {
+    const auto launch = take<Launch>(next);
+    if (launch.block_bytes > MOST_BLOCK_BYTES) TVM_FFI_THROW(ValueError) << "bad argument block";
+    alignas(128) char block[MOST_BLOCK_BYTES];
+    std::memcpy(block, next + launch.holes * sizeof(Hole), launch.block_bytes);
+    for (uint32_t i = 0; i < launch.holes; i++) fill(take<Hole>(next), block, args.Slice(1), slot->words);
+    next += launch.block_bytes;
+    enqueue(launch, block, stream, may_overlap);
+  }
 }
 
 }  // namespace

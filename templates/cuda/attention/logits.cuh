@@ -3,7 +3,7 @@
 #include "ptx/math.cuh"
 
 // Stands in for a row's maximum until it has seen a key. It is finite, so that no subtraction gives NaN.
-constexpr float NO_KEY_YET = -1e30f;
+constexpr float NO_KEY_YET = -0x1.fffffep127f;
 
 // Scores stay in whatever unit costs least: that of the dot product, or of the cap. The factor that makes them base-2
 // logits goes into the multiply-add that subtracts the row's base.
@@ -16,7 +16,8 @@ struct ScoreUnits {
 
   // Before the mask, or -inf would become -cap.
   DEVICE float capped(float product) const { return SOFTCAP ? tanh_approx(product * to_cap) : product; }
-  DEVICE float logit(float product) const { return capped(product) * to_log2; }
+  // Never fused with the subtraction of a maximum, which would leave a huge logit's rounding error in the exponent.
+  DEVICE float logit(float product) const { return __fmul_rn(capped(product), to_log2); }
 };
 
 // What each key of distance takes off a base-2 logit.

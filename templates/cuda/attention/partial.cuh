@@ -30,22 +30,26 @@ struct PartialSlice {
     sum = fmaf(shrink, part.sum, sum);
   }
 
-  // Merges `count` rows, `stride` bytes apart, into `total`. The order is fixed, so the bits never depend on timing.
-  // AT_ONCE rows are loaded in one round trip.
+  // The order is fixed, so the bits never depend on timing.
+  template <int COUNT> DEVICE PartialSlice with(const PartialSlice (&parts)[COUNT]) const {
+    PartialSlice total{{}, base};
+    UNROLL for (const PartialSlice& part : parts) total.base = fmaxf(total.base, part.base);
+    total.add(*this);
+    UNROLL for (const PartialSlice& part : parts) total.add(part);
+    return total;
+  }
+
+  // Merges `count` rows, `stride` bytes apart, into `total`. AT_ONCE rows are loaded in one round trip.
   template <int AT_ONCE>
   DEVICE static PartialSlice merged(const PartialRow* rows, u32 stride, int count, int slice, PartialSlice total = {}) {
     ROLLED for (int first = 0; first < count; first += AT_ONCE) {
-      PartialSlice parts[AT_ONCE], next;
-      next.base = total.base;
+      PartialSlice parts[AT_ONCE];
       UNROLL for (int i = 0; i < AT_ONCE; i++) {
         const char* const row = reinterpret_cast<const char*>(rows) + min(first + i, count - 1) * stride;
         parts[i] = of(*reinterpret_cast<const PartialRow*>(row), slice);
         if (first + i >= count) parts[i].base = minus_infinity();  // a branch around `add` would delay the load
-        next.base = fmaxf(next.base, parts[i].base);
       }
-      next.add(total);
-      UNROLL for (const PartialSlice& part : parts) next.add(part);
-      total = next;
+      total = total.with(parts);
     }
     return total;
   }

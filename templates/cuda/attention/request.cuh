@@ -1,6 +1,6 @@
 // Where a request's queries and keys lie, and which keys each query sees.
 #pragma once
-#include "base.cuh"
+#include "ptx/copy.cuh"
 
 struct Request {
   int q_start, q_length;
@@ -28,6 +28,21 @@ struct Request {
     r.q_length = exists ? max(r.q_length, 0) : 0;
     r.k_length = max(r.k_length, 0);
     return r;
+  }
+
+  // As `read`, in one round trip: no load waits behind arithmetic on an earlier one. It takes more registers.
+  DEVICE static Request read_at_once(const Params& p, int index) {
+    const bool exists = index < p.batch;
+    index = min(index, p.batch - 1);
+    const auto entry = [&](const int* array, int offset, int otherwise) {
+      return load_if(array, array + index + offset, otherwise);
+    };
+    const int q_start = entry(p.cu_seqlens_q, 0, 0), q_end = entry(p.cu_seqlens_q, 1, p.q_rows);
+    const int k_start = entry(p.cu_seqlens_k, 0, 0), k_end = entry(p.cu_seqlens_k, 1, p.k_rows);
+    const int q_used = entry(p.seqused_q, 0, 0), k_used = entry(p.seqused_k, 0, 0);
+    const int padding = entry(p.cache_leftpad, 0, 0);
+    const int q_length = p.seqused_q ? q_used : q_end - q_start, k_length = p.seqused_k ? k_used : k_end - k_start;
+    return {q_start, exists ? max(q_length, 0) : 0, k_start + padding, max(k_length - padding, 0)};
   }
 
   // A query's place among the keys: the last query faces the last key. A tile's padding counts as the last query.

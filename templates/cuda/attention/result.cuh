@@ -20,28 +20,30 @@ DEVICE char* output_row(const Params& p, const QueryRow& row) {
 // All that ending a row takes but its sums, so that it can be fetched while those are on their way.
 class RowResult {
  public:
+  RowResult() = default;
   DEVICE RowResult(const Params& p, const QueryRow& row)
-      : p_(p),
-        row_(row),
+      : row_(row),
         output_(reinterpret_cast<uint2*>(output_row(p, row))),
         sink_(sink_of(p, row.head)),
         descale_(value_descale(p, row.request, row.kv_head)) {}
 
-  DEVICE void store(int slice, const PartialSlice& all) const {
+  // Keeps the compiler from putting off the arithmetic until `store`.
+  DEVICE void pin() { asm volatile("" : "+l"(output_)); }
+
+  DEVICE void store(const Params& p, int slice, const PartialSlice& all) const {
     const RowEnd end = RowEnd::of(all.base, all.sum, sink_);
     const float factor = end.factor * descale_;
     output_[slice] = {pack<OUTPUT>(all.output.x * factor, all.output.y * factor),
                       pack<OUTPUT>(all.output.z * factor, all.output.w * factor)};
-    if (p_.lse && slice == 0) store_lse(p_, row_.request, row_.head, row_.row, end.lse);
+    if (p.lse && slice == 0) store_lse(p, row_.request, row_.head, row_.row, end.lse);
   }
 
  private:
-  const Params& p_;
-  const QueryRow row_;
-  uint2* const output_;
-  const float sink_, descale_;
+  QueryRow row_;
+  uint2* output_;
+  float sink_, descale_;
 };
 
 DEVICE void store_result(const Params& p, const QueryRow& row, int slice, const PartialSlice& all) {
-  RowResult(p, row).store(slice, all);
+  RowResult(p, row).store(p, slice, all);
 }

@@ -15,7 +15,7 @@ DEVICE void fetch_parameters(const Params& p) {
   if (sum & p.batch >> 31) asm volatile("trap;");
 }
 
-// Longer queries are the prefill kernel's.
+// In a mixed batch, longer queries are the prefill kernel's.
 DEVICE bool is_served(const Params& p, const Request& request) {
   return request.q_length > 0 && request.q_length <= p.decode_tokens;
 }
@@ -26,14 +26,43 @@ struct Piece {
   int request_index;
   Range keys;
   Range shares;  // all those that hold a piece of this request
+  Range rows;    // of each KV head's
 
   DEVICE static Piece whole(const Params& p, int index) {
-    const Request request = Request::read(p, index);
-    return {request, index, request.keys_seen_by_any(p, {0, request.q_length}), {0, 1}};
+    const Request request = Request::read_at_once(p, index);
+    const Range rows{0, min(request.q_length * p.group_size, p.expected_rows)};
+    return {request, index, request.keys_seen_by_any(p, {0, request.q_length}), {0, 1}, rows};
   }
 
   // A request with no keys keeps a step, to have its zeros written.
   DEVICE int steps() const { return max(ceil_div(keys.end - keys.begin, STEP_KEYS), 1); }
+};
+
+// The grid and scratch are sized by max_seqlen_q, which a request may exceed. The thread blocks that hold its pieces
+// then take its further rows in turn, each with all the keys.
+class ExtraRows {
+ public:
+  // To be shown every piece.
+  DEVICE void follow(const Params& p, const Piece& piece) {
+    if (piece.rows.begin != 0) return;
+    const int at_once = p.units_a_head * UNIT_ROWS;
+    request_index_ = piece.request_index;
+    rows_ = {uniform(p.expected_rows + (blockIdx.y - piece.shares.begin) * at_once),
+             uniform(piece.request.q_length * p.group_size)};
+    stride_ = uniform((piece.shares.end - piece.shares.begin) * at_once);
+  }
+
+  DEVICE bool next(const Params& p, Piece& piece) {
+    if (__builtin_expect(rows_.begin >= rows_.end, 1)) return false;
+    piece = Piece::whole(p, request_index_);
+    piece.rows = rows_;
+    rows_.begin += stride_;
+    return true;
+  }
+
+ private:
+  int request_index_, stride_;
+  Range rows_ = {0, 0};  // that are left
 };
 
 // Whole warps use this together, and come to the same pieces.

@@ -1,15 +1,15 @@
 // A request's query rows for one KV head are token x group size + head. A unit is up to UNIT_ROWS of them.
 #pragma once
-#include "attention/request.cuh"
 #include "attention/result.cuh"
+#include "attention/shares.cuh"
 
 class Unit {
  public:
-  DEVICE Unit(const Params& p, const Request& request, int request_index, int index)
-      : p_(p), request_index_(request_index), q_start_(request.q_start) {
+  DEVICE Unit(const Params& p, const Piece& piece, int index)
+      : p_(p), request_index_(piece.request_index), q_start_(piece.request.q_start) {
     kv_head = Divisor{u64(p.by_units_a_head)}.quotient(index);
-    first_row_ = (index - kv_head * p.units_a_head) * UNIT_ROWS;
-    rows = min(request.q_length * p.group_size - first_row_, UNIT_ROWS);
+    first_row_ = piece.rows.begin + (index - kv_head * p.units_a_head) * UNIT_ROWS;
+    rows = min(piece.rows.end - first_row_, UNIT_ROWS);
   }
 
   int kv_head;

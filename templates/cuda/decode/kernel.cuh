@@ -4,59 +4,69 @@
 // It is built in two forms, with and without BALANCES, because a short request's time is mostly that of the
 // instructions around the arithmetic. Within a piece, no warp waits for another.
 #pragma once
-#include "decode/merge.cuh"
+#include "decode/mailboxes.cuh"
 #include "decode/warp.cuh"
 
 // Fewer steps than these take a thread block less time than merging one more piece of so many rows takes.
 DEVICE int least_steps(int rows) { return rows > 8 ? 32 : 16; }
 
 // One warp takes the step `first_step` of a piece, and one in `every` from there on.
-DEVICE void attend(const Params& p, WarpMemory& memory, const Piece& piece, int team, int first_step, int every) {
+template <class Action> DEVICE void attend(const Params& p, WarpMemory& memory, const Piece& piece, int team,
+                                           int first_step, int every, Action while_waiting) {
   const Unit unit = unit_of_team(p, piece, team);
   const int rows = uniform(unit.rows), first_key = piece.keys.begin + first_step * STEP_KEYS,
             stride = every * STEP_KEYS;
   // A row's arithmetic is the same in either width.
-  if (UNIT_ROWS > 8 && rows > 8) WarpAttention<UNIT_ROWS / 8>(p, piece, unit).run(memory, first_key, stride);
-  else if (rows > 0) WarpAttention<1>(p, piece, unit).run(memory, first_key, stride);
-}
-
-// A lone request needs no survey. The warps of as many thread blocks as its length pays for take its steps in turn.
-DEVICE bool find_lone_piece(const Params& p, Piece& piece) {
-  piece = Piece::whole(p, 0);
-  piece.shares.end = min(ceil_div(piece.steps(), least_steps(p.scratch_rows)), gridDim.y);
-  return is_served(p, piece.request) && blockIdx.y < piece.shares.end;
-}
-
-// The grid is (units / teams, shares).
-DEVICE void serve_share(const Params& p, Shared& shared, int warp) {
-  const bool lone = p.batch == 1;
-  const int team = warp & teams(p) - 1, member = warp >> log2_teams(p), members = WARPS >> log2_teams(p);
-  Share share(p);
-  if (!lone) share.survey(shared.survey, [] { __syncthreads(); });
-  for (Piece piece; lone ? find_lone_piece(p, piece) : share.next(piece);) {
-    const int turns = lone ? piece.shares.end : 1, turn = lone ? blockIdx.y : 0;
-    attend(p, shared.warps[warp], piece, team, member * turns + turn, members * turns);
-    merge_in_scratch(p, shared, piece);
-    if (lone) return;
+  if (UNIT_ROWS > 8 && rows > 8) {
+    WarpAttention<UNIT_ROWS / 8>(p, piece, unit).run(memory, first_key, stride, while_waiting);
+  } else if (rows > 0) {
+    WarpAttention<1>(p, piece, unit).run(memory, first_key, stride, while_waiting);
   }
 }
 
-// The grid is (units, thread blocks of a cluster, requests). The cluster's warps take the request's steps in turn.
-DEVICE void serve_request(const Params& p, Shared& shared, int warp) {
-  const Piece piece = Piece::whole(p, blockIdx.z);
-  if (!is_served(p, piece.request)) return;
-  attend(p, shared.warps[warp], piece, 0, warp * gridDim.y + blockIdx.y, WARPS * gridDim.y);
-  if (is_cluster()) ClusterMeeting(p, shared.inbox).merge(shared, piece);
-  else merge_in_scratch(p, shared, piece);
+// A lone request needs no survey, nor does one that has thread blocks of its own. Their warps take its steps in turn.
+DEVICE bool find_own_piece(const Params& p, Piece& piece) {
+  piece = Piece::whole(p, BALANCES ? 0 : blockIdx.z);
+  piece.shares.end = BALANCES ? min(ceil_div(piece.steps(), least_steps(p.scratch_rows)), gridDim.y) : gridDim.y;
+  if constexpr (BALANCES) return is_served(p, piece.request) && blockIdx.y < piece.shares.end;
+  if (!is_served(p, piece.request)) piece.rows.end = piece.request.q_length = 0;  // its tickets must still be drawn
+  return true;
 }
 
-extern "C" __global__ __launch_bounds__(WARPS* WARP, 1) void decode(const __grid_constant__ Params p) {
+// The lengths say where a warp's first keys lie, but a guess brings their pages' numbers into L1 a round trip sooner.
+DEVICE int prefetch_pages(const Params& p, int warp) {
+  const int slot = ((lane() * WARPS + warp) * gridDim.y + blockIdx.y) * STEP_KEYS;
+  return page_of(p, blockIdx.z, slot, lane() <= STAGES && slot < p.k_rows && !p.cache_batch_idx);
+}
+
+// With BALANCES the grid is (units / teams, shares), and otherwise (units, pieces, requests).
+extern "C" __global__ __launch_bounds__(THREADS, 1) void decode(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
   const int warp = uniform(threadIdx.x / WARP);
-  if (is_cluster()) ClusterMeeting(p, memory[0].inbox).open();
+  const int team = warp & teams(p) - 1, member = warp >> log2_teams(p), members = WARPS >> log2_teams(p);
+  const bool surveys = BALANCES && p.batch > 1, mails = !BALANCES && gridDim.y > 1;
   fetch_parameters(p);
+  Mailboxes mailboxes(p);
   wait_for_predecessor();
   let_successor_start();
-  if constexpr (BALANCES) serve_share(p, memory[0], warp);
-  else serve_request(p, memory[0], warp);
+
+  Share share(p);
+  if (surveys) share.survey(shared.survey, [] { __syncthreads(); });
+  const int guessed_page = surveys ? 0 : prefetch_pages(p, warp);
+  if (mails && warp == WARPS - 1) mailboxes.open();
+  ExtraRows extra_rows;
+  Piece piece;
+  ROLLED for (bool own = !surveys;
+              own ? find_own_piece(p, piece) : extra_rows.next(p, piece) || (surveys && share.next(piece));
+              own = false) {
+    if (own) shared.unread[threadIdx.x] = guessed_page;  // or ptxas would drop its load
+    const int turns = own ? piece.shares.end : 1, turn = own ? blockIdx.y : 0;
+    attend(p, shared.warps[warp], piece, team, member * turns + turn, members * turns, [&](const Unit& unit) {
+      if (mails) mailboxes.prepare(unit);
+    });
+    if (mails && own) mailboxes.merge(shared, piece);
+    else merge_in_scratch(p, shared, piece);
+    extra_rows.follow(p, piece);
+  }
 }

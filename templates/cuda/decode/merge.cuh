@@ -1,15 +1,14 @@
 // Merges a piece's results: first those of a team's warps, then those of the request's thread blocks.
 #pragma once
 #include "decode/shared.cuh"
-#include "ptx/cluster.cuh"
 #include "ptx/counter.cuh"
 
 constexpr int SLICES = HEAD_DIM_V / 4;
 
 // Calls `visit(team, unit, row, slice)` for each four columns of the thread block's rows, spread over its threads.
 template <class Visit> DEVICE void for_each_slice(const Params& p, const Piece& piece, Visit visit) {
-  const int rows = uniform(min(piece.request.q_length * p.group_size, UNIT_ROWS));
-  ROLLED for (u32 first = 0; first < rows * teams(p) * SLICES; first += WARPS * WARP) {
+  const int rows = uniform(min(piece.rows.end - piece.rows.begin, UNIT_ROWS));
+  ROLLED for (u32 first = 0; first < rows * teams(p) * SLICES; first += THREADS) {
     const u32 item = first + threadIdx.x;
     const int team = item / SLICES & teams(p) - 1, row = item / SLICES >> log2_teams(p);
     const Unit unit = unit_of_team(p, piece, team);
@@ -30,7 +29,7 @@ template <int TEAMS = 1> DEVICE PartialSlice merged_warps(const Params& p, const
 // The pieces meet in global memory, and the last to arrive does the work.
 // Ends with a barrier after its last read of the warps' memory.
 DEVICE void merge_in_scratch(const Params& p, Shared& shared, const Piece& piece) {
-  const int count = piece.shares.end - piece.shares.begin, first_unit = blockIdx.x * teams(p);
+  const int count = BALANCES ? piece.shares.end - piece.shares.begin : 1, first_unit = blockIdx.x * teams(p);
   __syncthreads();
   for_each_slice(p, piece, [&](int team, const Unit& unit, int row, int slice) {
     const PartialSlice merged = merged_warps(p, shared.warps[team].results[row], slice);
@@ -45,50 +44,3 @@ DEVICE void merge_in_scratch(const Params& p, Shared& shared, const Piece& piece
     store_result(p, unit.row(row), slice, merged_pieces<8>(p, piece.shares, first_unit + team, row, slice));
   });
 }
-
-// A cluster's thread blocks own the rows in turn, and send each row to its owner. A barrier that counts the bytes takes
-// the place of the cluster's own, whose fence is slow.
-class ClusterMeeting {
- public:
-  DEVICE ClusterMeeting(const Params& p, Inbox& inbox) : p_(p), inbox_(inbox) {}
-
-  DEVICE void open() const {
-    if (threadIdx.x == 0) {
-      inbox_.filled.init(1);
-      publish_barriers();
-    }
-    __syncwarp();
-    arrive_at_cluster();
-  }
-
-  DEVICE void merge(Shared& shared, const Piece& piece) const {
-    const Unit unit = unit_of_team(p_, piece, 0);
-    const int owned = turn_of(max(unit.rows, 0) + gridDim.y - 1 - blockIdx.y);
-    inbox_.filled.arrive_and_expect_if(threadIdx.x == 0, owned * gridDim.y * sizeof(PartialRow));
-    wait_for_cluster();  // all have opened
-    __syncthreads();
-    for_each_slice(p_, piece, [&](int, const Unit&, int row, int slice) {
-      send(merged_warps(p_, shared.warps[0].results[row], slice), row, slice);
-    });
-    ROLLED for (u32 item = threadIdx.x; item < owned * SLICES; item += WARPS * WARP) {
-      const int first = item / SLICES * gridDim.y, slice = item % SLICES;
-      const RowResult result(p_, unit.row(first + blockIdx.y));
-      inbox_.filled.wait(0);
-      result.store(slice,
-                   PartialSlice::merged<MOST_IN_CLUSTER>(inbox_.rows + first, sizeof(PartialRow), gridDim.y, slice));
-    }
-  }
-
- private:
-  DEVICE int turn_of(int row) const { return Divisor{u64(p_.by_shares)}.quotient(row); }
-
-  DEVICE void send(const PartialSlice& part, int row, int slice) const {
-    const int first = turn_of(row) * gridDim.y, owner = row - first;
-    PartialRow& place = inbox_.rows[first + blockIdx.y];
-    send_to_thread_block(owner, place.output[slice], part.output, inbox_.filled);
-    if (slice == 0) send_to_thread_block(owner, place.base_and_sum, {part.base, part.sum}, inbox_.filled);
-  }
-
-  const Params& p_;
-  Inbox& inbox_;
-};

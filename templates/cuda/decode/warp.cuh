@@ -8,12 +8,13 @@ template <int OCTETS> class WarpAttention {
  public:
   DEVICE WarpAttention(const Params& p, const Piece& piece, const Unit& unit) : p_(p), piece_(piece), unit_(unit) {}
 
-  // Leaves its rows in `memory.results`.
-  DEVICE void run(WarpMemory& memory, int first_key, int stride) {
+  // Leaves its rows in `memory.results`. `while_waiting` is called once the first keys have been asked for.
+  template <class Action> DEVICE void run(WarpMemory& memory, int first_key, int stride, Action while_waiting) {
     // A warp's loads return in order. Behind the keys, the queries would arrive only once the ring had run dry.
     UNROLL for (int n = 0; n < OCTETS; n++) queries_[n].load(query_address(n));
     KeyStream stream(p_, memory, piece_, unit_.kv_head, first_key, stride);
     set_up_rows();
+    while_waiting(unit_);
     const int first_masked = MASK_MOD ? uniform(mask_start(p_, piece_.request_index)) : 0;
     ROLLED for (int key = first_key; key < piece_.keys.end; key += stride) {
       float scores[OCTETS][4];

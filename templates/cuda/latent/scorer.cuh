@@ -52,6 +52,7 @@ class Scorer {
   // The block before is added to the output during this one's softmax. `plain` keys need no mask.
   template <bool HAS_BLOCK_BEFORE> DEVICE void weigh_block(int first_key, Range plain) {
     shared_.pipe.wait_until_full(++item_);
+    if constexpr (LOADER == Loader::gather) fence_for_async_readers();
     issue_scores();
     if constexpr (HAS_BLOCK_BEFORE) issue_output(item_ - 1);
     wgmma_wait<HAS_BLOCK_BEFORE>();
@@ -118,7 +119,8 @@ class Scorer {
     }
     if (first_column() == 0) shared_.factors_of(item_).after = {factors[0], factors[1]};
     // Tells the merge kernel where the request's pieces are.
-    if (p_.balances && blockIdx.x == 0 && blockIdx.y == job_.piece.shares.begin && threadIdx.x % WARPGROUP == 0) {
+    const bool is_first = blockIdx.x == 0 && blockIdx.y == job_.piece.shares.begin && job_.piece.rows.begin == 0;
+    if (p_.balances && is_first && threadIdx.x % WARPGROUP == 0) {
       shares_of_requests(p_)[job_.piece.request_index] = job_.piece.shares;
     }
     __syncwarp();

@@ -38,7 +38,7 @@ struct Job {
   Piece piece;
   int steps;  // 0 says that there are no more jobs
 
-  DEVICE Unit unit(const Params& p) const { return Unit(p, piece.request, piece.request_index, blockIdx.x); }
+  DEVICE Unit unit(const Params& p) const { return Unit(p, piece, blockIdx.x); }
   DEVICE bool is_cut() const { return piece.shares.end - piece.shares.begin > 1; }
   DEVICE PartialRow& partial(const Params& p, int half) const {
     return partial_row(p, piece.shares, blockIdx.y, blockIdx.x, fragment_row(half));

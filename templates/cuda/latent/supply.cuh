@@ -98,7 +98,8 @@ class Supplier {
   }
 
   DEVICE Job next_job() {
-    for (Job job; share_.next(job.piece);) {
+    for (Job job; extra_rows_.next(p_, job.piece) || share_.next(job.piece);) {
+      extra_rows_.follow(p_, job.piece);
       const Unit unit = job.unit(p_);
       if (uniform(unit.rows) <= 0) continue;
       job.piece.keys.end = min(job.piece.keys.end, job.piece.request.keys_seen_by_any(p_, unit.tokens()).end);
@@ -111,6 +112,7 @@ class Supplier {
   const Params& p_;
   Shared& shared_;
   Share share_;
+  ExtraRows extra_rows_;
   u32 turn_ = 0, item_ = 0;
   int steps_left_ = 0;  // of the current job; -1 after the last
   BlockSource from_ = {};

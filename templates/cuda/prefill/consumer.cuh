@@ -68,7 +68,7 @@ class TileAttention {
 
  private:
   DEVICE void start() {
-    shared_.key_pipe.wait_until_full(item_);
+    wait_for_block<Keys>(shared_.key_pipe, item_);
     turn_.take();
     issue_scores<BLOCK_KEYS>();
     turn_.pass();
@@ -81,7 +81,7 @@ class TileAttention {
 
   // Scores one block while the block before it is multiplied into the output.
   template <int KEYS> DEVICE void advance() {
-    shared_.key_pipe.wait_until_full(item_);
+    wait_for_block<Keys>(shared_.key_pipe, item_);
     turn_.take();
     issue_scores<KEYS>();
     issue_output<BLOCK_KEYS>();
@@ -134,9 +134,14 @@ class TileAttention {
     release(shared_.key_pipe, item_);
   }
 
+  template <class Kind> DEVICE static void wait_for_block(Pipeline<STAGES>& pipe, u32 item) {
+    pipe.wait_until_full(item);
+    if constexpr (Kind::READER_FENCES) fence_for_async_readers();
+  }
+
   template <int KEYS> DEVICE void issue_output() {
     const auto& values = shared_.values.stages[(item_ - 1) % STAGES];
-    shared_.value_pipe.wait_until_full(item_ - 1);
+    wait_for_block<Values>(shared_.value_pipe, item_ - 1);
     pin<OUTPUT_COLUMNS / 2>(output_);
     pin<KEYS / 4>(weights_);
     wgmma_begin();

@@ -27,7 +27,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
   }
   __syncthreads();
   // In a mixed batch the predecessor is the decode kernel, which started us only once the inputs were ready. We run
-  // beside it, and must only not end before it.
+  // beside it, and must only not end before it. The launcher lets no other kernel of ours come between the two.
   if (!p.decode_tokens) wait_for_predecessor();
   let_successor_start();
 

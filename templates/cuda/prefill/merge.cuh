@@ -52,7 +52,7 @@ DEVICE void merge_row(const Params& p, const Place* places, int pieces, int row,
   const RowResult result(p, {tile.request_index, token, tile.request.q_start + token, head, tile.kv_head});
   UNROLL for (int i = 0; i < LOADS / 2; i++) {
     const int slice = first_slice + 4 * i;
-    if (i < slices && slice < HEAD_DIM_V / 4) result.store(slice, {totals[i].output, totals[0].base, totals[0].sum});
+    if (i < slices && slice < HEAD_DIM_V / 4) result.store(p, slice, {totals[i].output, totals[0].base, totals[0].sum});
   }
 }
 

@@ -8,6 +8,8 @@ constexpr int LOADING_THREADS = LOADER == Loader::gather ? GATHERERS * WARP : 1;
 
 // The cache's type is the product's, so blocks land in the stage that is multiplied.
 template <Type TYPE, int COLUMNS, bool WIDENS = TYPE != CACHE> struct Supply {
+  // A gathering warp does not wait for its copies, so it cannot fence them itself.
+  static constexpr bool READER_FENCES = LOADER == Loader::gather;
   using Load = BlockLoader<LOADER, COLUMNS>;
 
   struct Buffers {
@@ -28,6 +30,7 @@ template <Type TYPE, int COLUMNS, bool WIDENS = TYPE != CACHE> struct Supply {
 
 // fp8 blocks land aside, and a warpgroup of its own widens them into their stages.
 template <Type TYPE, int COLUMNS> struct Supply<TYPE, COLUMNS, true> {
+  static constexpr bool READER_FENCES = false;
   using Load = BlockLoader<LOADER, COLUMNS>;
 
   struct Buffers {

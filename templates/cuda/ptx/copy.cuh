@@ -41,7 +41,8 @@ DEVICE void wait_until_boxes_are_read() {
 }
 DEVICE void wait_until_boxes_are_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// Needed between a thread's own writes to shared memory and their use by the copy engine or wgmma.
+// Needed between threads' writes to shared memory, cp.async among them, and their use by the copy engine or wgmma.
+// It may stand in the writer before a barrier, or in the reader after it.
 DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // If not `wanted`, reads nothing and writes zeros.

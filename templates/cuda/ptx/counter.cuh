@@ -10,6 +10,32 @@ DEVICE bool arrives_last(u32* counter, u32 expected) {
   return before == expected - 1;
 }
 
+// Gives the count before this thread's, which wraps to 0 after `tickets`. What the earlier holders wrote before their
+// `release_for_tickets` is seen after `acquire_tickets`.
+DEVICE u32 draw_ticket(u32* counter, u32 tickets) {
+  u32 before;
+  asm volatile("atom.relaxed.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(tickets - 1) : "memory");
+  return before;
+}
+
+DEVICE void release_for_tickets() { asm volatile("fence.release.gpu;" ::: "memory"); }
+DEVICE void acquire_tickets() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+
+// Each half of these 16 bytes is one access, which may race with another thread block's.
+DEVICE void store_relaxed(void* to, uint4 x) {
+  asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(u64(x.y) << 32 | x.x),
+               "l"(u64(x.w) << 32 | x.z)
+               : "memory");
+}
+
+DEVICE void load_relaxed_if(bool condition, const float4* from, float4& x) {
+  u64* const halves = reinterpret_cast<u64*>(&x);
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2]; }"
+               : "+l"(halves[0]), "+l"(halves[1])
+               : "l"(from), "r"(u32(condition))
+               : "memory");
+}
+
 DEVICE void count_in(u32* counter, u32 count) {
   asm volatile("red.release.gpu.add.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
 }

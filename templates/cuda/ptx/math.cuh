@@ -22,6 +22,15 @@ DEVICE float tanh_approx(float x) {
   return x;
 }
 
+// For positive, normal numbers.
+DEVICE int exponent_of(float x) { return int(__float_as_uint(x) >> 23) - 127; }
+DEVICE float power_of_two(int exponent) { return __uint_as_float(exponent + 127 << 23); }
+
+DEVICE u32 multiply_bf16(u32 pair, u32 other_pair) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(other_pair));
+  return pair;
+}
+
 // The lowest `count` bits. A count of 32 or more gives all of them.
 DEVICE u32 low_bits(u32 count) {
   u32 bits;

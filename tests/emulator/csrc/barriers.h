@@ -63,12 +63,6 @@ inline Step barrier_step(const Opcode& op) {
       meet(t, number, WARPGROUP, true);
     }};
   }
-  if (op.starts("barrier.cluster.arrive")) return {[](Thread& t) { t.cluster_arrivals++, t.cluster->arrivals++; }};
-  if (op.starts("barrier.cluster.wait")) {
-    return {[](Thread& t) {
-      if (t.cluster->arrivals < t.cluster_arrivals * t.cluster->threads) t.state = Thread::POLLING;
-    }};
-  }
   return {};
 }
 

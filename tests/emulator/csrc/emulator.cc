@@ -1,4 +1,4 @@
-// Decodes a listing from assembler.py, and runs it a cluster at a time, with the warps in a random order.
+// Decodes a listing from assembler.py, and runs it a thread block at a time, with the warps in a random order.
 #include <memory>
 #include <random>
 #include <sstream>
@@ -49,22 +49,20 @@ Step step_for(const Opcode& op) {
 
 class Scheduler {
  public:
-  Scheduler(const Program& program, Cluster& cluster, std::mt19937& random)
-      : code_(program.code), cluster_(cluster), random_(random) {}
+  Scheduler(const Program& program, Block& block, Device& device, std::mt19937& random)
+      : code_(program.code), block_(block), device_(device), random_(random) {}
 
   void run() {
     std::vector<Thread*> warps;
-    for (Block& block : cluster_.blocks) {
-      for (size_t first = 0; first < block.threads.size(); first += WARP) warps.push_back(&block.threads[first]);
-    }
+    for (size_t first = 0; first < block_.threads.size(); first += WARP) warps.push_back(&block_.threads[first]);
     while (!warps.empty()) {
       std::shuffle(warps.begin(), warps.end(), random_);
       bool moved = false;
       for (Thread* warp : warps) moved |= advance_warp(warp);
-      if (!moved && cluster_.in_flight.empty()) report_deadlock(warps);
-      for (size_t count = moved ? random_() % 4 : 1 + random_() % 64; count && !cluster_.in_flight.empty(); count--) {
-        cluster_.in_flight.front()();
-        cluster_.in_flight.pop_front();
+      if (!moved && device_.in_flight.empty()) report_deadlock(warps);
+      for (size_t count = moved ? random_() % 4 : 1 + random_() % 64; count && !device_.in_flight.empty(); count--) {
+        device_.in_flight.front()();
+        device_.in_flight.pop_front();
       }
       const auto has_ended = [](Thread* warp) { return count_in(warp, Thread::EXITED) == WARP; };
       warps.erase(std::remove_if(warps.begin(), warps.end(), has_ended), warps.end());
@@ -125,39 +123,29 @@ class Scheduler {
   static constexpr int MOST_STEPS = 1 << 28;
 
   const std::vector<Instruction>& code_;
-  Cluster& cluster_;
+  Block& block_;
+  Device& device_;
   std::mt19937& random_;
   Thread* current_ = nullptr;
 };
 
 struct Geometry {
-  u32 grid[3], cluster_y, threads, shared_bytes;
+  u32 grid[3], threads, shared_bytes;
 };
 
 // Registers keep whatever an earlier thread left there, and shared memory starts as poison.
-void start_cluster(Cluster& cluster, const Program& program, const Geometry& geometry, std::array<u32, 3> place) {
-  struct alignas(1024) SharedMemory {
-    char bytes[227 * 1024];
-  };
+void start(Block& block, Device& device, const Program& program, const Geometry& geometry, std::array<u32, 3> place) {
   thread_local std::vector<u64> registers;
-  thread_local std::vector<SharedMemory> shared;
-  const size_t slots = program.slots;
-  cluster.threads = geometry.cluster_y * geometry.threads;
-  if (registers.size() < cluster.threads * slots) registers.resize(cluster.threads * slots);
-  if (shared.size() < geometry.cluster_y) shared.resize(geometry.cluster_y);
-  for (u32 rank = 0; rank < geometry.cluster_y; rank++, place[1]++) {
-    Block& block = cluster.blocks.emplace_back(Block{shared[rank].bytes, geometry.shared_bytes});
-    std::memset(block.shared, POISON, block.shared_bytes);
-    cluster.memory.push_back({u64(block.shared), u64(block.shared + block.shared_bytes)});
-    block.threads.reserve(geometry.threads);
-    for (u32 index = 0; index < geometry.threads; index++) {
-      u64* const r = &registers[(rank * geometry.threads + index) * slots];
-      std::copy(program.constants.begin(), program.constants.end(), r);
-      r[THREAD_INDEX] = index, r[THREAD_COUNT] = geometry.threads, r[LANE] = index % WARP;
-      for (int axis = 0; axis < 3; axis++)
-        r[BLOCK_INDEX + axis] = place[axis], r[GRID_SIZE + axis] = geometry.grid[axis];
-      block.threads.push_back({r, &block, &cluster, int(index)});
-    }
+  if (registers.size() < geometry.threads * program.slots) registers.resize(geometry.threads * program.slots);
+  std::memset(block.shared, POISON, block.shared_bytes);
+  device.memory.push_back({u64(block.shared), u64(block.shared + block.shared_bytes)});
+  block.threads.reserve(geometry.threads);
+  for (u32 index = 0; index < geometry.threads; index++) {
+    u64* const r = &registers[index * program.slots];
+    std::copy(program.constants.begin(), program.constants.end(), r);
+    r[THREAD_INDEX] = index, r[THREAD_COUNT] = geometry.threads, r[LANE] = index % WARP;
+    for (int axis = 0; axis < 3; axis++) r[BLOCK_INDEX + axis] = place[axis], r[GRID_SIZE + axis] = geometry.grid[axis];
+    block.threads.push_back({r, &block, &device, int(index)});
   }
 }
 
@@ -187,19 +175,24 @@ extern "C" Program* load(const char* listing) {
 // Gives a description of the first fault, or null.
 extern "C" const char* launch(const Program* program, const Geometry* geometry, char* parameters, const Span* memory,
                               int spans, u32 seed) {
+  struct alignas(1024) SharedMemory {
+    char bytes[227 * 1024];
+  };
+  thread_local std::vector<SharedMemory> shared(1);
   thread_local std::string fault;
   std::mt19937 random(seed);
   std::vector<std::array<u32, 3>> places;
   for (u32 z = 0; z < geometry->grid[2]; z++) {
-    for (u32 y = 0; y < geometry->grid[1]; y += geometry->cluster_y) {
+    for (u32 y = 0; y < geometry->grid[1]; y++) {
       for (u32 x = 0; x < geometry->grid[0]; x++) places.push_back({x, y, z});
     }
   }
   std::shuffle(places.begin(), places.end(), random);
   for (const auto& place : places) {
-    Cluster cluster{parameters, {memory, memory + spans}};
-    start_cluster(cluster, *program, *geometry, place);
-    Scheduler scheduler(*program, cluster, random);
+    Device device{parameters, {memory, memory + spans}};
+    Block block{shared[0].bytes, geometry->shared_bytes};
+    start(block, device, *program, *geometry, place);
+    Scheduler scheduler(*program, block, device, random);
     try {
       scheduler.run();
     } catch (const std::exception& error) {

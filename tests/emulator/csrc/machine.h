@@ -47,13 +47,11 @@ struct Meeting {
   std::vector<Thread*> waiting;
 };
 
-// The thread blocks of one cluster, which are all that run at a time.
-struct Cluster {
+// What a thread block sees beyond itself. One runs at a time.
+struct Device {
   char* parameters;
-  std::vector<Span> memory;  // all that global and generic addresses may point to
-  std::deque<Block> blocks;
+  std::vector<Span> memory;      // all that global and generic addresses may point to
   std::deque<Action> in_flight;  // copies that end when the scheduler pleases
-  u64 threads = 0, arrivals = 0;
 
   char* checked(u64 address, int bytes) {
     require(address % std::min(bytes, 16) == 0, "a global address is misaligned");
@@ -74,11 +72,10 @@ struct Thread {
 
   u64* r;
   Block* block;
-  Cluster* cluster;
+  Device* device;
   int index, pc = 0;
   State state = RUNNING;
   int vote_slot = DISCARDED;
-  u64 cluster_arrivals = 0;
   std::deque<std::vector<Action>> copy_groups{1};  // the last is still open
   std::vector<Action> box_stores;
   std::array<char, 128> local;

@@ -26,7 +26,7 @@ void for_each_chunk(Thread& t, const TensorMap& map, std::array<int, 5> corner, 
         inside &= u64(at[axis]) < map.sizes[axis];
         address += at[axis] * (axis ? map.byte_strides[axis - 1] : map.item_bytes);
       }
-      move(t.block->at(swizzled(shared, map.swizzle_bytes), 16), inside ? t.cluster->checked(address, 16) : nullptr);
+      move(t.block->at(swizzled(shared, map.swizzle_bytes), 16), inside ? t.device->checked(address, 16) : nullptr);
     }
   }
 }
@@ -35,7 +35,7 @@ inline Step box_step(const Opcode& op) {
   const bool loads = op.starts("cp.async.bulk.tensor.5d.shared");
   return {[loads, s = op.slots](Thread& t) {
     const int first = loads ? 2 : 0;
-    const TensorMap map = *reinterpret_cast<TensorMap*>(t.cluster->checked(t.r[s[first]], 128));
+    const TensorMap map = *reinterpret_cast<TensorMap*>(t.device->checked(t.r[s[first]], 128));
     std::array<int, 5> corner;
     for (int axis = 0; axis < 5; axis++) corner[axis] = t.r[s[first + 1 + axis]];
     const u32 shared = loads ? t.r[s[0]] + t.r[s[1]] : t.r[s[6]] + t.r[s[7]];
@@ -46,7 +46,7 @@ inline Step box_step(const Opcode& op) {
       });
     }
     for_each_chunk(t, map, corner, shared, [](char* to, char*) { std::memset(to, POISON, 16); });
-    t.cluster->in_flight.push_back([=, &t, &landed = Barrier::at(*t.block, t.r[s[8]] + t.r[s[9]])] {
+    t.device->in_flight.push_back([=, &t, &landed = Barrier::at(*t.block, t.r[s[8]] + t.r[s[9]])] {
       for_each_chunk(t, map, corner, shared,
                      [](char* to, char* from) { from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16); });
       landed.count(0, map.box[0] * map.box[1] * map.box[2] * map.item_bytes);
@@ -76,7 +76,7 @@ inline Step copy_step(const Opcode& op) {
   if (op.starts("cp.async.mbarrier.arrive")) {
     return {[=, counts_itself_in = !op.has("noinc")](Thread& t) {
       Barrier::at(*t.block, t.r[a] + t.r[b]).arrivals_due += counts_itself_in;
-      t.cluster->in_flight.push_back(
+      t.device->in_flight.push_back(
           [copies = std::move(t.copy_groups.back()), &landed = Barrier::at(*t.block, t.r[a] + t.r[b])] {
             for (const Action& copy : copies) copy();
             landed.count(1, 0);
@@ -88,7 +88,7 @@ inline Step copy_step(const Opcode& op) {
   return {[s = op.slots, sized = op.has("sized")](Thread& t) {
     const u32 bytes = t.r[s[4]], last = s.size() > 5 ? t.r[s[5]] : bytes, read = sized ? last : last ? 0 : bytes;
     char* const to = t.block->at(t.r[s[0]] + t.r[s[1]], bytes);
-    const char* const from = read ? t.cluster->checked(t.r[s[2]] + t.r[s[3]], bytes) : to;
+    const char* const from = read ? t.device->checked(t.r[s[2]] + t.r[s[3]], bytes) : to;
     std::memset(to, POISON, bytes);
     t.copy_groups.back().push_back([=] { std::memset(to, 0, bytes), std::memcpy(to, from, read); });
   }};
@@ -103,8 +103,8 @@ inline Step access_step(const Opcode& op) {
     require(!local || address + count * bytes <= t.local.size(), "a local address is out of bounds");
     char* const place = local       ? &t.local[address]
                         : shared    ? t.block->at(address, count * bytes)
-                        : parameter ? t.cluster->parameters + address
-                                    : t.cluster->checked(address, count * bytes);
+                        : parameter ? t.device->parameters + address
+                                    : t.device->checked(address, count * bytes);
     for (int i = 0; i < count; i++) {
       u64 value = 0;
       if (loads) std::memcpy(&value, place + i * bytes, bytes), t.r[s[i]] = type.extended(value);
@@ -113,43 +113,23 @@ inline Step access_step(const Opcode& op) {
   }};
 }
 
-// An address in a cluster's shared memory has its thread block's rank from this bit on.
-constexpr int RANK_BIT = 24;
-
-inline Step send_step(const Opcode& op) {
-  return {[s = op.slots](Thread& t) {
-    const u32 to = t.r[s[0]] + t.r[s[1]], barrier = t.r[s[6]] + t.r[s[7]];
-    require(to >> RANK_BIT == barrier >> RANK_BIT, "a store and its barrier are in different thread blocks");
-    Block& block = t.cluster->blocks.at(to >> RANK_BIT);
-    char* const place = block.at(to % (1 << RANK_BIT), 16);
-    const std::array<u32, 4> words = {u32(t.r[s[2]]), u32(t.r[s[3]]), u32(t.r[s[4]]), u32(t.r[s[5]])};
-    std::memset(place, POISON, 16);
-    t.cluster->in_flight.push_back([=, &landed = Barrier::at(block, barrier % (1 << RANK_BIT))] {
-      std::memcpy(place, words.data(), 16);
-      landed.count(0, 16);
-    });
-  }};
-}
-
 inline Step memory_step(const Opcode& op) {
-  const int d = op.slot(0), a = op.slot(1), b = op.slot(2), c = op.slot(3);
-  if (op.starts("st.async")) return op.has("v4") && op.has("f32") ? send_step(op) : Step{};
+  const int d = op.slot(0), a = op.slot(1);
   if (op.name() == "ld" || op.name() == "st") return access_step(op);
   if (op.starts("cp.async")) return copy_step(op);
   if ((op.name() == "atom" || op.name() == "red") && op.has("u32") && (op.has("add") || op.has("inc"))) {
     const int first = op.name() == "atom";  // `red` has no result
     return {[adds = op.has("add"), result = first ? d : DISCARDED, base = op.slot(first), offset = op.slot(first + 1),
              amount = op.slot(first + 2)](Thread& t) {
-      u32 &word = *reinterpret_cast<u32*>(t.cluster->checked(t.r[base] + t.r[offset], 4)), operand = t.r[amount];
+      u32 &word = *reinterpret_cast<u32*>(t.device->checked(t.r[base] + t.r[offset], 4)), operand = t.r[amount];
       t.r[result] = word;
       word = adds ? word + operand : word >= operand ? 0 : word + 1;
     }};
   }
   if (op.name() == "cvta" && !op.has("local")) {
     return {[=, sign = op.has("to") ? -1 : 1, shared = op.has("shared"), parameter = op.has("param")](Thread& t) {
-      t.r[d] = t.r[a] + sign * i64(shared ? t.block->shared : parameter ? t.cluster->parameters : nullptr);
+      t.r[d] = t.r[a] + sign * i64(shared ? t.block->shared : parameter ? t.device->parameters : nullptr);
     }};
   }
-  if (op.text == "mapa.shared::cluster.u32") return {[=](Thread& t) { t.r[d] = t.r[a] | t.r[b] << RANK_BIT; }};
   return {};
 }
