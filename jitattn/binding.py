@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitattn.api.options import count
-from jitattn.api.planned import arguments, caches, lengths, records, results
-from jitattn.api.planned.arguments import FP8, LAYOUTS, POSITION_ENCODINGS, Sizes, real
-from jitattn.api.planned.attention import NO_DESCALES, Attention, Names, Positions
-from jitattn.api.planned.custom_masks import CustomMask
-from jitattn.runtime.borrowing import borrowed, device_of, on_stream
+from jitattn.api.wrappers import arguments, binding_plans, caches, lengths, results
+from jitattn.api.wrappers.arguments import FP8, LAYOUTS, POSITION_ENCODINGS, Sizes, real
+from jitattn.api.wrappers.custom_masks import CustomMask
+from jitattn.api.wrappers.plan import NO_DESCALES, Attention, Names, Positions
+from jitattn.core.scalars import count
+from jitattn.runtime.dlpack import borrowed, device_of, on_stream
 from jitattn.runtime.launcher import address, tvm_ffi
 
 __all__: list[str] = []
@@ -77,7 +77,9 @@ def batch_prefill_with_kv_cache_plan(
         checked = lengths.with_stated_keys(queries, storage, page_size, "kv_len_arr", _key_counts(kv_len_arr))
         if (rows := count("total_num_rows", total_num_rows)) < checked.rows:
             raise ValueError(f"total_num_rows is {rows}, but qo_indptr ends at {checked.rows}.")
-        return records.plan(device, address(int_workspace_buffer), sizes, checked, rows if enable_cuda_graph else None)
+        return binding_plans.plan(
+            device, address(int_workspace_buffer), sizes, checked, rows if enable_cuda_graph else None
+        )
 
 
 def batch_prefill_with_ragged_kv_cache_run(
@@ -99,7 +101,7 @@ def batch_prefill_with_ragged_kv_cache_run(
     window_left: int,
     *extras_and_stream: Any,
 ) -> None:
-    record = records.find(plan_info)
+    record = binding_plans.find(plan_info)
     _check_sizes(record, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
     if record.sizes[4] > 1 and (record.lengths.keys > record.lengths.storage).any():
         raise ValueError(
@@ -132,7 +134,7 @@ def batch_prefill_with_paged_kv_cache_run(
     window_left: int,
     *extras_and_stream: Any,
 ) -> None:
-    record = records.find(plan_info)
+    record = binding_plans.find(plan_info)
     _check_sizes(
         record, qo_indptr=qo_indptr, paged_kv_indptr=paged_kv_indptr, paged_kv_last_page_len=paged_kv_last_page_len
     )
@@ -148,7 +150,7 @@ def batch_prefill_with_paged_kv_cache_run(
 
 
 def _run(
-    record: records.Record,
+    record: binding_plans.Record,
     q: Any,
     k: Tensor,
     v: Tensor,
@@ -191,7 +193,7 @@ def _run(
         names = Names() if pages is None else caches.PAGED_NAMES
         attention = Attention(sizes, batch, scoring, memory, names, positions)
         if memory.is_capturing():
-            records.keep(record)
+            binding_plans.keep(record)
             if graph_mode := record.planner.graph_mode:
                 attention.check(q, k, v, None)
                 graph_mode.note_capture(q, k if pages is None else pages)
@@ -219,7 +221,7 @@ def _extras_of(extras_and_stream: tuple[Any, ...]) -> _Extras:
     return _Extras(**dict(zip(form, extras_and_stream, strict=False)))
 
 
-def _mask(record: records.Record, extras: _Extras) -> CustomMask:
+def _mask(record: binding_plans.Record, extras: _Extras) -> CustomMask:
     if extras.packed_custom_mask is None or extras.mask_indptr is None:
         raise ValueError("mask_mode_code is 2, but packed_custom_mask and mask_indptr are not both among the extras.")
     batch, device = record.batch, record.planner.memory.device
@@ -237,7 +239,7 @@ def _mask(record: records.Record, extras: _Extras) -> CustomMask:
     return CustomMask(bits, offsets[:-1].long() * 8, batch.keys, batch.shifts, None)
 
 
-def _check_sizes(record: records.Record, **tensors: Any) -> None:
+def _check_sizes(record: binding_plans.Record, **tensors: Any) -> None:
     """The plan's lengths rule. These only show whether the caller means the same batch."""
     for name, given in tensors.items():
         if given is not None:

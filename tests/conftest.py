@@ -1,5 +1,7 @@
 """Keeps the tests away from the user's settings and cache, and from each other's."""
 
+import functools
+import logging
 import os
 import re
 import tempfile
@@ -8,7 +10,8 @@ from unittest import mock
 
 import pytest
 
-from jitattn import JitAttnError, settings
+from jitattn import JitAttnError
+from jitattn.core import log, settings
 from tests.support.backends import BACKENDS, CUDA, INTERPRETER, TRITON, UNPROMISED
 
 INHERITED = ("JITATTN_CACHE_DIR", "JITATTN_LOG")
@@ -76,9 +79,44 @@ def backend(request, restored_settings):
             pytest.skip(f"{chosen.name} does not promise this")
         os.environ["JITATTN_HUB"] = "off"
         if chosen.device == "cpu":
-            from tests.peers import stand_ins
+            from tests.families.peers import stand_ins
 
             stand_ins.install(chosen.name, request.getfixturevalue("monkeypatch"))
     os.environ["JITATTN_BACKEND"] = chosen.name
     settings.configure()
     return chosen
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """`pretend(arch)` makes CPU tensors count as those of such a GPU. Returns the list of what the compiled families
+    are then asked to prepare, as (family, problem). Their steps do nothing.
+    """
+    import torch
+
+    from jitattn.core.problem import Device
+    from jitattn.dispatch import describe
+    from tests.support import families
+
+    prepared = []
+
+    def steps(name, problem):
+        prepared.append((name, problem))
+        return (lambda _: None,)
+
+    def pretend(arch="sm_90a", kind="cuda"):
+        monkeypatch.setattr(describe, "device_of", lambda _: Device(kind, 0, arch, 132))
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        for family in families.compiled_families():
+            families.change(monkeypatch, family.name, steps=functools.partial(steps, family.name))
+        settings.configure()
+        return prepared
+
+    return pretend
+
+
+@pytest.fixture
+def warnings(monkeypatch, caplog):
+    """A function that gives the logger's warnings so far, in a process that had given none."""
+    monkeypatch.setattr(log, "_said", set())
+    return lambda: [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]

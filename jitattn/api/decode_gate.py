@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from jitattn import settings
-from jitattn.api.options import count
-from jitattn.errors import JitAttnError
+from jitattn.core import settings
+from jitattn.core.errors import JitAttnError
+from jitattn.core.scalars import count
 
 
 @functools.cache
 def _loaded() -> ModuleType | Exception:
     """The gate must answer even where the launcher does not load, so all that needs it is imported here."""
     try:
-        return importlib.import_module("jitattn.api.decode")
+        return importlib.import_module("jitattn.api.paged_decode")
     except (ImportError, OSError, RuntimeError) as error:
         return error
 

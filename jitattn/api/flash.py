@@ -1,7 +1,6 @@
 """The FlashAttention-3 interface, with SGLang's order of arguments. docs/api.md is its reference.
 
-Each function lays its arguments out as the fields of `Tensors` and `Options`. It does so in plain tuples, as naming the
-fields would add a third to the cost of a repeated call.
+Each function names its arguments after the rows of core/options.py, in a dict: a record would take three times as long.
 """
 
 import inspect
@@ -13,17 +12,20 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from jitattn.api.call import KVCACHE, PLAIN, Extension
-from jitattn.api.dispatch import dispatch
-from jitattn.api.operators import trace
+from jitattn.core.options import KEYWORDS
+from jitattn.core.problem import Call
+from jitattn.dispatch.bound_hooks import GivenHooks
+from jitattn.dispatch.lookup import dispatch
+from jitattn.dispatch.operators import trace
+from jitattn.dispatch.spellings import KVCACHE
 
 if TYPE_CHECKING:
-    from jitattn.api.block_masks import BlockMask
+    from jitattn.hooks.block_masks import BlockMask
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Keywords of other libraries' functions that change no result.
-_INERT = frozenset(("ver", "fa_version", "deterministic", "scheduler_metadata", "_backend"))
+_INERT = frozenset(("ver", "fa_version", "deterministic", "scheduler_metadata"))
 
 # Keywords that would change the result, each with the one value that is served.
 _UNSERVED = {
@@ -36,18 +38,17 @@ _UNSERVED = {
 }
 
 
-def _check_keywords(keywords: dict[str, Any]) -> int | None:
-    """Returns the backend, if the function is one that `get_attn_backend` bound to it."""
+def _add_keywords(call: Call, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
-        if name in _INERT:
-            continue
-        if name not in _UNSERVED:
+        if name in KEYWORDS or name == "_backend":  # which `get_attn_backend` binds
+            call[name.removeprefix("_")] = value
+        elif name in _UNSERVED:
+            served = _UNSERVED[name]
+            if value is not None and (served is None or isinstance(value, Tensor) or value != served):
+                shown = "a tensor" if isinstance(value, Tensor) else repr(value)
+                raise NotImplementedError(f"{name} is {shown}, but jitattn serves only {name}={served}.")
+        elif name not in _INERT:
             raise TypeError(f"Got an unexpected keyword argument {name!r}.")
-        served = _UNSERVED[name]
-        if value is not None and (served is None or isinstance(value, Tensor) or value != served):
-            shown = "a tensor" if isinstance(value, Tensor) else repr(value)
-            raise NotImplementedError(f"{name} is {shown}, but jitattn serves only {name}={served}.")
-    return keywords.get("_backend")
 
 
 def _either(name: str, given: Tensor | None, alias: str, keywords: dict[str, Any]) -> Tensor | None:
@@ -57,25 +58,37 @@ def _either(name: str, given: Tensor | None, alias: str, keywords: dict[str, Any
     return given if other is None else other
 
 
-def _sides(window_size: Sequence[int] | None) -> Sequence[int]:
-    if window_size is None:
-        return -1, -1
-    if not isinstance(window_size, (tuple, list)):
-        raise TypeError(f"window_size has type {type(window_size).__name__}, but must be a pair (left, right).")
-    if len(window_size) != 2:
-        raise ValueError(f"window_size is {window_size}, but must be a pair (left, right), with -1 for no limit.")
-    return window_size
-
-
-def extension_of(
-    score_mod: Callable[..., Any] | None,
-    mask_mod: Callable[..., Any] | None,
-    block_mask: "BlockMask | None",
-    softmax: bool,
-) -> Extension | None:
-    if score_mod is None and mask_mod is None and block_mask is None and softmax is True:
-        return None
-    return Extension(score_mod, () if mask_mod is None else (mask_mod,), softmax, block_mask)
+def _attend(
+    call: Call,
+    form: str | None,
+    keywords: dict[str, Any],
+    *,
+    window_size: Sequence[int] | None,
+    qv: Tensor | None,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    descales: tuple[Tensor | None, Tensor | None, Tensor | None],
+    hooks: tuple[Any, Any, Any],
+) -> tuple[Tensor, Tensor | None]:
+    """Adds the arguments that are not one option each, and those that most calls need not pay for."""
+    (q_descale, k_descale, v_descale), (score_mod, mask_mod, block_mask) = descales, hooks
+    if not (qv is sinks is alibi_slopes is q_descale is k_descale is v_descale is None):
+        call.update(qv=qv, sinks=sinks, alibi_slopes=alibi_slopes)
+        call.update(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+        form = f"{form} and more"
+    if keywords:
+        _add_keywords(call, keywords)
+        form = form if keywords.keys() <= _INERT else None
+    if window_size is not None:
+        if not isinstance(window_size, (tuple, list)):
+            raise TypeError(f"window_size has type {type(window_size).__name__}, but must be a pair (left, right).")
+        if len(window_size) != 2:
+            raise ValueError(f"window_size is {window_size}, but must be a pair (left, right), with -1 for no limit.")
+    call["window_left"], call["window_right"] = window_size or (-1, -1)
+    if score_mod is not None or mask_mod is not None or block_mask is not None:
+        call["hooks"] = GivenHooks(score_mod, () if mask_mod is None else (mask_mod,), block_mask)
+        form = None
+    return trace(call) if is_compiling() else dispatch(call, form)
 
 
 def _scale_by_position(given: float, by_keyword: float | None) -> float:
@@ -135,20 +148,15 @@ def flash_attn_func(
     """
     if _scale is not None:
         softmax_scale = _scale_by_position(_scale, softmax_scale)
-    backend = _check_keywords(keywords) if keywords else None
-    left, right = _sides(window_size)
-    # fmt: off
-    tensors = (
-        q, k, v, out, None, qv, None, None, None, None, None, None, None,
-        q_descale, k_descale, v_descale, sinks, alibi_slopes, None, None, None, None, None, None,
-    )
-    options = (
-        PLAIN, softmax_scale, causal, left, right, attention_chunk, softcap, num_splits, sm_margin,
-        return_attn_probs, only_qv, backend, None, None, None, True,
-    )
-    # fmt: on
-    extension = extension_of(score_mod, mask_mod, block_mask, softmax)
-    results = (trace if is_compiling() else dispatch)(tensors, options, extension)
+    call = {
+        "q": q, "k": k, "v": v, "out": out, "softmax_scale": softmax_scale, "causal": causal,
+        "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax, "only_qv": only_qv,
+        "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_attn_probs,
+    }  # fmt: skip
+    results = _attend(
+        call, "dense", keywords, window_size=window_size, qv=qv, sinks=sinks, alibi_slopes=alibi_slopes,
+        descales=(q_descale, k_descale, v_descale), hooks=(score_mod, mask_mod, block_mask),
+    )  # fmt: skip
     return results if return_attn_probs else results[0]
 
 
@@ -196,24 +204,20 @@ def flash_attn_varlen_func(
             f"seqused_q is {seqused_q}, but must be a tensor. The eighth argument is dropout_p only in "
             "FlashAttention-2. Leave it out, and pass the rest by keyword."
         )
-    backend = None
     if keywords:
         page_table = _either("page_table", page_table, "block_table", keywords)
         qv, sinks = _either("qv", qv, "q_v", keywords), _either("sinks", sinks, "s_aux", keywords)
-        backend = _check_keywords(keywords)
-    left, right = _sides(window_size)
-    # fmt: off
-    tensors = (
-        q, k, v, out, None, qv, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, None, None,
-        q_descale, k_descale, v_descale, sinks, alibi_slopes, None, None, None, None, None, None,
-    )
-    options = (
-        PLAIN, softmax_scale, causal, left, right, attention_chunk, softcap, num_splits, sm_margin,
-        return_softmax_lse, only_qv, backend, max_seqlen_q, max_seqlen_k, None, True,
-    )
-    # fmt: on
-    extension = extension_of(score_mod, mask_mod, block_mask, softmax)
-    out, lse = (trace if is_compiling() else dispatch)(tensors, options, extension)
+    call = {
+        "q": q, "k": k, "v": v, "out": out, "softmax_scale": softmax_scale, "causal": causal,
+        "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax, "only_qv": only_qv,
+        "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_softmax_lse,
+        "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_q": seqused_q, "seqused_k": seqused_k,
+        "page_table": page_table, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k,
+    }  # fmt: skip
+    out, lse = _attend(
+        call, "varlen", keywords, window_size=window_size, qv=qv, sinks=sinks, alibi_slopes=alibi_slopes,
+        descales=(q_descale, k_descale, v_descale), hooks=(score_mod, mask_mod, block_mask),
+    )  # fmt: skip
     return (out, lse, None, None) if return_softmax_lse else out
 
 
@@ -264,26 +268,23 @@ def flash_attn_with_kvcache(
 
     Returns `out`, or `(out, lse, None, None)` with `return_softmax_lse`. `cache_seqlens` is not advanced.
     """
-    backend = _check_keywords(keywords) if keywords else None
-    left, right = _sides(window_size)
-    cache_seqlen = None
-    if not isinstance(cache_seqlens, Tensor):
-        cache_seqlen, cache_seqlens = cache_seqlens, None
-    if k is None:
-        cu_seqlens_k_new = None  # SGLang always passes it
-    # fmt: off
-    tensors = (
-        q, k_cache, v_cache, out, None, qv, cu_seqlens_q, None, None, cache_seqlens, page_table,
-        cache_batch_idx, cache_leftpad, q_descale, k_descale, v_descale, sinks, alibi_slopes,
-        k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens,
-    )
-    options = (
-        KVCACHE, softmax_scale, causal, left, right, attention_chunk, softcap, num_splits, sm_margin,
-        return_softmax_lse, only_qv, backend, max_seqlen_q, max_seqlen_k, cache_seqlen, rotary_interleaved,
-    )
-    # fmt: on
-    extension = extension_of(score_mod, mask_mod, block_mask, softmax)
-    out, lse = (trace if is_compiling() else dispatch)(tensors, options, extension)
+    call = {
+        "entry": KVCACHE, "q": q, "k": k_cache, "v": v_cache, "out": out, "softmax_scale": softmax_scale,
+        "causal": causal, "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax,
+        "only_qv": only_qv, "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_softmax_lse,
+        "cu_seqlens_q": cu_seqlens_q, "page_table": page_table, "cache_batch_idx": cache_batch_idx,
+        "cache_leftpad": cache_leftpad, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k,
+    }  # fmt: skip
+    form = "seqused_k" if isinstance(cache_seqlens, Tensor) else "cache_seqlen"
+    call[form] = cache_seqlens
+    if not (k is v is rotary_cos is rotary_sin is rotary_seqlens is None):  # SGLang always passes cu_seqlens_k_new
+        call.update(k_new=k, v_new=v, cu_seqlens_k_new=cu_seqlens_k_new, rotary_interleaved=rotary_interleaved)
+        call.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens)
+        form += " and new tokens"
+    out, lse = _attend(
+        call, form, keywords, window_size=window_size, qv=qv, sinks=sinks, alibi_slopes=alibi_slopes,
+        descales=(q_descale, k_descale, v_descale), hooks=(score_mod, mask_mod, block_mask),
+    )  # fmt: skip
     return (out, lse, None, None) if return_softmax_lse else out
 
 

@@ -7,28 +7,19 @@ from typing import Any, ClassVar
 
 import torch
 
-from jitattn import settings
 from jitattn.api import flash
-from jitattn.api.call import FIRST_THAT_SERVES
-from jitattn.api.describe import device_of
-from jitattn.api.dispatch import Explained, explaining
-from jitattn.api.options import count
-from jitattn.backends import selector
-from jitattn.backends.selector import BACKENDS, Backend, Selection
-from jitattn.log import logger
-from jitattn.problem import Device
-from jitattn.variant import ITEM_BYTES, DType, Variant
+from jitattn.core import settings
+from jitattn.core.dtypes import DTYPES, FP8, DType, parse_dtype
+from jitattn.core.log import logger
+from jitattn.core.problem import Device
+from jitattn.core.scalars import count
+from jitattn.core.variant import Variant
+from jitattn.dispatch import describe
+from jitattn.dispatch.lookup import Explained, explaining
+from jitattn.dispatch.selection import BACKENDS, FIRST_THAT_SERVES, Selection, forced_backend, select_for_variant
+from jitattn.families.registry import Backend
 
 _FUNCTIONS = (flash.flash_attn_varlen_func, flash.flash_attn_with_kvcache)
-
-# What servers call the dtypes, beside torch's own names.
-_DTYPE_ALIASES = {
-    "fp8": "float8_e4m3fn",
-    "fp8_e4m3": "float8_e4m3fn",
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "half": "float16",
-}
 
 
 class AttentionBackend:
@@ -75,7 +66,7 @@ def which_attn_to_use(
     `device` is by default the current GPU, or the CPU if there is none.
     """
     variant = _variant_of(head_size, sliding_window, dtype, kv_cache_dtype, block_size)
-    return _backend_for(variant, device_of(_resolved(device)))
+    return _backend_for(variant, describe.device_of(_resolved(device)))
 
 
 def get_attn_backend(
@@ -93,11 +84,11 @@ def get_attn_backend(
     """The class of the backend that `which_attn_to_use` names, or with `is_blocksparse` the block-sparse one."""
     variant, place = _variant_of(head_size, sliding_window, dtype, kv_cache_dtype, block_size), _resolved(device)
     if not is_blocksparse:
-        return _class_of(_backend_for(variant, device_of(place)))
+        return _class_of(_backend_for(variant, describe.device_of(place)))
     # Only these two serve every call with a block mask, so the setting counts only if it names one of them.
-    if (forced := selector.forced_backend()) in (Backend.TRITON, Backend.TORCH):
+    if (forced := forced_backend()) in (Backend.TRITON, Backend.TORCH):
         return _sparse_class_of(forced, BACKENDS.index(forced))
-    first = selector.select_for_variant(replace(variant, blocks="shared"), device_of(place), None).backend
+    first = select_for_variant(replace(variant, blocks="shared"), describe.device_of(place), None).backend
     return _sparse_class_of(first, FIRST_THAT_SERVES)
 
 
@@ -106,25 +97,25 @@ def _variant_of(
 ) -> Variant:
     q_dtype = _dtype_name("dtype", dtype)
     kv_dtype = q_dtype if kv_cache_dtype in (None, "auto") else _dtype_name("kv_cache_dtype", kv_cache_dtype)
-    if kv_dtype not in (q_dtype, "float8_e4m3fn"):
+    if kv_dtype not in (q_dtype, FP8):
         raise ValueError(f"kv_cache_dtype is {kv_cache_dtype!r}, but must be 'auto', 'fp8' or dtype's {q_dtype}.")
     if not count("head_size", head_size):
         raise ValueError("head_size is 0, but must be positive.")
     return Variant(
-        q_dtype,
-        kv_dtype,
-        int(head_size),
-        int(head_size),
+        dtype=q_dtype,
+        kv_dtype=kv_dtype,
+        head_dim=int(head_size),
+        head_dim_v=int(head_size),
         mask="causal" if sliding_window is None else "local",
         page_size=0 if block_size is None else count("block_size", block_size),
     )
 
 
 def _dtype_name(argument: str, dtype: object) -> DType:
-    name = str(dtype).lower().removeprefix("torch.")
-    if (name := _DTYPE_ALIASES.get(name, name)) not in ITEM_BYTES:
-        raise ValueError(f"{argument} is {dtype!r}, but must be one of {', '.join(ITEM_BYTES)}.")
-    return name
+    try:
+        return parse_dtype(dtype)
+    except ValueError:
+        raise ValueError(f"{argument} is {dtype!r}, but must be one of {', '.join(DTYPES)}.") from None
 
 
 def _resolved(given: torch.device | str | int | None) -> torch.device:
@@ -134,7 +125,7 @@ def _resolved(given: torch.device | str | int | None) -> torch.device:
 
 @settings.remembered
 def _backend_for(variant: Variant, device: Device) -> Backend:
-    selection = selector.select_for_variant(variant, device, selector.forced_backend())
+    selection = select_for_variant(variant, device, forced_backend())
     for backend, reason in selection.reasons.items():
         logger.info("%s does not get the %s backend: %s", variant.name, backend, reason)
     return selection.backend

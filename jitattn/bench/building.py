@@ -4,19 +4,20 @@ import contextlib
 from collections.abc import Iterable
 
 from jitattn import store
-from jitattn.backends import selector
+from jitattn.aot import parallel_build
 from jitattn.bench.cases import Case
 from jitattn.compiler.recipe import Recipe
-from jitattn.errors import JitAttnError
-from jitattn.problem import Device
-from jitattn.warming import parallel
+from jitattn.core.errors import JitAttnError
+from jitattn.core.problem import Device
+from jitattn.dispatch import selection
+from jitattn.families import registry
 
 
 def build_ahead(cases: Iterable[Case], arch: str, jobs: int | None = None) -> None:
     recipes: list[Recipe] = []
     for variant in dict.fromkeys(case.variant for case in cases):
         with contextlib.suppress(JitAttnError):  # a forced backend refuses it, as the case's result will say
-            backend = selector.select_for_variant(variant, Device("cuda", 0, arch), selector.forced_backend()).backend
-            if arch and backend in selector.COMPILED:
-                recipes += selector.implementation(backend).recipes(variant, arch)
-    parallel.find_all(store.current(), list(dict.fromkeys(recipes)), jobs, progress=True)
+            backend = selection.select_for_variant(variant, Device("cuda", 0, arch), selection.forced_backend()).backend
+            if arch and backend in registry.COMPILED:
+                recipes += registry.recipes_for(variant, arch, (backend,))
+    parallel_build.find_all(store.current(), list(dict.fromkeys(recipes)), jobs, progress=True)

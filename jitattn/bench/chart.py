@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeAlias
 
-from jitattn.errors import InputError, JitAttnError
+from jitattn.core.errors import InputError, JitAttnError
 from jitattn.store import files
 
 # A line's label, and each peer's time over jitattn's. A heading has None.

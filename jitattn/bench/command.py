@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from jitattn import settings
+from jitattn.aot import build_list, file_values
 from jitattn.api import selection
 from jitattn.bench import contenders, layers, measuring
 from jitattn.bench.building import build_ahead
@@ -17,8 +17,8 @@ from jitattn.bench.cases import Case
 from jitattn.bench.contenders import CONTENDERS
 from jitattn.bench.inputs import Inputs, Layout
 from jitattn.bench.measuring import OURS, Contender
-from jitattn.errors import InputError, JitAttnError
-from jitattn.warming import plan, values
+from jitattn.core import settings
+from jitattn.core.errors import InputError, JitAttnError
 
 Report: TypeAlias = dict[str, Any]
 
@@ -86,8 +86,8 @@ def run(
     """`options` are warm-up's. Progress goes to standard error."""
     prefills = layers.parse_sizes("--prefill", prefill or [_PREFILLS[device]])
     decodes = layers.parse_sizes("--decode", decode or [_DECODES[device]])
-    targets = values.parse(options, "The options").get("arch", ())
-    entries = plan.read(configs, {**options, "arch": contenders.HOPPER})  # the layers are the same on any target
+    targets = file_values.parse(options, "The options").get("arch", ())
+    entries = build_list.read(configs, {**options, "arch": contenders.HOPPER})  # the layers are the same on any target
     if not (cases := layers.cases_by_layer(entries, prefills, decodes)):
         raise InputError("Nothing is left to time. Give --prefill a size, or --decode one for a causal layer.")
     if device == "cuda" and not torch.cuda.is_available():

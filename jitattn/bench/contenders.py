@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from jitattn.api import describe, flash
-from jitattn.backends.peers import flash_attn, flash_builds, limits
-from jitattn.backends.peers import flashinfer as flashinfer_adapter
-from jitattn.backends.peers import xformers as xformers_adapter
+from jitattn.api import flash
 from jitattn.bench.cases import Case
 from jitattn.bench.inputs import Inputs, Layout, hidden
 from jitattn.bench.measuring import Call, Contender
+from jitattn.dispatch import describe
+from jitattn.families.peers import flash_attn, flash_builds, limits
+from jitattn.families.peers import flashinfer as flashinfer_adapter
+from jitattn.families.peers import xformers as xformers_adapter
 
 HOPPER = "sm_90a"
 
@@ -75,7 +76,7 @@ def fa3(case: Case, layout: Layout) -> Call | None:
     keywords = _flash_keywords(case) | {"num_splits": case.num_splits}
     if "PAGEDKV" in build.disabled:
         case = replace(case, page=0)
-    if flash_attn.general_refusal(case.variant, HOPPER) or flash_attn.build_refusal(build, case.variant):
+    if flash_attn.general_refusal(case.variant) or flash_attn.build_refusal(build, case.variant):
         return None
     if case.sinks:
         if not build.takes_sinks or case.dtype != torch.bfloat16:
@@ -225,8 +226,8 @@ def absence(name: str, arch: str) -> str | None:
     """Why the contender cannot run on this target, which is empty for a CPU."""
     if name in ("jitattn", "sdpa"):
         return None
-    if reason := limits.target_refusal(arch):
-        return reason
+    if arch not in limits.AMPERE_AND_LATER:
+        return f"it needs an A100 or a later GPU, but this is {arch or 'not an NVIDIA GPU'}"
     if name in ("fa3", "flashinfer_sm90", "flashinfer_xqa") and arch != HOPPER:
         return f"it needs a Hopper GPU, but this is {arch}"
     finders = {

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from jitattn.aot.layer import Entry, Layer
 from jitattn.bench.cases import Case
-from jitattn.errors import InputError
-from jitattn.layer import FP8, Entry, Layer
-from jitattn.variant import DType
+from jitattn.core.dtypes import FP8, DType
+from jitattn.core.errors import InputError
 
 MOST_BATCH, MOST_TOKENS = 2**14, 2**24
 

@@ -3,7 +3,7 @@
 import sys
 
 from jitattn.cli.app import app
-from jitattn.errors import InputError, JitAttnError
+from jitattn.core.errors import InputError, JitAttnError
 
 
 def main() -> None:

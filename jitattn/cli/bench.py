@@ -6,7 +6,7 @@ from typer import Option
 
 from jitattn.cli import options
 from jitattn.cli.options import Values
-from jitattn.errors import InputError, JitAttnError
+from jitattn.core.errors import InputError, JitAttnError
 
 
 def bench(

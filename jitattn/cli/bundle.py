@@ -3,15 +3,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jitattn import devices
+from jitattn.aot import build_list, locking, warmup
 from jitattn.cli import options
 from jitattn.cli.cache import writable_cache
-from jitattn.errors import JitAttnError
-from jitattn.log import warn_once
+from jitattn.core import devices
+from jitattn.core.errors import JitAttnError
+from jitattn.core.log import warn_once
 from jitattn.store import bundle, files
 from jitattn.store.bundle import Bundle
 from jitattn.store.lockfile import read
-from jitattn.warming import command, locking, plan
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE")]
 
@@ -29,12 +29,12 @@ def create(
 ) -> None:
     """Write a lockfile and its kernels into one zip file."""
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
-    command.check_choice(config or (), lockfile, chosen)
+    warmup.check_choice(config or (), lockfile, chosen)
     files.check_output(output, "bundle", bundle.is_bundle)
     if lockfile:
         found = locking.obtain(lock := read(lockfile), jobs)
     else:
-        lock, found = locking.make(plan.read(config or (), chosen), str(output), jobs)
+        lock, found = locking.make(build_list.read(config or (), chosen), str(output), jobs)
     bundle.write(output, lock, (each.kernel for each in found))
     print(f"{output} holds {options.counted(len(found))} in {options.size(output.stat().st_size)}.")
 
@@ -52,7 +52,7 @@ def _open(path: Path) -> Bundle:
 def install(path: BundlePath) -> None:
     """Put a bundle's kernels into the cache, where only `cache clear` removes them."""
     cache = writable_cache()
-    installed = [command.pin(cache, kernel) for kernel in _open(path)]
+    installed = [warmup.pin(cache, kernel) for kernel in _open(path)]
     print(f"Installed {options.counted(len(installed))} into {cache.path}.")
 
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from jitattn import settings
 from jitattn.cli import options
-from jitattn.errors import StoreError
+from jitattn.core import settings
+from jitattn.core.errors import StoreError
 from jitattn.store.cache import Cache, Entry, read
 from jitattn.store.kernel_file import DamagedError, NewerFormatError
 

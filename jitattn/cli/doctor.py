@@ -5,12 +5,13 @@ from collections.abc import Callable
 import typer
 
 import jitattn
-from jitattn import devices, settings, store
+from jitattn import store
+from jitattn.aot import locking
 from jitattn.cli import options
 from jitattn.cli.cache import writable_cache
-from jitattn.errors import CompileError, JitAttnError, NotBuiltError
+from jitattn.core import devices, settings
+from jitattn.core.errors import CompileError, JitAttnError, NotBuiltError
 from jitattn.store import Store, lockfile
-from jitattn.warming import locking
 
 
 class _Notice(Exception):

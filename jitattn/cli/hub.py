@@ -3,12 +3,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jitattn import documents, settings
+from jitattn.aot import locking
 from jitattn.cli import options
-from jitattn.errors import InputError
+from jitattn.core import config_files, settings
+from jitattn.core.errors import InputError
 from jitattn.store import files
 from jitattn.store.lockfile import is_lockfile, read
-from jitattn.warming import locking
 
 
 def push(
@@ -31,7 +31,7 @@ def push(
     lock = read(lockfile)
     files.check_output(lockfile, "jitattn lockfile", is_lockfile)
     commit = hub.push(address, [found.kernel for found in locking.obtain(lock, jobs)], public=public)
-    document = tomlkit.parse(documents.read_text(lockfile))  # which keeps the user's comments
+    document = tomlkit.parse(config_files.read_text(lockfile))  # which keeps the user's comments
     document["hub"] = commit
     files.save(lockfile, document.as_string().encode())
     print(f"{commit} holds the {options.counted(len(lock.pins))} of {lockfile}, which now names that commit.")

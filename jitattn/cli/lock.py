@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Option
 
+from jitattn.aot import build_list, locking, warmup
 from jitattn.cli import options
-from jitattn.errors import InputError
-from jitattn.log import warn_once
+from jitattn.core.errors import InputError
+from jitattn.core.log import warn_once
 from jitattn.store import files, lockfile
-from jitattn.warming import command, locking, plan
 
 
 def lock(
@@ -29,14 +29,14 @@ def lock(
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
     if sum(map(bool, (config, check, update))) != 1 or (check and output):
         raise InputError("Give one of --config, --check and --update. --check writes no --output.")
-    command.check_choice(config or (), check or update, chosen)
+    warmup.check_choice(config or (), check or update, chosen)
     if check:
         print(f"{check} is current: {options.counted(len(locking.current_recipes(lockfile.read(check))))}.")
         return
     output = output or update or Path("jitattn.lock")
     files.check_output(output, "jitattn lockfile", lockfile.is_lockfile)
     old = lockfile.read(update) if update else None
-    new, _ = locking.make(locking.entries_of(old) if old else plan.read(config or (), chosen), str(output), jobs)
+    new, _ = locking.make(locking.entries_of(old) if old else build_list.read(config or (), chosen), str(output), jobs)
     if old and old.hub:
         repo = old.hub.partition("@")[0]
         new = dataclasses.replace(new, hub=old.hub if new.pins == old.pins else repo)

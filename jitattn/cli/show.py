@@ -9,9 +9,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jitattn import compiler, devices, settings
+from jitattn import compiler
 from jitattn.cli import options
-from jitattn.errors import InputError, JitAttnError
+from jitattn.core import devices, settings
+from jitattn.core.errors import InputError, JitAttnError
 from jitattn.store import Store
 from jitattn.store.kernel_file import KernelFile
 

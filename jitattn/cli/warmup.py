@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
-from jitattn import settings
+from jitattn.aot import warmup as command
 from jitattn.cli import options
-from jitattn.errors import StoreError
-from jitattn.warming import command
+from jitattn.core import settings
+from jitattn.core.errors import StoreError
 
 
 def warmup(

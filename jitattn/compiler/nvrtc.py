@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jitattn.compiler.recipe import Artifact, Build
 from jitattn.compiler.source import Source
-from jitattn.errors import CompileError
+from jitattn.core.errors import CompileError
 
 # Where pip puts each release. The older comes first, because its binaries load on more drivers.
 _PACKAGE_FOLDERS = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}

@@ -53,6 +53,9 @@ class Recipe:
     flags: tuple[str, ...] = ()  # NVRTC's options, or Triton's as "name=value"
     generated: str = ""  # source for the template to take in; a stored recipe is only ever shown, never built
 
+    def __hash__(self) -> int:
+        return hash((self.name, self.arch))  # each new shape looks one up
+
 
 @dataclass(frozen=True, slots=True)
 class Artifact:

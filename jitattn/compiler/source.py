@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jitattn.compiler.recipe import LAUNCHER_ABI, Recipe, offsets
-from jitattn.errors import CompileError
+from jitattn.core.errors import CompileError
 
 if TYPE_CHECKING:
     import jinja2

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from jitattn.compiler.recipe import Artifact, Build, Recipe
-from jitattn.errors import CompileError
+from jitattn.core.errors import CompileError
 
 # The most shared memory that one block may have. Triton builds kernels that exceed it without a word.
 SHARED_BYTES = {

@@ -7,8 +7,8 @@ import os
 from importlib.metadata import version
 from typing import Any
 
-from jitattn.errors import InputError, JitAttnError
-from jitattn.log import warn_once
+from jitattn.core.errors import InputError, JitAttnError
+from jitattn.core.log import warn_once
 
 # The backends build on classes that the servers change between releases, and a change can cost a mask in silence.
 RELEASES = {"vllm": "0.35", "sglang": "1.0"}

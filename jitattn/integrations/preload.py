@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import torch
 
-from jitattn import settings, store
-from jitattn.api.describe import device_of
-from jitattn.backends import selector
+from jitattn import store
+from jitattn.aot import build_list, parallel_build
+from jitattn.aot.layer import Entry, Layer
 from jitattn.compiler.recipe import Recipe
-from jitattn.documents import toml_tables
-from jitattn.errors import NotBuiltError
-from jitattn.layer import Entry, Layer
-from jitattn.problem import Device
+from jitattn.core import settings
+from jitattn.core.config_files import toml_tables
+from jitattn.core.dtypes import DType
+from jitattn.core.errors import NotBuiltError
+from jitattn.core.variant import Variant
+from jitattn.dispatch.describe import device_of
+from jitattn.families import registry
 from jitattn.runtime import kernel
-from jitattn.variant import DType, Variant
-from jitattn.warming import command, parallel, plan
 
 DTYPES: dict[torch.dtype, DType] = {
     torch.bfloat16: "bfloat16",
@@ -32,9 +33,9 @@ def kernel_refusal(
     dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int, head_dim_v: int, arch: str = "sm_90a"
 ) -> str | None:
     """Why `preload` would find no kernel for such a layer. Head sizes have the same limits on every GPU."""
-    variant = Variant(DTYPES[dtype], DTYPES[kv_dtype], head_dim, head_dim_v)
-    selection = selector.select_for_variant(variant, Device("cuda", 0, arch), None)
-    return None if selection.backend in selector.COMPILED else selection.reasons[selector.COMPILED[-1]]
+    variant = Variant(dtype=DTYPES[dtype], kv_dtype=DTYPES[kv_dtype], head_dim=head_dim, head_dim_v=head_dim_v)
+    reasons = [registry.variant_refusal(backend, variant, arch) for backend in registry.COMPILED]
+    return reasons[-1] if all(reasons) else None
 
 
 def preload(entries: Iterable[Entry], device: torch.device) -> None:
@@ -45,9 +46,9 @@ def preload(entries: Iterable[Entry], device: torch.device) -> None:
     if not target.arch or settings.current().backend == "torch":
         return
     wanted = sorted({replace(entry, arch=(target.arch,)) for entry in entries})
-    recipes = plan.recipes(wanted)
+    recipes = build_list.recipes(wanted)
     try:
-        parallel.find_all(store.current(), recipes)
+        parallel_build.find_all(store.current(), recipes)
     except NotBuiltError as first:
         missing = [recipe.name for recipe in recipes if _is_missing(recipe)]
         raise NotBuiltError(
@@ -55,7 +56,7 @@ def preload(entries: Iterable[Entry], device: torch.device) -> None:
             f"This warm-up file covers them all:\n{toml_tables('layer', [entry.table() for entry in wanted]).rstrip()}"
         ) from None
     for recipe in recipes:
-        kernel.load(recipe, target.index, command.operands_of(recipe))
+        kernel.load(recipe, target.index)
 
 
 def _is_missing(recipe: Recipe) -> bool:

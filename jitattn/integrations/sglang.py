@@ -9,11 +9,11 @@ from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
+from jitattn.aot.layer import Layer
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
-from jitattn.errors import JitAttnError
+from jitattn.core.errors import JitAttnError
 from jitattn.integrations.plugins import NOT_INVARIANT
 from jitattn.integrations.preload import DTYPES, entry_for, kernel_refusal, preload
-from jitattn.layer import Layer
 
 # Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
 _IMAGE_MASKS = ("prepare_attn_masks", "_build_cross_attention_custom_mask")

@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 from jitattn import runtime
-from jitattn.errors import LaunchError
+from jitattn.core.errors import LaunchError
 
 
 def _import_tvm_ffi() -> ModuleType:

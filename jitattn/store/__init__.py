@@ -2,9 +2,9 @@
 
 import os
 
-from jitattn import devices, settings
 from jitattn.compiler.recipe import Artifact, Recipe
-from jitattn.errors import StoreError
+from jitattn.core import devices, settings
+from jitattn.core.errors import StoreError
 from jitattn.store.search import Found, Store
 
 __all__ = ["Found", "Store", "current", "obtain"]

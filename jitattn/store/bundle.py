@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jitattn import documents
-from jitattn.errors import InputError
+from jitattn.core import config_files
+from jitattn.core.errors import InputError
 from jitattn.store import files, kernel_file, lockfile
 from jitattn.store.kernel_file import DamagedError, KernelFile
 from jitattn.store.lockfile import Lockfile, Pin
@@ -50,7 +50,7 @@ def _members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
     members: dict[str, zipfile.ZipInfo] = {}
     for member in archive.infolist():
         name = member.filename
-        limit = documents.MAX_BYTES if name in (_MANIFEST, _LOCKFILE) else kernel_file.MAX_BYTES
+        limit = config_files.MAX_BYTES if name in (_MANIFEST, _LOCKFILE) else kernel_file.MAX_BYTES
         if name.startswith("/") or ".." in name.split("/"):
             raise DamagedError(f"the path {name!r} leaves its folder")
         if member.file_size > limit:
@@ -96,8 +96,8 @@ class Bundle:
             with archive.open(member) as file:
                 return file.read(member.file_size + 1)
 
-        manifest = documents.parse(take(_MANIFEST).decode(), "JSON", f"{self.path}/{_MANIFEST}")
-        documents.check_format(manifest.get("format"), FORMAT, str(self.path))
+        manifest = config_files.parse(take(_MANIFEST).decode(), "JSON", f"{self.path}/{_MANIFEST}")
+        config_files.check_format(manifest.get("format"), FORMAT, str(self.path))
         self.lockfile = lockfile.parse(take(_LOCKFILE).decode(), f"{self.path}/{_LOCKFILE}")
         listed = [(kernel_file.path_of(pin.key, pin.sha256), pin) for pin in self.lockfile.pins.values()]
         if unlisted := members.keys() - dict(listed):

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from jitattn.log import warn_once
+from jitattn.core.log import warn_once
 from jitattn.store import files, kernel_file
 from jitattn.store.kernel_file import DIGEST, DamagedError, KernelFile, NewerFormatError
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jitattn.errors import InputError, StoreError
+from jitattn.core.errors import InputError, StoreError
 
 TEMPORARY = r"\.jitattn-[0-9a-f]{16}\.tmp"
 LOCK_SECONDS = 60.0

@@ -13,9 +13,9 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 
-from jitattn import documents
-from jitattn.errors import StoreError
-from jitattn.log import warn_once
+from jitattn.core import config_files
+from jitattn.core.errors import StoreError
+from jitattn.core.log import warn_once
 from jitattn.store import kernel_file
 from jitattn.store.kernel_file import DIGEST, KernelFile
 
@@ -94,7 +94,7 @@ def reason(error: BaseException) -> str:
 def parse_index(data: bytes) -> Index:
     try:
         file = msgspec.json.decode(data, type=_IndexFile)
-        documents.check_format(file.format, FORMAT, _INDEX)
+        config_files.check_format(file.format, FORMAT, _INDEX)
         return msgspec.json.decode(file.kernels, type=Index)
     except msgspec.MsgspecError as error:
         raise ValueError(f"{_INDEX} is malformed: {error}") from None

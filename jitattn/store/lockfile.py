@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from jitattn import documents, settings
 from jitattn.compiler.recipe import Recipe
-from jitattn.documents import Table
-from jitattn.errors import InputError
+from jitattn.core import config_files, settings
+from jitattn.core.config_files import Table
+from jitattn.core.errors import InputError
 from jitattn.store.kernel_file import DIGEST, KernelFile
 
 FORMAT = 1
@@ -56,8 +56,8 @@ class Lockfile:
         import tomlkit
 
         head = {"format": FORMAT, "jitattn": self.jitattn} | ({"hub": self.hub} if self.hub else {})
-        kernels = documents.toml_tables("kernel", (dataclasses.asdict(pin) for _, pin in sorted(self.pins.items())))
-        return _BANNER + tomlkit.dumps(head) + documents.toml_tables("layer", self.layers) + kernels
+        kernels = config_files.toml_tables("kernel", (dataclasses.asdict(pin) for _, pin in sorted(self.pins.items())))
+        return _BANNER + tomlkit.dumps(head) + config_files.toml_tables("layer", self.layers) + kernels
 
     def outdated(self, difference: str) -> str:
         return (
@@ -69,7 +69,7 @@ class Lockfile:
 def _text(table: Table, key: str, pattern: str, origin: str) -> str:
     value = table.get(key)
     if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
-        raise InputError(f"{origin} has a missing or malformed {key}: {documents.brief(value)}. Lock it again.")
+        raise InputError(f"{origin} has a missing or malformed {key}: {config_files.brief(value)}. Lock it again.")
     return value
 
 
@@ -81,33 +81,33 @@ def _tables(document: Table, key: str, origin: str) -> list[Table]:
 
 
 def parse(text: str, origin: str) -> Lockfile:
-    document = documents.parse(text, "TOML", origin)
+    document = config_files.parse(text, "TOML", origin)
     if "format" not in document:
         raise InputError(f"{origin} is not a lockfile, as it has no `format`. `jitattn lock --config` writes one.")
-    documents.check_format(document["format"], FORMAT, origin)
-    documents.check_keys(document, ("format", "jitattn", "hub", "layer", "kernel"), origin)
+    config_files.check_format(document["format"], FORMAT, origin)
+    config_files.check_keys(document, ("format", "jitattn", "hub", "layer", "kernel"), origin)
     pins: dict[Identity, Pin] = {}
     for number, table in enumerate(_tables(document, "kernel", origin), 1):
         place = f"{origin}, kernel {number},"
-        documents.check_keys(table, _PIN_FIELDS, place)
+        config_files.check_keys(table, _PIN_FIELDS, place)
         pin = Pin(**{key: _text(table, key, pattern, place) for key, pattern in _PIN_FIELDS.items()})
         if pins.setdefault(pin.identity, pin) != pin:
             raise InputError(f"{origin} pins {pin.name} for {pin.arch} twice, as a merge may leave it. Lock it again.")
     try:
         hub = settings.parse_hub(document["hub"]) if "hub" in document else None
     except ValueError as error:
-        raise InputError(f"{origin}: hub is {documents.brief(document['hub'])}, but {error}.") from None
+        raise InputError(f"{origin}: hub is {config_files.brief(document['hub'])}, but {error}.") from None
     return Lockfile(origin, _text(document, "jitattn", _WORDS, origin), _tables(document, "layer", origin), pins, hub)
 
 
 def read(path: Path) -> Lockfile:
-    return parse(documents.read_text(path), str(path))
+    return parse(config_files.read_text(path), str(path))
 
 
 def is_lockfile(path: Path) -> bool:
     """Also one that a merge has damaged, since locking again is its cure."""
     try:
-        text = documents.read_text(path)
+        text = config_files.read_text(path)
         return text.startswith(_BANNER) or bool(parse(text, str(path)))
     except InputError:
         return False

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from jitattn import compiler, counts, devices
+from jitattn import compiler
 from jitattn.compiler import Source
 from jitattn.compiler.recipe import Recipe
-from jitattn.errors import CompileError, InputError, NotBuiltError, StoreError
-from jitattn.log import logger, rank, warn_once
-from jitattn.settings import Settings
+from jitattn.core import counts, devices
+from jitattn.core.errors import CompileError, InputError, NotBuiltError, StoreError
+from jitattn.core.log import logger, rank, warn_once
+from jitattn.core.settings import Settings
 from jitattn.store import files, kernel_file
 from jitattn.store.cache import Cache
 from jitattn.store.kernel_file import KernelFile

@@ -21,5 +21,9 @@ def test_the_examples_run(name, where, monkeypatch):
 
 
 def test_the_page_names_every_attention_function():
-    functions = [name for name in jitattn.__all__ if getattr(jitattn, name).__module__.startswith("jitattn.api")]
+    functions = [
+        name
+        for name in jitattn.__all__
+        if getattr(jitattn, name).__module__.startswith(("jitattn.api", "jitattn.hooks"))
+    ]
     assert [name for name in functions if f"`{name}" not in PAGE.read_text()] == []

@@ -25,10 +25,10 @@ def test_each_use_loads_only_what_it_needs(tmp_path):
         import jitattn
         assert [name for name in sys.modules if name.startswith("jitattn")] == ["jitattn"]
 
-        from jitattn.backends.selector import recipes_for
-        from jitattn.variant import Variant
+        from jitattn.families.registry import recipes_for
+        from jitattn.core.variant import Variant
         jitattn.configure(), jitattn.stats(), jitattn.Backend
-        assert not loaded("jitattn.backends.cuda", "jitattn.backends.triton", "jitattn.backends.torch")
+        assert not loaded("jitattn.families.sm90", "jitattn.families.triton", "jitattn.families.torch")
         assert recipes_for(Variant("bfloat16", "bfloat16", 128, 128), "sm_90a")
         assert not loaded("torch", "triton", "tvm_ffi")
 
@@ -36,7 +36,7 @@ def test_each_use_loads_only_what_it_needs(tmp_path):
         q = torch.ones(1, 2, 1, 64)
         assert jitattn.flash_attn_func(q, q, q).equal(q)
         assert "flash_attn_func" in vars(jitattn)
-        assert not loaded("triton", "torch._dynamo", "huggingface_hub", "jitattn.runtime.kernel", "jitattn.warming")
+        assert not loaded("triton", "torch._dynamo", "huggingface_hub", "jitattn.aot")
         assert not torch.cuda.is_initialized()
     """
     run(script, tmp_path)

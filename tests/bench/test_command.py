@@ -10,10 +10,10 @@ import torch
 from matplotlib.figure import Figure
 
 from jitattn import cli, store
+from jitattn.aot import build_list
 from jitattn.bench import building, chart, layers
 from jitattn.bench.contenders import CONTENDERS
 from jitattn.bench.layers import Size
-from jitattn.warming import plan
 from tests.bench.test_measuring import DECODE, PREFILL
 from tests.store.host import ROOT
 
@@ -131,7 +131,7 @@ def test_what_cannot_run_says_so_before_any_timing(arguments, status, message, b
 
 def test_every_case_has_a_variant_that_warm_up_builds():
     configs = list(map(str, (ROOT / "lockfiles").glob("*.toml")))
-    entries = plan.read(configs, {"arch": "sm_90a", "kv_dtype": "auto,fp8"})
+    entries = build_list.read(configs, {"arch": "sm_90a", "kv_dtype": "auto,fp8"})
     assert any(entry.layer.qv for entry in entries)
     for entry in entries:
         (cases,) = layers.cases_by_layer([entry], [Size(1, 64)], [Size(2, 64)]).values()

@@ -6,13 +6,13 @@ import time
 import pytest
 import torch
 
-from jitattn.backends.peers import flash_builds
 from jitattn.bench import timing
 from jitattn.bench.cases import Case
 from jitattn.bench.contenders import CONTENDERS, absence
 from jitattn.bench.inputs import hidden
 from jitattn.bench.measuring import measure, speed, times
-from tests.peers import stand_ins
+from jitattn.families.peers import flash_builds
+from tests.families.peers import stand_ins
 
 PREFILL = Case("prefill", (70, 70), (70, 70), heads=4, kv_heads=2, dim=64, dim_v=64)
 DECODE = dataclasses.replace(PREFILL, name="decode", q_lens=(1, 1), page=16)
@@ -110,7 +110,7 @@ def test_a_time_is_the_median_over_rounds_of_one_step(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [case for case in CASES if "ragged" not in case.name], ids=lambda case: case.name)
 def test_on_a_gpu_each_contender_is_right_and_can_be_captured(case):
-    from jitattn.api.describe import device_of
+    from jitattn.dispatch.describe import device_of
 
     arch = device_of(torch.device("cuda", 0)).arch
     names = [name for name in CONTENDERS if not name.startswith("flashinfer") and not absence(name, arch)]

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import typer
 
-from jitattn import settings
+from jitattn.aot import file_values
 from jitattn.cli.app import app
-from jitattn.warming import values
+from jitattn.core import settings
 from tests.store.host import ROOT, finish
 
 
@@ -63,4 +63,4 @@ def test_the_references_are_complete():
         assert [word for word in (name, *options) if word not in page("commands")] == []
     for field in dataclasses.fields(settings.Settings):
         assert f"`JITATTN_{field.name.upper()}`" in page("settings")
-    assert [key for key in values.PARSERS if f"`{key}`" not in page("formats")] == []
+    assert [key for key in file_values.PARSERS if f"`{key}`" not in page("formats")] == []

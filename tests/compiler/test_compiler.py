@@ -9,7 +9,7 @@ import pytest
 from jitattn import compiler
 from jitattn.compiler import nvrtc, source, triton
 from jitattn.compiler.recipe import Parameter, Recipe
-from jitattn.errors import CompileError
+from jitattn.core.errors import CompileError
 
 RECIPE = Recipe("add", "cuda", "sm_90a", "add.cu.jinja", "add", (("N", 1),), (Parameter("out", "pointer"),), 32)
 FILES = {

@@ -14,12 +14,10 @@ import filelock
 import torch
 
 from jitattn import store
-from jitattn.api import describe
-from jitattn.backends.cuda import launches
-from jitattn.backends.triton import attention
 from jitattn.compiler import nvrtc, render, triton
 from jitattn.compiler.recipe import Artifact
-from jitattn.problem import Device
+from jitattn.core.problem import Device
+from jitattn.dispatch import describe
 from jitattn.runtime import kernel
 from tests.emulator.assembler import Program
 
@@ -126,21 +124,9 @@ def _launch(launches, *tensors):
         launches = launches[block + block_bytes :]
 
 
-class _TorchOnCpu:
-    """For the modules that allocate scratch memory."""
-
-    def __getattr__(self, name):
-        return getattr(torch, name)
-
-    def device(self, *_):
-        return torch.device("cpu")
-
-
 def install(monkeypatch, arch):
     monkeypatch.setattr(describe, "device_of", lambda _: Device("cuda", 0, arch, MULTIPROCESSORS))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(store, "obtain", obtain)
     monkeypatch.setattr(kernel.launcher, "load", _load)
     monkeypatch.setattr(kernel.launcher, "launch", _launch)
-    for module in (launches, attention):
-        monkeypatch.setattr(module, "torch", _TorchOnCpu())

@@ -10,16 +10,16 @@ from unittest import mock
 
 import torch
 
-from jitattn.backends import captures
-from jitattn.backends.cuda import hooks as cuda_hooks
-from jitattn.backends.triton import hooks as triton_hooks
-from jitattn.backends.triton import interpreter
 from jitattn.compiler import compile_rendered
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.compiler.source import TEMPLATES, Source
-from jitattn.hooks.running import run
-from jitattn.problem import Layout
-from jitattn.runtime import kernel
+from jitattn.core.problem import Layout
+from jitattn.hooks.codegen import captures
+from jitattn.hooks.codegen import cuda as cuda_hooks
+from jitattn.hooks.codegen import triton as triton_hooks
+from jitattn.hooks.eager import run
+from jitattn.runtime import interpreter, kernel, launcher
+from jitattn.runtime.launch import Launch
 from tests.emulator import device
 
 B = 1
@@ -170,8 +170,7 @@ def by_triton(bound, grid):
     source = triton_probe(bound, grid, rows=1 << (grid.heads * grid.queries - 1).bit_length())
     (pointers, values), scores = values_of(bound), grid.scores()
     with mock.patch.object(interpreter, "render", lambda _: source):
-        interpreted = interpreter.InterpretedKernel(source.recipe, ("scores", *pointers))
-    interpreted.bind((1, 1, 1), values | grid._asdict())(scores, *pointers.values())
+        interpreter.run(Launch(source.recipe, (1, 1, 1), values | grid._asdict()), {"scores": scores, **pointers})
     return scores
 
 
@@ -210,6 +209,6 @@ def by_gpu(source, bound, grid):
 def _launched(artifact, bound, grid, place):
     pointers, values = values_of(bound._replace(tensors=[tensor.to(place) for tensor in bound.tensors]))
     scores = grid.scores().to(place)
-    launch = kernel.Kernel(artifact, 0, ("scores", *pointers)).bind((grid.heads, 1, 1), values | grid._asdict())
-    launch(scores, *pointers.values())
+    launch = Launch(None, (grid.heads, 1, 1), values | grid._asdict())
+    launcher.launch(kernel.Kernel(artifact, 0).pack(launch, ("scores", *pointers)), scores, *pointers.values())
     return scores.cpu()

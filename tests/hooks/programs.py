@@ -5,7 +5,7 @@ import random
 import torch
 from torch.nn import functional
 
-from jitattn.hooks.operations import CARRIERS
+from jitattn.hooks.ir.operations import CARRIERS
 
 DTYPES = [getattr(torch, name) for name in CARRIERS]
 

@@ -16,8 +16,8 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
-from jitattn.hooks import tracing
-from jitattn.hooks.tracing import bind
+from jitattn.hooks.trace import tracer
+from jitattn.hooks.trace.tracer import bind
 from tests.hooks.probes import Grid, by_run, by_scalars, by_triton
 
 GRID = Grid(queries=4, keys=4)
@@ -27,9 +27,9 @@ GLOBAL_TABLE = GLOBAL_NUMBER = None
 @pytest.fixture
 def traces(monkeypatch):
     """One entry for each time that hooks are traced."""
-    made, trace = [], tracing._trace
-    monkeypatch.setattr(tracing, "_traces", {})
-    monkeypatch.setattr(tracing, "_trace", lambda *given, **named: (trace(*given, **named), made.append(1))[0])
+    made, trace = [], tracer._trace
+    monkeypatch.setattr(tracer, "_traces", {})
+    monkeypatch.setattr(tracer, "_trace", lambda *given, **named: (trace(*given, **named), made.append(1))[0])
     return made
 
 

@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from jitattn import devices
-from jitattn.backends.cuda import hooks as cuda_hooks
-from jitattn.backends.triton import hooks as triton_hooks
 from jitattn.compiler import compile_rendered
-from jitattn.hooks.operations import OPERATIONS
-from jitattn.hooks.tracing import bind
+from jitattn.core import devices
+from jitattn.hooks.codegen import cuda as cuda_hooks
+from jitattn.hooks.codegen import triton as triton_hooks
+from jitattn.hooks.ir.operations import OPERATIONS
+from jitattn.hooks.trace.tracer import bind
 from tests.hooks import programs
 from tests.hooks.probes import RUN, Grid, HostBuild, by_emulator, by_gpu, by_run, by_triton, cuda_probe, triton_probe
 

@@ -12,11 +12,11 @@ import traceback
 import pytest
 import torch
 
-from jitattn.backends import captures
-from jitattn.errors import InputError
-from jitattn.hooks.graph import Hooks
-from jitattn.hooks.tracing import bind
-from jitattn.problem import Layout
+from jitattn.core.errors import InputError
+from jitattn.core.problem import Layout
+from jitattn.hooks.codegen import captures
+from jitattn.hooks.ir.graph import Hooks
+from jitattn.hooks.trace.tracer import bind
 from tests.hooks import programs
 
 
@@ -179,8 +179,8 @@ def test_limits():
 
 def test_a_damaged_graph_is_refused_or_is_another_sound_one():
     """Nothing but known words and numbers can reach generated source."""
-    from jitattn.backends.cuda import hooks as cuda_hooks
-    from jitattn.backends.triton import hooks as triton_hooks
+    from jitattn.hooks.codegen import cuda as cuda_hooks
+    from jitattn.hooks.codegen import triton as triton_hooks
 
     chance, refused = random.Random(0), 0
     strays = [None, True, -1, 0, 1, 2, 10**30, 1.5, "x); stray(", "1.0); stray(", "nan", "int64", "add", [], {}, [[0]]]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from jitattn.hooks.running import run
-from jitattn.hooks.tracing import bind
+from jitattn.hooks.eager import run
+from jitattn.hooks.trace.tracer import bind
 from tests.hooks import programs
 from tests.hooks.probes import Grid, by_run, by_scalars, by_triton
 

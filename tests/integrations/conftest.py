@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import jitattn
-from jitattn import log
+from jitattn.core import log
 
 
 @pytest.fixture

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 import jitattn
-from jitattn import log
-from jitattn.errors import JitAttnError, NotBuiltError
+from jitattn.aot import build_list
+from jitattn.aot.layer import Layer
+from jitattn.core import log
+from jitattn.core.errors import JitAttnError, NotBuiltError
+from jitattn.core.problem import Device
 from jitattn.integrations import plugins, preload
-from jitattn.layer import Layer
-from jitattn.problem import Device
-from jitattn.warming import plan
 
 ROOT = Path(__file__).parents[2]
 ON_A_CPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -114,11 +114,11 @@ def test_a_layer_is_refused_exactly_if_it_has_no_kernels(kv_dtype, head_dim, arc
     ]
     if reason is None:
         assert refusal is None
-        assert plan.recipes(entries)
+        assert build_list.recipes(entries)
     else:
         assert reason in refusal
         with pytest.raises(JitAttnError, match=reason):
-            plan.recipes(entries)
+            build_list.recipes(entries)
 
 
 def test_all_missing_kernels_are_listed_with_a_file_that_builds_them(monkeypatch, tmp_path):

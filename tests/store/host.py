@@ -16,7 +16,8 @@ PRELUDE = """
 import errno, hashlib, json, os, sys, time
 from pathlib import Path
 import jitattn
-from jitattn import compiler, devices, store
+from jitattn import compiler, store
+from jitattn.core import devices
 
 devices.driver_cuda_major = lambda: int(os.environ.get("DRIVER", 0)) or None
 

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from jitattn.errors import InputError
+from jitattn.core.errors import InputError
 from jitattn.store.bundle import Bundle
 from tests.store.test_cache import WATCHED_HIT
 from tests.store.test_formats import FIXTURES

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from jitattn.layer import Entry, Layer
+from jitattn.aot import build_list, locking
+from jitattn.aot.layer import Entry, Layer
 from jitattn.store import hub, kernel_file, lockfile
 from jitattn.store.bundle import Bundle
 from jitattn.store.cache import Cache
-from jitattn.warming import locking, plan
 
 FIXTURES = Path(__file__).with_name("formats")
 ENTRY = Entry(Layer(32, 8, 128, 128), ("sm_90a",), "bfloat16", "bfloat16", (1, 16))
@@ -27,18 +27,18 @@ def test_lockfile():
 
 
 def test_warm_up_file():
-    assert plan.read([str(FIXTURES / "1.warmup.toml")], {}) == [ENTRY]
+    assert build_list.read([str(FIXTURES / "1.warmup.toml")], {}) == [ENTRY]
 
 
 def test_warm_up_file_with_hooks():
     """A kernel's name holds its graph's digest, so lockfiles rest on that too."""
-    entries = plan.read([str(FIXTURES / "1.hooks.toml")], {"arch": "sm_90a"})
+    entries = build_list.read([str(FIXTURES / "1.hooks.toml")], {"arch": "sm_90a"})
     assert [str(entry.layer) for entry in entries] == [
         "4/4 heads of 64, causal, no softmax, a block mask, hooks 2306e16f2e2d",
         "4/4 heads of 64, not causal, RoPE, custom masks",
     ]
     assert "prefill-bf16-d64-g1-causal-hooks2306e16f2e2d-nosoftmax-blocks" in {
-        each.name for each in plan.recipes(entries)
+        each.name for each in build_list.recipes(entries)
     }
 
 

@@ -2,7 +2,7 @@ import tomllib
 
 import pytest
 
-from jitattn.errors import InputError
+from jitattn.core.errors import InputError
 from jitattn.store import lockfile
 from tests.store.test_formats import FIXTURES
 

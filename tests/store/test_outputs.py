@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from jitattn.errors import InputError
+from jitattn.core.errors import InputError
 from jitattn.store import bundle, files, lockfile
 from tests.store.test_formats import FIXTURES
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from jitattn import devices, settings
+from jitattn.core import devices, settings
 
 
 def test_an_argument_beats_the_variable_until_it_is_withdrawn():

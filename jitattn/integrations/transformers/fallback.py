@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from jitattn import counts
+from jitattn.core import counts
+from jitattn.core.log import warn_once
 from jitattn.integrations.transformers.packing import Packing
-from jitattn.log import warn_once
 
 
 def report(reason: str) -> None:

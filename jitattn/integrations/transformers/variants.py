@@ -52,19 +52,20 @@ class UserVariant(NamedTuple):
 
     def applied(self, queries: Tensor, keys: Tensor, scores: Tensor, visible: Tensor) -> Tensor:
         """For the fallback. Takes the tokens' positions, and gives the new scores with -inf for hidden pairs."""
-        from jitattn.hooks import running, tracing  # a model with no hooks need not import the tracer
+        from jitattn.hooks import eager
+        from jitattn.hooks.trace import tracer  # a model with no hooks need not import the tracer
 
-        tracing.bind(self.score_mod, () if self.mask_mod is None else (self.mask_mod,))  # refuses what kernels do
+        tracer.bind(self.score_mod, () if self.mask_mod is None else (self.mask_mod,))  # refuses what kernels do
         b, h = (torch.arange(count, dtype=torch.int32, device=scores.device) for count in scores.shape[:2])
         indices = b.view(-1, 1, 1, 1), h.view(-1, 1, 1), queries.int()[:, None, :, None], keys.int()[:, None, None]
         spoilt = torch.zeros_like(visible)
         if self.mask_mod is not None:
-            kept, outside = running.run(self.mask_mod, *indices)
+            kept, outside = eager.run(self.mask_mod, *indices)
             spoilt = _visible_among("mask_mod", outside, visible)
             visible = (visible & kept) | spoilt
         if self.score_mod is not None:
             # Hidden pairs get a harmless score, or their NaN would reach the gradients.
-            changed, outside = running.run(self.score_mod, scores.where(visible, 1), *indices)
+            changed, outside = eager.run(self.score_mod, scores.where(visible, 1), *indices)
             scores, spoilt = changed.float().expand_as(scores), spoilt | _visible_among("score_mod", outside, visible)
         return scores.masked_fill(spoilt, torch.nan).where(visible, -torch.inf)
 

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from jitattn.devices import arch_of
-from jitattn.errors import NotBuiltError
+from jitattn.aot.layer import Entry, Layer
+from jitattn.core.devices import arch_of
+from jitattn.core.errors import NotBuiltError
 from jitattn.integrations.plugins import NOT_INVARIANT, check_release
 from jitattn.integrations.preload import entry_for, kernel_refusal, preload
 from jitattn.integrations.vllm import flash_attn_varlen_func
-from jitattn.layer import Entry, Layer
 
 check_release("vllm")  # before the imports that another release may lack
 

@@ -33,7 +33,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention as kit
 from sglang.test.kits.attention_unittest.runner_modes.speculative_target_verify_runner import run_dense_spec_verify_case
 
-from jitattn.errors import InputError, JitAttnError
+from jitattn.core.errors import InputError, JitAttnError
 from jitattn.integrations import plugins
 from jitattn.integrations import sglang as backend
 

@@ -29,10 +29,10 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 from vllm.v1.worker.utils import AttentionGroup
 
 import jitattn
-from jitattn.errors import NotBuiltError
+from jitattn.core.errors import NotBuiltError
+from jitattn.core.problem import Device
 from jitattn.integrations import plugins, preload
 from jitattn.integrations.vllm import backend
-from jitattn.problem import Device
 from tests.integrations.servers.vllm_on_cpu import write_cache
 from tests.integrations.test_server_calls import LAYOUTS, vllm_s_cache
 from tests.support.call import prepare

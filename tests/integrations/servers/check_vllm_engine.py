@@ -10,10 +10,10 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import jitattn
-from jitattn.errors import NotBuiltError
+from jitattn.core.errors import NotBuiltError
+from jitattn.core.problem import Device
 from jitattn.integrations import preload
 from jitattn.integrations.vllm import backend
-from jitattn.problem import Device
 from tests.integrations.models import decoder
 from tests.integrations.servers import serving
 

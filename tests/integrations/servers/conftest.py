@@ -1,16 +1,16 @@
 import pytest
 
-from jitattn.api import dispatch
+from jitattn.dispatch import lookup
 
 
 @pytest.fixture
 def preloading(monkeypatch):
     """Given a backend's module, collects what it preloads, and afterwards holds every call that was made to that."""
-    preloaded, called, make_plan = set(), set(), dispatch.make_plan
+    preloaded, called, prepare = set(), set(), lookup.prepare
 
     def recording(description, *rest):
         called.add(description.problem.variant)
-        return make_plan(description, *rest)
+        return prepare(description, *rest)
 
     def watch(module):
         def preload(entries, device):
@@ -18,7 +18,7 @@ def preloading(monkeypatch):
 
         monkeypatch.setattr(module, "preload", preload)
 
-    monkeypatch.setattr(dispatch, "make_plan", recording)
+    monkeypatch.setattr(lookup, "prepare", recording)
     yield watch
     assert called
     assert called <= preloaded

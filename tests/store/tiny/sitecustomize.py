@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 from jitattn import compiler
-from jitattn.backends import selector
 from jitattn.compiler.recipe import Artifact, Parameter, Recipe
-from jitattn.errors import CompileError
+from jitattn.core.errors import CompileError
+from jitattn.families import registry
 
 
 def recipe(head_dim=128, mask="causal", paged=False, arch="sm_90a"):
@@ -37,7 +37,7 @@ def mock_compile(source):
 
 
 compiler.source.TEMPLATES = Path(__file__).parent
-selector.recipes_for = lambda variant, arch: (recipe(variant.head_dim, variant.mask, variant.page_size > 0, arch),)
+registry.recipes_for = lambda variant, arch: (recipe(variant.head_dim, variant.mask, variant.page_size > 0, arch),)
 if os.environ.get("TINY_COMPILER") != "real":
     compiler.compile_rendered = mock_compile
 builtins.recipe = recipe  # for the tests' scripts

@@ -1,0 +1,42 @@
+"""Making lockfiles, and holding them against this release's kernels."""
+
+from collections.abc import Sequence
+
+from jitattn import compiler
+from jitattn.aot import build_list, parallel_build, warmup_file
+from jitattn.aot.layer import Entry
+from jitattn.compiler.recipe import Recipe
+from jitattn.core import settings
+from jitattn.core.errors import StoreError
+from jitattn.store import Found, Store
+from jitattn.store.lockfile import Lockfile, Pin, identity_of
+
+
+def entries_of(lock: Lockfile) -> list[Entry]:
+    return warmup_file.entries({"layer": lock.layers}, {}, lock.origin)
+
+
+def make(entries: Sequence[Entry], origin: str, jobs: int | None) -> tuple[Lockfile, list[Found]]:
+    """Pins what this host would use with no lockfile in force."""
+    from importlib.metadata import version
+
+    found = parallel_build.find_all(Store(settings.current(), None), build_list.recipes(entries), jobs, progress=True)
+    pins = {pin.identity: pin for pin in (Pin.of(each.kernel) for each in found)}
+    return Lockfile(origin, version("jitattn"), [entry.table() for entry in sorted(entries)], pins), found
+
+
+def current_recipes(lock: Lockfile, arch: str = "") -> list[Recipe]:
+    """The recipes that the lockfile pins, for one target or all. Raises unless its keys are this release's."""
+    recipes = [recipe for recipe in build_list.recipes(entries_of(lock)) if arch in ("", recipe.arch)]
+    ours = {identity_of(recipe): compiler.key_of(recipe) for recipe in recipes}
+    theirs = {identity: pin.key for identity, pin in lock.pins.items() if arch in ("", pin.arch)}
+    if differing := sorted(each for each in ours | theirs if ours.get(each) != theirs.get(each)):
+        name, target, _ = first = differing[0]
+        how = "is not pinned" if first not in theirs else "has changed" if first in ours else "is no longer used"
+        more = f", and {len(differing) - 1} more differ" if len(differing) > 1 else ""
+        raise StoreError(lock.outdated(f"{name} for {target} {how}{more}"))
+    return recipes
+
+
+def obtain(lock: Lockfile, jobs: int | None) -> list[Found]:
+    return parallel_build.find_all(Store(settings.current(), lock), current_recipes(lock), jobs, progress=True)

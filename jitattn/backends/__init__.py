@@ -1,1 +1,0 @@
-"""The implementations of attention, and the choice among them."""

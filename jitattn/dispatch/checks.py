@@ -1,0 +1,283 @@
+"""Checks of a call's arguments. They read metadata alone, and each error names the argument, its value and the fix."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jitattn.core import options
+from jitattn.core.dtypes import FP8, ITEM_BYTES, DType, out_dtype_for
+from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST
+from jitattn.core.problem import Call, Layout, Problem
+from jitattn.core.scalars import LARGEST_LIMIT
+from jitattn.dispatch.spellings import KVCACHE, NAMES, PLAIN, PLANNED
+
+_DTYPE_NAMES = {getattr(torch, name): name for name in (*ITEM_BYTES, "int32")}
+_TENSORS = {name: option.kind for name, option in OPTIONS.items() if option.is_tensor}
+_SCALARS = {name: (option.kind.check, option.default) for name, option in OPTIONS.items() if option.kind.check}
+_NEVER_NONE = frozenset(name for name, option in OPTIONS.items() if not option.kind.takes_none)
+_INDEXES = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES))
+_ROTARY = frozenset(("rotary_cos", "rotary_sin", "rotary_seqlens"))
+
+_named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    capacity: int  # the most keys that a request can have
+
+
+class Checker:
+    """`layouts` describes the tensors that are present, by the names of their options.
+
+    `options` is the start of a problem: each scalar that is not at its default, as a plain number within its range.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.names = NAMES[call.get("entry", PLAIN)]
+        self.layouts: dict[str, Layout] = {}
+        self.device, self.options = self._read(call)
+        self.q = (
+            "qv" if self.options.only_qv and call.get("q") is None else "q"
+        )  # the tensor that gives the queries' shape
+        self.k = "v" if self.options.only_qv and call.get("k") is None else "k"
+        if self.options.only_qv and "qv" not in self.layouts:
+            raise ValueError("only_qv is True, but qv is None. Pass qv.")
+        for field in (self.q, self.k, "v"):
+            if field not in self.layouts:
+                raise TypeError(f"{self.name(field)} is None, but must be a torch.Tensor.")
+        self.out_shape = (*self.layouts[self.q].shape[:-1], *self.layouts["v"].shape[-1:])
+
+    def check(self) -> Sizes:
+        batch = self._batch()
+        self._check_dtypes()
+        heads, kv_heads = self._heads()
+        sizes = Sizes(batch, heads, kv_heads, self._capacity(batch))
+        self._check_kinds(sizes)
+        self._check_per_head(sizes)
+        self._check_append(sizes)
+        if not _ROTARY.isdisjoint(self.layouts):
+            self._check_rotary()
+        if self.options.rope or not self.options.softmax:
+            self._check_scoring()
+        return sizes
+
+    def name(self, field: str) -> str:
+        return self.names[field]
+
+    @property
+    def out_dtype(self) -> DType:
+        return out_dtype_for(self.layouts[self.q].dtype)
+
+    def _read(self, call: Call) -> tuple[Any, Problem]:
+        device, first, layouts, scalars = None, "", self.layouts, {}
+        for field, value in call.items():
+            if value is None and field not in _NEVER_NONE:
+                continue
+            if field in _SCALARS:
+                check, default = _SCALARS[field]
+                is_default = value is default or (type(value) is type(default) and value == default)
+                if not is_default and (value := check(self.names[field], value)) != default:
+                    scalars[field] = value
+            elif field in _TENSORS:
+                if not isinstance(value, Tensor):
+                    raise TypeError(
+                        f"{self.name(field)} has type {type(value).__name__}, but must be a torch.Tensor on q's device."
+                    )
+                if value.layout is not torch.strided or value.is_nested or value.is_meta:
+                    raise TypeError(f"{self.name(field)} is a sparse, nested or meta tensor, but must be a plain one.")
+                if device is None:
+                    device, first = value.device, field
+                elif value.device != device:
+                    raise ValueError(
+                        f"{self.name(field)} is on {value.device}, but {self.name(first)} is on {device}. "
+                        "Move all tensors to one device."
+                    )
+                dtype = _DTYPE_NAMES.get(value.dtype) or str(value.dtype).removeprefix("torch.")
+                layouts[field] = _named(Layout, (tuple(value.shape), value.stride(), dtype))
+        return device, Problem(**scalars)
+
+    def _bad_shape(self, field: str, wanted: object, fix: str = "") -> ValueError:
+        return ValueError(f"{self.name(field)} has shape {self.layouts[field].shape}, but must be {wanted}.{fix}")
+
+    def _bad_dtype(self, field: str, wanted: str, example: str) -> TypeError:
+        name, dtype = self.name(field), self.layouts[field].dtype
+        return TypeError(f"{name} has dtype torch.{dtype}, but must be {wanted}. Pass {name}.to(torch.{example}).")
+
+    def _check_rank(self, field: str, offsets: str) -> None:
+        """A tensor is packed exactly if its offsets are given."""
+        rank = len(self.layouts[field].shape)
+        if offsets in self.layouts:
+            if rank != 3:
+                raise self._bad_shape(field, f"(tokens, heads, dim), as {offsets} is given")
+        elif rank != 4:
+            fix = f" Packed tokens need {offsets}." if rank == 3 else ""
+            raise self._bad_shape(field, "(batch, tokens, heads, dim)", fix)
+
+    def _batch(self) -> int:
+        self._check_rank(self.q, "cu_seqlens_q")
+        if (offsets := self.layouts.get("cu_seqlens_q")) is None:
+            return self.layouts[self.q].shape[0]
+        if len(offsets.shape) != 1 or not offsets.shape[0]:
+            raise self._bad_shape("cu_seqlens_q", "(batch + 1,)")
+        return offsets.shape[0] - 1
+
+    def _check_dtypes(self) -> None:
+        layouts = self.layouts
+        dtype, kv_dtype = layouts[self.q].dtype, layouts[self.k].dtype
+        if dtype not in ITEM_BYTES:
+            raise self._bad_dtype(self.q, "bfloat16, float16, float32 or float8_e4m3fn", "bfloat16")
+        if kv_dtype not in (dtype, FP8):
+            raise self._bad_dtype(self.k, f"{self.name(self.q)}'s torch.{dtype}, or float8_e4m3fn", dtype)
+        for field, like in (("v", self.k), ("qv", self.q), ("k_new", self.k), ("v_new", "v")):
+            if field in layouts and layouts[field].dtype != (wanted := layouts[like].dtype):
+                raise self._bad_dtype(field, f"{self.name(like)}'s torch.{wanted}", wanted)
+        if "out" in layouts and layouts["out"].dtype != self.out_dtype:
+            raise TypeError(f"out has dtype torch.{layouts['out'].dtype}, but the result has torch.{self.out_dtype}.")
+
+    def _heads(self) -> tuple[int, int]:
+        layouts = self.layouts
+        q, k, v = layouts[self.q].shape, layouts[self.k].shape, layouts["v"].shape
+        if "page_table" in layouts:
+            if len(k) != 4 or not k[1]:
+                raise self._bad_shape(self.k, f"(pages, page_size, heads, dim), as {self.name('page_table')} is given")
+        elif self.options.entry in (PLAIN, PLANNED):
+            self._check_rank(self.k, "cu_seqlens_k")
+        elif len(k) != 4:
+            raise self._bad_shape(self.k, "(batch, capacity, heads, dim)")
+        if v[:-1] != k[:-1]:
+            raise self._bad_shape("v", f"that of {self.name('k')}, {k}, but for its last size")
+        for field in (self.q, self.k, "v"):
+            if 0 in layouts[field].shape[-2:]:
+                raise self._bad_shape(field, "of at least one head and one channel")
+        if q[-2] % k[-2]:
+            raise ValueError(
+                f"{self.name(self.q)} has {q[-2]} heads, which is not a multiple of {self.name(self.k)}'s {k[-2]}. "
+                "If your tensors are (batch, heads, tokens, dim), pass them with .transpose(1, 2)."
+            )
+        if q[-1] != k[-1] and "q" in layouts and "k" in layouts:
+            raise ValueError(f"{self.name('k')} has head size {k[-1]}, but must have {self.name('q')}'s, {q[-1]}.")
+        for field in ("qv", "out"):
+            if field in layouts and layouts[field].shape != self.out_shape:
+                raise self._bad_shape(field, f"{self.out_shape}: {self.name('q')}'s, with {self.name('v')}'s head size")
+        return q[-2], k[-2]
+
+    def _capacity(self, batch: int) -> int:
+        layouts = self.layouts
+        k, table = layouts[self.k].shape, layouts.get("page_table")
+        if table is None and "cu_seqlens_k" in layouts:
+            return k[0]
+        if table is not None and len(table.shape) == 1 and self.options.entry == PLANNED:
+            return min(k[1] * table.shape[0], LARGEST_LIMIT) if k[0] else 0
+        if table is not None and len(table.shape) != 2:
+            raise self._bad_shape("page_table", "(batch, pages)")
+        field = self.k if table is None else "page_table"
+        rows = layouts[field].shape[0]
+        chosen_by_index = rows > 0 and "cache_batch_idx" in layouts
+        if batch and rows != batch and not chosen_by_index:
+            fix = " Cut it to the batch, or choose rows with cache_batch_idx." * (self.options.entry == KVCACHE)
+            raise ValueError(f"{self.name(field)} has {rows} rows, but there are {batch} requests.{fix}")
+        if not k[0]:
+            return 0
+        return k[1] if table is None else k[1] * table.shape[1]
+
+    def _check_kinds(self, sizes: Sizes) -> None:
+        for field, layout in self.layouts.items():
+            kind = _TENSORS[field]
+            if field in _INDEXES and layout.dtype != "int32":  # type: ignore[comparison-overlap]
+                raise self._bad_dtype(field, "torch.int32", "int32")
+            if kind is PER_REQUEST and layout.shape != (sizes.batch,):
+                raise self._bad_shape(field, f"({sizes.batch},): one entry for each request")
+            if kind is OFFSETS and layout.shape != (sizes.batch + 1,):
+                raise self._bad_shape(field, f"({sizes.batch + 1},): one entry for each request, and one more")
+            if kind is DESCALE:
+                self._check_descale(field, (sizes.batch, sizes.kv_heads))
+
+    def _check_per_head(self, sizes: Sizes) -> None:
+        layouts = self.layouts
+        if "alibi_slopes" in layouts:
+            if layouts["alibi_slopes"].shape not in ((sizes.heads,), (sizes.batch, sizes.heads), (1, sizes.heads)):
+                raise self._bad_shape("alibi_slopes", f"({sizes.heads},) or {(sizes.batch, sizes.heads)}")
+            if layouts["alibi_slopes"].dtype != "float32":
+                raise self._bad_dtype("alibi_slopes", "torch.float32", "float32")
+        if "sinks" in layouts:
+            if layouts["sinks"].shape != (sizes.heads,):
+                raise self._bad_shape("sinks", f"({sizes.heads},): one logit for each query head")
+            if layouts["sinks"].dtype not in ("bfloat16", "float16", "float32"):
+                raise self._bad_dtype("sinks", "bfloat16, float16 or float32", "float32")
+
+    def _check_descale(self, field: str, full: tuple[int, int]) -> None:
+        shape, _, dtype = self.layouts[field]
+        if len(shape) > 2 or any(
+            size not in (1, wanted) for size, wanted in zip(shape[::-1], full[::-1], strict=False)
+        ):
+            raise self._bad_shape(field, f"{full}, one entry for each request and KV head, or broadcast to that")
+        if dtype != "float32":
+            raise self._bad_dtype(field, "torch.float32", "float32")
+
+    def _check_both_or_neither(self, first: str, second: str) -> None:
+        if (first in self.layouts) != (second in self.layouts):
+            given, missing = (first, second) if first in self.layouts else (second, first)
+            raise ValueError(f"{self.name(given)} is given, but {self.name(missing)} is None. Pass both or neither.")
+
+    def _check_append(self, sizes: Sizes) -> None:
+        layouts, filled = self.layouts, self.options.cache_seqlen
+        self._check_both_or_neither("k_new", "v_new")
+        tokens = 0
+        if "k_new" in layouts:
+            if "k" not in layouts:
+                raise ValueError("k is given, but k_cache is None, so there is nowhere to append it. Pass k_cache.")
+            if filled is None and "seqused_k" not in layouts:
+                raise ValueError("k and v are given, but cache_seqlens is None. Pass it, to say where they go.")
+            self._check_rank("k_new", "cu_seqlens_k_new")
+            rows = layouts["k_new"].shape[:1]
+            if "cu_seqlens_k_new" not in layouts:
+                tokens = layouts["k_new"].shape[1]
+                rows = (sizes.batch, tokens)
+            for field, cache in (("k_new", "k"), ("v_new", "v")):
+                if layouts[field].shape != (wanted := (*rows, *layouts[cache].shape[2:])):
+                    raise self._bad_shape(field, f"{wanted}, to be appended to {self.name(cache)}")
+        if sizes.batch and (filled or 0) + tokens > sizes.capacity:
+            facts = [f"cache_seqlens is {filled}"] * bool(filled) + [f"k has {tokens} new tokens"] * bool(tokens)
+            raise ValueError(f"{' and '.join(facts)}, but a request has {sizes.capacity} slots. Use a larger cache.")
+
+    def _check_rotary(self) -> None:
+        layouts = self.layouts
+        self._check_both_or_neither("rotary_cos", "rotary_sin")
+        if "rotary_cos" not in layouts:
+            if "rotary_seqlens" in layouts:
+                raise ValueError("rotary_seqlens is given, but rotary_cos and rotary_sin are None. Pass all or none.")
+            return
+        if "k_new" not in layouts or "q" not in layouts:
+            raise ValueError("rotary_cos is given, but it rotates only q and the new keys. Pass q, k and v with it.")
+        shape, _, dtype = layouts["rotary_cos"]
+        head_dim, q_dtype = layouts["q"].shape[-1], layouts["q"].dtype
+        if len(shape) != 2 or not shape[0] or not 0 < 2 * shape[1] <= head_dim or shape[1] % 8:
+            raise self._bad_shape(
+                "rotary_cos", f"(positions, rotary_dim / 2), where rotary_dim is a multiple of 16 up to {head_dim}"
+            )
+        if layouts["rotary_sin"].shape != shape:
+            raise self._bad_shape("rotary_sin", f"rotary_cos's {shape}")
+        if dtype not in (q_dtype, "float32"):
+            raise self._bad_dtype("rotary_cos", f"q's torch.{q_dtype}, or float32", "float32")
+        if layouts["rotary_sin"].dtype != dtype:
+            raise self._bad_dtype("rotary_sin", f"rotary_cos's torch.{dtype}", dtype)
+
+    def _check_scoring(self) -> None:
+        layouts, options = self.layouts, self.options
+        if not options.softmax and "sinks" in layouts:
+            raise ValueError("sinks is given, but softmax is False, and a sink is a term of the softmax. Drop one.")
+        if not options.softmax and options.return_softmax_lse:
+            raise ValueError("softmax is False, so there is no LSE to return. Do not ask for it.")
+        if not options.rope:
+            return
+        # Within these limits no pair turns more than 2**20 radians a token, which kernels hold in fixed point.
+        for name, least in (("rope_theta", 1.0), ("rope_scale", 1e-6)):
+            if (value := getattr(options, name)) < least:
+                raise ValueError(f"{name} is {value}, but must be at least {least:g}.")
+        if "qv" in layouts or layouts["q"].shape[-1] % 2:
+            raise ValueError("pos_encoding_mode rotates pairs of channels, so it needs an even head size, and no MLA.")
+        if "q_positions" in layouts and layouts["q_positions"].shape != layouts["q"].shape[:-2]:
+            raise self._bad_shape("q_positions", layouts["q"].shape[:-2])

@@ -1,0 +1,269 @@
+"""From a call's arguments to the problems that families see."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, empty_like, empty_strided  # the quickest of torch's allocators to call
+
+from jitattn.core import options
+from jitattn.core.devices import arch_of
+from jitattn.core.dtypes import FP8, ITEM_BYTES
+from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST, ROWS, SPECIALISING, TOKENS, Op
+from jitattn.core.problem import Arguments, Call, Device, Layout, Problem
+from jitattn.core.variant import Variant, mask_for
+from jitattn.dispatch import bound_hooks
+from jitattn.dispatch.checks import Checker, Sizes
+from jitattn.dispatch.spellings import PLAIN, PLANNED
+
+Maker: TypeAlias = Callable[[Call], Tensor]
+
+# With only_qv, q is zero and k is a slice of v. At this head size that is MLA's own variant, so it needs no new kernel.
+_ONLY_QV_HEAD_DIM = 64
+
+_TOKENS = frozenset(options.names_of(TOKENS)) - {"out"}
+_UNIT_STRIDE = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES, ROWS))
+_SPECIALISING = frozenset(each.name for each in SPECIALISING)
+_BROADCAST = frozenset((*options.names_of(DESCALE), "alibi_slopes"))
+_OF_THE_APPEND = tuple(name for name, option in OPTIONS.items() if Op.APPEND in option.ops)
+
+
+class Description(NamedTuple):
+    problem: Problem
+    device: torch.device
+    differentiable: Sequence[str]  # the call's floating tensors
+    makers: list[tuple[str, Maker]]  # of tensors that replace or join the call's, in their order
+    renamed: dict[Op, dict[str, str]]  # where the call holds an operand under another name
+    append: Problem | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        problem = self.problem
+        return problem.op is Op.FORWARD and (not problem.batch or 0 in problem.layouts.out.shape)
+
+
+@functools.cache
+def device_of(device: torch.device) -> Device:
+    if device.type != "cuda" or torch.version.hip:
+        return Device("hip" if device.type == "cuda" else device.type, device.index or 0)
+    properties = torch.cuda.get_device_properties(device)
+    return Device("cuda", device.index, arch_of(properties.major, properties.minor), properties.multi_processor_count)
+
+
+def needs_gradients(call: Call, names: Iterable[str]) -> bool:
+    return torch.is_grad_enabled() and True in [getattr(call[name], "requires_grad", None) for name in names]
+
+
+def describe(call: Call) -> Description:
+    """Checks the call, and works out how its tensors become operands that keep the promises of `Problem`."""
+    checker = Checker(call)
+    sizes, layouts, problem = checker.check(), checker.layouts, checker.options
+    problem.batch, problem.heads, problem.kv_heads, _ = sizes
+    if problem.causal:
+        problem.window_right = 0
+    variant = problem.variant = _variant_of(checker, problem)
+    problem.device = device_of(checker.device)
+    if problem.softmax_scale is None:
+        channels = (0 if problem.only_qv else variant.head_dim) + (variant.head_dim_v if variant.qv else 0)
+        problem.softmax_scale = channels**-0.5
+
+    floats = [name for name, layout in layouts.items() if layout.dtype in ITEM_BYTES]
+    makers = _copies(checker, call, variant) + _lengths(checker, sizes)
+    description = Description(problem, checker.device, floats, makers, {Op.FORWARD: {}})
+    if not _BROADCAST.isdisjoint(layouts):
+        _broadcast(checker, sizes)
+    if "k_new" in layouts:
+        description = description._replace(append=_append(checker, description))
+    if problem.only_qv:
+        _without_qk(layouts, description)
+    _lay_out_results(checker, call, description)
+    problem.max_seqlen_q, problem.max_seqlen_k = _bounds(checker, sizes, description.append is not None)
+    problem.layouts = Arguments(**layouts)
+    if "hooks" in call:
+        bound_hooks.add_to(problem, call, checker.device)
+        floats += vars(problem.layouts).keys() - layouts.keys()
+    if needs_gradients(call, floats):
+        problem.needs_gradients = True
+    return description
+
+
+def _variant_of(checker: Checker, problem: Problem) -> Variant:
+    layouts = checker.layouts
+    q, v = layouts[checker.q], layouts["v"]
+    return _variant(
+        dtype=q.dtype,
+        kv_dtype=v.dtype,
+        head_dim=min(_ONLY_QV_HEAD_DIM, v.shape[-1]) if problem.only_qv else q.shape[-1],
+        head_dim_v=v.shape[-1],
+        group_size=problem.heads // problem.kv_heads,
+        mask=mask_for(problem.window_left, problem.window_right, problem.attention_chunk),
+        page_size=v.shape[1] if "page_table" in layouts else 0,
+        in_use=_SPECIALISING.intersection((*layouts, *vars(problem))),
+    )
+
+
+@functools.cache
+def _variant(in_use: frozenset[str], **fields: Any) -> Variant:
+    return Variant(**fields | {name: not OPTIONS[name].default for name in in_use})
+
+
+def _contiguous(shape: tuple[int, ...], dtype: Any) -> Layout:
+    strides: tuple[int, ...] = ()
+    stride = 1
+    for size in shape[::-1]:
+        strides, stride = (stride, *strides), stride * (size or 1)
+    return Layout(shape, strides, dtype)
+
+
+def _copy_of(name: str) -> Maker:
+    """Unlike `contiguous`, also copies a tensor that is contiguous at a misaligned address."""
+    return lambda call: call[name].clone(memory_format=torch.contiguous_format)
+
+
+def _layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | None:
+    """Why a kernel cannot take this q, k, v or the like as it is."""
+    shape, strides, dtype = layout
+    if 0 in shape:
+        return None
+    if strides[-1] != 1 and shape[-1] != 1:
+        return f"has strides {strides}, but its last stride must be 1"
+    past, step = tensor.data_ptr() % 16, 16 // ITEM_BYTES[dtype]
+    if not past and not math.gcd(*strides[:-1]) % step:  # the usual case, in the fewest steps
+        return None
+    if not variant.heads_are_aligned:  # only torch serves it, and torch takes any address
+        return None
+    if past:
+        return f"starts {past} bytes past a multiple of 16, but must be aligned to 16 bytes"
+    for axis in range(len(shape) - 1):
+        if strides[axis] % step and shape[axis] != 1:
+            return f"has strides {strides}, but they must keep each head aligned to 16 bytes"
+    return None
+
+
+def _empty(layout: Layout, device: torch.device) -> Maker:
+    shape, strides, dtype = layout.shape, layout.strides, getattr(torch, layout.dtype)
+    return lambda _: empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _copies(checker: Checker, call: Call, variant: Variant) -> list[tuple[str, Maker]]:
+    """Inputs that a kernel cannot take as they are go through a copy. A cache raises instead."""
+    layouts, copies = checker.layouts, []
+    cached = checker.options.entry not in (PLAIN, PLANNED) or "page_table" in layouts
+    for field, layout in layouts.items():
+        if field in _TOKENS:
+            if not (fault := _layout_fault(call[field], layout, variant)):
+                continue
+            if cached and field in ("k", "v"):
+                name = checker.name(field)
+                raise ValueError(f"{name} {fault}. A cache is never copied: allocate {name} with such a layout.")
+        elif field not in _UNIT_STRIDE or layout.strides[-1] == 1 or layout.shape[-1] <= 1:
+            continue
+        layouts[field] = _contiguous(layout.shape, layout.dtype)
+        copies.append((field, _copy_of(field)))
+    return copies
+
+
+def _lengths(checker: Checker, sizes: Sizes) -> list[tuple[str, Maker]]:
+    """Kernels take the lengths of cached keys as `seqused_k` alone."""
+    layouts, filled, shape = checker.layouts, checker.options.cache_seqlen, (sizes.batch,)
+    if filled is not None:
+        layouts["seqused_k"] = _contiguous(shape, "int32")
+        return [("seqused_k", lambda call: call["v"].new_full(shape, filled, dtype=torch.int32))]
+    if "page_table" in layouts and layouts.pop("cu_seqlens_k", None) is not None and "seqused_k" not in layouts:
+        layouts["seqused_k"] = _contiguous(shape, "int32")
+        return [("seqused_k", lambda call: call["cu_seqlens_k"].diff())]
+    return []
+
+
+def _broadcast(checker: Checker, sizes: Sizes) -> None:
+    """Descales and slopes are broadcast in their layouts alone, which costs a repeated call nothing."""
+    layouts = checker.layouts
+    for field in [field for field in layouts if field in _BROADCAST]:
+        (shape, strides, dtype), is_descale = layouts.pop(field), field != "alibi_slopes"
+        if not is_descale or layouts[checker.q if field == "q_descale" else "v"].dtype == FP8:
+            strides = (0, 0, *(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)))[-2:]
+            layouts[field] = Layout((sizes.batch, sizes.kv_heads if is_descale else sizes.heads), strides, dtype)
+
+
+def _repeats(layout: Layout) -> bool:
+    shape, strides, _ = layout
+    return 0 in strides and 0 not in shape and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
+
+
+def _lay_out_results(checker: Checker, call: Call, description: Description) -> None:
+    layouts, makers, renamed = checker.layouts, description.makers, description.renamed[Op.FORWARD]
+    fresh = _contiguous(checker.out_shape, checker.out_dtype)
+    if (given := layouts.get("out")) is None:
+        layouts["out"], q = fresh, renamed.get("q", "q")
+        # `empty_like` has no arguments to parse, which saves a microsecond.
+        makers.append(
+            ("out", (lambda call: empty_like(call[q])) if fresh == layouts["q"] else _empty(fresh, checker.device))
+        )
+    elif 0 not in given.shape:
+        if (given.strides[-1] != 1 and given.shape[-1] != 1) or _repeats(given):
+            raise ValueError(
+                f"out has strides {given.strides}, but needs a last stride of 1 and none of 0. Use torch.empty."
+            )
+        if _layout_fault(call["out"], given, description.problem.variant):
+            layouts["out"], renamed["out"] = fresh, "staged_out"
+            makers.append(("staged_out", _copy_of("out")))  # not empty, since padding rows keep their contents
+    if checker.options.return_softmax_lse and "lse" not in layouts:
+        layouts["lse"] = _contiguous(lse_shape(fresh.shape), "float32")
+        makers.append(("lse", _empty(layouts["lse"], checker.device)))
+
+
+def lse_shape(out_shape: tuple[int, ...]) -> tuple[int, ...]:
+    *batch, tokens, heads, _ = out_shape
+    return (*batch, heads, tokens)
+
+
+def _append(checker: Checker, description: Description) -> Problem:
+    """Also gives attention the append's results in place of its lengths and queries."""
+    layouts, problem, renamed = checker.layouts, description.problem, description.renamed
+    for field in ("k", "v"):
+        if _repeats(layouts[field]):
+            raise ValueError(
+                f"{checker.name(field)} has strides {layouts[field].strides}, so its slots share memory and cannot be "
+                "appended to. Use a cache that is not expanded."
+            )
+    renamed[Op.APPEND] = {"k": "k_new", "v": "v_new", "k_cache": "k", "v_cache": "v", "cache_seqlens": "seqused_k"}
+    own = {name: layouts[source] for name, source in renamed[Op.APPEND].items()}
+    own |= {name: layouts[name] for name in _OF_THE_APPEND if name in layouts}
+    results = {"seqused_k": "new_seqlens"}
+    if "rotary_cos" in layouts:
+        own["q"], results["q"] = layouts["q"], "rotated_q"
+    for name, result in results.items():
+        own[result] = layouts[name] = _contiguous(layouts[name].shape, layouts[name].dtype)
+        description.makers.append((result, _empty(own[result], checker.device)))
+    renamed[Op.FORWARD] |= results
+    for name in ("k_new", "v_new", *(name for name in _OF_THE_APPEND if Op.FORWARD not in OPTIONS[name].ops)):
+        layouts.pop(name, None)
+    variant = replace(problem.variant, head_dim=layouts["k"].shape[-1]) if problem.only_qv else problem.variant
+    return problem.replace(op=Op.APPEND, variant=variant, layouts=Arguments(**own))
+
+
+def _bounds(checker: Checker, sizes: Sizes, appends: bool) -> tuple[int, int]:
+    """A stated bound counts only where the lengths are on the device, and never beyond what the tensors can hold."""
+    layouts, options = checker.layouts, checker.options
+    queries, keys = layouts["out"].shape[-3], sizes.capacity
+    if options.max_seqlen_q is not None and "cu_seqlens_q" in layouts:
+        queries = min(queries, options.max_seqlen_q or 1)
+    if not appends:
+        if options.cache_seqlen is not None:
+            keys = options.cache_seqlen
+        elif options.max_seqlen_k is not None and ("seqused_k" in layouts or "cu_seqlens_k" in layouts):
+            keys = min(keys, options.max_seqlen_k)
+    return queries, keys
+
+
+def _without_qk(layouts: dict[str, Layout], description: Description) -> None:
+    qv, v, head_dim = layouts["qv"], layouts["v"], description.problem.variant.head_dim
+    shape = (*qv.shape[:-1], head_dim)
+    layouts["q"] = _contiguous(shape, qv.dtype)
+    layouts["k"] = Layout((*v.shape[:-1], head_dim), v.strides, v.dtype)
+    description.makers.append(("zero_q", lambda call: call["qv"].new_zeros(shape)))
+    description.makers.append(("k_of_v", lambda call: call["v"][..., :head_dim]))
+    description.renamed[Op.FORWARD] |= {"q": "zero_q", "k": "k_of_v"}

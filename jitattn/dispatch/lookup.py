@@ -1,0 +1,87 @@
+"""The path of every call: look up what was prepared for its key, and run it."""
+
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+
+from jitattn.core import settings
+from jitattn.core.problem import Call
+from jitattn.dispatch import bound_hooks
+from jitattn.dispatch.describe import Description, describe, needs_gradients
+from jitattn.dispatch.prepared import PreparedCall, prepare, selection_for
+from jitattn.dispatch.selection import Selection
+from jitattn.runtime.launcher import signature
+
+# A server meets new shapes at every step. A full table is emptied, which costs each call in use one more miss.
+MOST_PREPARED = 4096
+
+# While this is set, a call raises `Explained` instead of running.
+explaining: ContextVar[bool] = ContextVar("explaining", default=False)
+
+_prepared: dict[Hashable, PreparedCall] = {}
+settings.on_change(_prepared.clear)
+
+
+class Explained(BaseException):
+    """Not an Exception, so that it passes the handlers of whatever wraps the call."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+
+
+def key_of(*arguments: Any) -> int | None:
+    """Stands for every scalar, and each tensor's metadata and alignment. Odd types are left to the checks."""
+    try:
+        return signature(*arguments)
+    except (AttributeError, TypeError, RuntimeError):
+        return None
+
+
+def recall(key: Hashable, call: Call) -> PreparedCall | None:
+    """Gives None for a call that needs gradients, which has a key of its own."""
+    prepared = _prepared.get(key)
+    if prepared is not None and is_grad_enabled():
+        for name in prepared.differentiable:
+            if call[name].requires_grad:
+                return None
+    return prepared
+
+
+def remember(key: Hashable, prepared: PreparedCall) -> PreparedCall:
+    if len(_prepared) >= MOST_PREPARED:
+        _prepared.clear()
+    if key is not None:
+        _prepared[key] = prepared
+    return prepared
+
+
+def prepare_under(key: Hashable, call: Call, describe: Callable[[Call], Description] = describe) -> PreparedCall:
+    """For a call that `recall` did not find."""
+    if (known := _prepared.get((key, "gradients"))) and needs_gradients(call, known.differentiable):
+        return known
+    description = describe(call)
+    if key is not None and description.problem.needs_gradients:
+        key = key, "gradients"
+    return remember(key, prepare(description))
+
+
+def dispatch(call: Call, form: str | None = None) -> tuple[Tensor, Tensor | None]:
+    """Takes over the dict, and returns out and lse. A `form` stands for its names in their order, and hashes faster."""
+    hooks = bound_hooks.bind_into(call) if "hooks" in call else None
+    try:
+        key: Hashable = signature(*call.values()), form or tuple(call)
+    except (AttributeError, TypeError, RuntimeError):
+        key = None
+    if hooks is not None:
+        call["hooks"] = hooks
+    if explaining.get():
+        raise Explained(select(call))
+    (recall(key, call) or prepare_under(key, call)).run(call)
+    return call["out"], call.get("lse")
+
+
+def select(call: Call) -> Selection:
+    """Checks a call and chooses its backend, and no more."""
+    return selection_for(describe(call))[0]

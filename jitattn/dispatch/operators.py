@@ -1,0 +1,86 @@
+"""What torch.compile sees of a call: one opaque operator, inside which the call is looked up as usual."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitattn.core.options import OPTIONS
+from jitattn.core.problem import Call
+from jitattn.dispatch import written_views
+from jitattn.dispatch.describe import lse_shape, needs_gradients
+from jitattn.dispatch.lookup import dispatch
+
+# The operators' arguments, and their defaults.
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.kind.schema}
+_NAMES = tuple(_DEFAULTS)
+
+# A compiler may copy whatever an operator writes, so only a call that appends declares that it writes the cache.
+_WRITTEN = ("lse", "out", "k", "v")
+_OPERATORS = {"run": _WRITTEN[:2], "append_and_run": _WRITTEN}
+
+# Operators last only as long as their library.
+_library: Any = torch.library.Library("jitattn", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _define(name: str, written: tuple[str, ...], *more: str) -> None:
+    arguments = [
+        f"Tensor({each}!)? {each}" if each in written else f"{OPTIONS[each].kind.schema} {each}" for each in _NAMES
+    ]
+    _library.define(f"{name}({', '.join([*arguments, *more])}) -> ()")
+
+
+def _run(*arguments: Any) -> None:
+    call = {name: value for name, value in zip(_NAMES, arguments, strict=False) if value is not None}
+    for name, cut in zip(_WRITTEN, arguments[len(_NAMES) :], strict=False):
+        if cut:
+            call[name] = written_views.recut(call[name], cut)
+    dispatch(call)
+
+
+def _lower(*arguments: Any) -> None:
+    """As an operator that is decomposed, it sees the bases and symbols that Dynamo hides from traced code."""
+    call = dict(zip(_NAMES, arguments, strict=False))
+    operator = "run" if call["k_new"] is None else "append_and_run"
+    bases: dict[str, Any] = {}
+    cuts: dict[str, list[int]] = {}
+    for name in _OPERATORS[operator]:
+        cuts[name] = []
+        if call[name] is not None:
+            bases[name], cuts[name] = written_views.uncut(call[name])
+    originals = written_views.to_copy(arguments[-1], [base for name, base in bases.items() if name != "lse"])
+    copies = {id(base): torch.ops.jitattn.private_copy.default(base) for base in originals}
+    call |= {name: copies.get(id(base), base) for name, base in bases.items()}
+    getattr(torch.ops.jitattn, operator).default(*call.values(), *cuts.values())
+    for base in originals:
+        base.copy_(copies[id(base)])
+
+
+for _name, _written in _OPERATORS.items():
+    _define(_name, _written, *(f"SymInt[] {field}_cut" for field in _written))
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    _library.impl(_name, lambda *_: None, "Meta")
+_define("attend", _WRITTEN, "SymInt digest")
+_library.impl("attend", _lower, "CompositeImplicitAutograd")
+_library.define("private_copy(Tensor tensor) -> Tensor")  # an operator, or the compiler would drop the copy
+_library.impl("private_copy", written_views.private_copy, "CompositeExplicitAutograd")
+_library.define("guard_shared_inputs(Tensor?[] written) -> Tensor")
+_library.impl("guard_shared_inputs", written_views.guard_shared_inputs, "CompositeImplicitAutograd")
+
+
+def trace(call: Call) -> tuple[Tensor, Tensor | None]:
+    """As `dispatch`, in a form that torch.compile can follow. Arguments are checked when the graph runs."""
+    if "hooks" in call or needs_gradients(call, call):  # the graph breaks here, and autograd follows the torch backend
+        reason = "jitattn's operators take no score_mod, mask_mod or block_mask, and have no gradients"
+        return torch.compiler.disable(dispatch, reason=reason)(call)  # type: ignore[no-any-return, no-untyped-call]
+    call = {**_DEFAULTS, **call}
+    q = call["qv"] if call["q"] is None else call["q"]
+    shape = (*q.shape[:-1], call["v"].shape[-1])
+    if call["out"] is None:
+        call["out"] = q.new_empty(shape, dtype=torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype)
+    if call["return_softmax_lse"]:
+        call["lse"] = q.new_empty(lse_shape(shape), dtype=torch.float32)
+    written = [call["out"]] if call["k_new"] is None else [call["out"], call["k"], call["v"]]
+    digest = torch.ops.jitattn.guard_shared_inputs.default(written).shape[-1]
+    torch.ops.jitattn.attend.default(*call.values(), digest)
+    return call["out"], call["lse"]

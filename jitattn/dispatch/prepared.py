@@ -1,0 +1,144 @@
+"""A prepared call serves every call with the same layouts and scalars, so checks and choices are paid for once."""
+
+import functools
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import empty_strided
+
+from jitattn.core import counts, settings
+from jitattn.core.errors import JitAttnError
+from jitattn.core.log import logger, warn_once
+from jitattn.core.options import Op
+from jitattn.core.problem import Arguments, Call, Problem
+from jitattn.dispatch.describe import Description, Maker
+from jitattn.dispatch.selection import Selection, forced_backend, select, select_for_variant
+from jitattn.families.family import Family, Step
+from jitattn.families.registry import Backend
+from jitattn.runtime import kernel, launcher
+from jitattn.runtime.launch import Launch
+
+
+class PreparedCall(NamedTuple):
+    """Its fields are in the order of its steps. Most calls make their `out`, and have launches and nothing else."""
+
+    makers: Sequence[tuple[str, Maker]] = ()  # copies, results and scratch, which join the call's tensors
+    before: Sequence[Callable[[Call], object]] = ()
+    launches: bytes = b""  # the launcher enqueues all of them in one step
+    pick: Callable[[Call], Sequence[Any]] = tuple  # their tensors
+    after: Sequence[Callable[[Call], object]] = ()
+    differentiable: Sequence[str] = ()
+
+    def run(self, call: Call) -> None:
+        makers, before, launches, pick, after, _ = self
+        for name, make in makers:
+            call[name] = make(call)
+        for step in before:
+            step(call)
+        if launches:
+            launcher.launch(launches, *pick(call))
+        for step in after:
+            step(call)
+
+
+def selection_for(description: Description) -> tuple[Selection, Family | None]:
+    """Families are promised a row of q, so a call with none gets no family."""
+    problem = description.problem
+    forced = forced_backend(problem.backend)
+    if not description.is_empty:
+        return select(problem, forced)
+    if problem.needs_gradients:
+        return select(problem, forced)[0], None
+    return select_for_variant(problem.variant, problem.device, forced), None
+
+
+def prepare(description: Description) -> PreparedCall:
+    """Obtains every kernel before anything runs, so that a call that fails has not written to a cache."""
+    problem, append = description.problem, description.append
+    selection, family = selection_for(description)
+    if problem.op is Op.FORWARD:
+        if selection.backend is Backend.TORCH and forced_backend(problem.backend) is None:
+            _report_fallback(problem, selection)
+        if settings.current().watches_calls:
+            from jitattn.aot import recording
+
+            recording.note(problem)
+    work = [(problem, family)] if family else []
+    if append and append.batch:
+        appender, family = select(append, selection.backend)
+        if appender.backend is Backend.TORCH and selection.backend is not Backend.TORCH:
+            _report_fallback(problem, appender)
+        work.insert(0, (append, family))
+    try:
+        prepared = _assembled(description, [(each, family.steps(each)) for each, family in work])
+    except JitAttnError as error:
+        if problem.device.kind == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise JitAttnError(
+                f"{problem.variant.name} was not prewarmed before CUDA graph capture. "
+                f"Run `jitattn warmup`, or make the call once before capturing it. {error}"
+            ) from error
+        raise
+    if logger.isEnabledFor(logging.DEBUG) and problem.op is Op.FORWARD:
+        shapes = ", ".join(f"{name} {layout.shape}" for name, layout in vars(problem.layouts).items())
+        line = f"{problem.variant.name} on {selection.backend}: {shapes}"
+        return prepared._replace(before=(lambda _: logger.debug("%s", line), *prepared.before))
+    return prepared
+
+
+def _report_fallback(problem: Problem, selection: Selection) -> None:
+    if on_gpu := problem.device.kind != "cpu":
+        counts.add("fallbacks")
+        logger.info("%s with q %s falls back to %s", problem.variant.name, problem.layouts.q.shape, selection)
+    if problem.needs_gradients:
+        warn_once(
+            "A call that needs gradients runs on the torch backend, as jitattn's kernels have no backward pass. "
+            "For inference, call under torch.inference_mode() or torch.no_grad()."
+        )
+    elif on_gpu:
+        warn_once(f"No kernel serves a call, so it runs much more slowly, on {selection}.")
+
+
+def _assembled(description: Description, work: Sequence[tuple[Problem, Sequence[Step]]]) -> PreparedCall:
+    launches, scratch_bytes = b"", 0
+    picked: list[str] = []
+    before: list[Callable[[Call], object]] = []
+    after: list[Callable[[Call], object]] = []
+    for problem, steps in work:
+        names, renamed = tuple(vars(problem.layouts)), description.renamed.get(problem.op)
+        if needed := max([step.scratch_bytes if type(step) is Launch else 0 for step in steps]):
+            scratch_bytes, names = max(scratch_bytes, needed), (*names, "partials")
+        sources = [renamed.get(name, name) for name in names] if renamed else names
+        if type(steps[0]) is not Launch or problem.device.kind == "cpu":
+            (after if launches else before).extend(
+                functools.partial(_on_the_host, step, names, sources) for step in steps
+            )
+            continue
+        for step in cast("Sequence[Launch]", steps):
+            launches += kernel.load(step.recipe, problem.device.index).pack(step, ("",) * len(picked) + names)
+        if problem.op is Op.FORWARD and 0 in problem.layouts.k.shape:  # it has no address for a tensor map
+            sources = [
+                sources[names.index("q")] if name in ("k", "v") else each
+                for name, each in zip(names, sources, strict=True)
+            ]
+        picked += sources
+    makers, device = description.makers, description.device
+    if scratch_bytes:
+        size = (scratch_bytes,)
+        makers = [*makers, ("partials", lambda _: empty_strided(size, (1,), dtype=torch.uint8, device=device))]
+    if "out" in description.renamed.get(Op.FORWARD, ()):
+        after.append(lambda call: call["out"].copy_(call["staged_out"]))
+    pick = operator.itemgetter(*picked) if picked else tuple
+    return PreparedCall(makers, before, launches, pick, after, description.differentiable)
+
+
+def _on_the_host(step: Step, names: Sequence[str], sources: Sequence[str], call: Call) -> None:
+    tensors = {name: call[source] for name, source in zip(names, sources, strict=True)}
+    if isinstance(step, Launch):
+        from jitattn.runtime import interpreter
+
+        interpreter.run(step, tensors)
+    else:
+        step(Arguments(**tensors, hooks=call.get("hooks")))

@@ -1,0 +1,33 @@
+"""A batch of decodes and prefills, whose kernels run side by side. Each takes the requests of its own lengths."""
+
+from dataclasses import replace
+
+from jitattn.core.problem import Problem
+from jitattn.families.sm90 import decode, prefill, recipes, split_kv
+from jitattn.runtime.launch import Launch
+
+# This share of the SMs draws nearly all the bandwidth, and the rest start on the prefills. Above a half, the decode
+# kernel's counters would reach those of the prefill kernel's merge.
+_DECODE_SHARE = 0.43
+
+
+def _suits(problem: Problem) -> bool:
+    layouts = problem.layouts
+    is_uneven = problem.num_splits == 1 or layouts.q.shape[0] != problem.batch * problem.max_seqlen_q
+    return problem.variant.blocks == "none" and bool(layouts.seqused_q or (layouts.cu_seqlens_q and is_uneven))
+
+
+def _launches(problem: Problem) -> tuple[Launch, Launch]:
+    tokens = decode.few_tokens(problem.variant)
+    short = decode.launch(problem, tokens, max(int(problem.usable_sms * _DECODE_SHARE), 1), beside_prefill=True)
+    return short, prefill.launch(problem, tokens, recipes.round_up(short.scratch_bytes, split_kv.LINE_BYTES))
+
+
+FAMILY = replace(
+    decode.FAMILY,
+    name="sm90/mixed",
+    serves=replace(recipes.SERVES, needs=frozenset({"page_table"})),
+    suits=_suits,
+    recipes=lambda *target: (*decode.FAMILY.recipes(*target), *prefill.FAMILY.recipes(*target)),
+    steps=_launches,
+)

@@ -1,0 +1,189 @@
+"""Prefill: tiles of 128 or 192 query rows on wgmma, fed by TMA."""
+
+import functools
+import math
+from dataclasses import asdict, dataclass, replace
+
+from jitattn.compiler.recipe import Parameter, Recipe
+from jitattn.core.dtypes import FP8, DType
+from jitattn.core.problem import Problem
+from jitattn.core.variant import Variant
+from jitattn.families.family import Family
+from jitattn.families.sm90 import recipes, split_kv
+from jitattn.families.sm90.parameters import by_address, common_values
+from jitattn.families.sm90.recipes import SHARED_BYTES_LIMIT, TYPES, Loader, round_up, row_bytes
+from jitattn.families.sm90.tensor_maps import add_key_maps, clipping_map
+from jitattn.runtime.launch import Launch
+
+GROUP_ROWS = 64
+_BARRIER_BYTES = 2048
+_PARAMETERS = (*by_address("out"), *split_kv.PARAMETERS, Parameter("head_sets", "i32"))
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    consumers: int  # warpgroups of 64 rows
+    block_keys: int
+    narrow_keys: int  # the width of a last block that needs no more
+    stages: int
+    query_stages: int
+    early_weights: int
+    supplier_registers: int = 40
+
+
+def _weight_dtype(variant: Variant) -> DType:
+    """The type of the second product. fp8 values become float16, which takes a quarter of bfloat16's instructions."""
+    return "float16" if variant.kv_dtype == FP8 else variant.dtype
+
+
+def _shared_bytes(variant: Variant, tiling: Tiling) -> int:
+    query = max(row_bytes(variant.head_dim, variant.dtype), row_bytes(variant.head_dim_v, variant.out_dtype))
+    total = tiling.consumers * tiling.query_stages * GROUP_ROWS * query + _BARRIER_BYTES
+    for columns, dtype in ((variant.head_dim, variant.dtype), (variant.head_dim_v, _weight_dtype(variant))):
+        before_widening = 0 if dtype == variant.kv_dtype else 2 * row_bytes(columns, variant.kv_dtype)
+        total += tiling.block_keys * (tiling.stages * row_bytes(columns, dtype) + before_widening)
+    return total
+
+
+# For outputs up to each width, which the registers limit: the tilings from best to worst.
+_TILINGS = {
+    128: (Tiling(2, 128, 64, 2, 2, 40), Tiling(2, 128, 64, 2, 1, 40)),
+    192: (Tiling(2, 96, 48, 2, 1, 16),),
+    256: (Tiling(2, 64, 64, 2, 1, 0), Tiling(2, 48, 48, 2, 1, 0)),
+}
+
+
+def _is_extended(variant: Variant) -> bool:
+    return variant.hooks is not None or not variant.softmax
+
+
+def _extended_tiling(variant: Variant) -> Tiling:
+    """Hooks get the registers of the early weights. Both sides are powers of two, like those of a block mask."""
+    widths = (128, 64, 32) if variant.head_dim_v <= 128 else (64, 32)
+    tilings = (Tiling(2, keys, keys, 2, query_stages, 0) for keys in widths for query_stages in (2, 1))
+    return next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
+
+
+@functools.lru_cache(maxsize=256)
+def tiling_for(variant: Variant) -> Tiling:
+    if _is_extended(variant):
+        return _extended_tiling(variant)
+    if max(variant.head_dim, variant.head_dim_v) <= 64 and variant.kv_dtype != FP8:
+        return Tiling(3, 128, 32 if variant.mask == "local" else 64, 3, 2, 0, supplier_registers=32)
+    if variant.softcap and max(variant.head_dim, variant.head_dim_v) <= 128 and variant.kv_dtype != FP8:
+        return Tiling(3, 80, 32, 2, 2, 0, supplier_registers=32)
+    tilings = (tiling for width, some in _TILINGS.items() if variant.head_dim_v <= width for tiling in some)
+    tiling = next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
+    return replace(tiling, early_weights=min(tiling.early_weights, 16)) if variant.softcap else tiling  # or it spills
+
+
+def packed_heads(variant: Variant) -> int:
+    """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
+    return 1 if variant.blocks == "per_head" else math.gcd(variant.group_size, GROUP_ROWS)
+
+
+def box_keys(variant: Variant) -> int:
+    """The most rows that one copy can take from a page, wherever a block starts."""
+    return math.gcd(variant.page_size, tiling_for(variant).block_keys)
+
+
+@functools.lru_cache(maxsize=256)
+def loaders(variant: Variant) -> tuple[Loader, ...]:
+    """The first is the fastest. The last also serves left padding, which starts a request's keys inside a box."""
+    if not variant.page_size:
+        return ("contiguous",)
+    return ("page_boxes", "gather") if box_keys(variant) % 8 == 0 else ("gather",)
+
+
+def forms(variant: Variant) -> tuple[bool, ...]:
+    """Whether a kernel can cut tiles. That code costs short tiles up to 2%, so plain prefills do without it."""
+    if variant.blocks != "none":
+        return (False,)
+    return (True,) if variant.page_size else (False, True)
+
+
+@functools.lru_cache(maxsize=256)
+def recipe(variant: Variant, loader: Loader, cuts: bool) -> Recipe:
+    tiling, pack = tiling_for(variant), packed_heads(variant)
+    widens = variant.kv_dtype == FP8
+    gatherers = 2 if loader == "gather" and not widens and tiling.consumers == 2 else 1
+    suppliers = 2 if widens or gatherers > 1 else 1  # warpgroups
+    if widens and loader == "gather":  # one warp then finds all of a block's rows, and spills with fewer registers
+        tiling = replace(tiling, early_weights=min(tiling.early_weights, 32))
+    # A helper's registers come out of the consumers', who need all that they can get for early weights or for hooks.
+    if suppliers == 2 and (tiling.early_weights > 32 or (_is_extended(variant) and not widens)):
+        tiling = replace(tiling, supplier_registers=32)
+    columns = round_up(variant.head_dim_v, 16)
+    suffix, constants, keys_and_values = recipes.loading(loader, variant.page_size, box_keys(variant))
+    constants |= asdict(tiling) | split_kv.constants(variant, tiling.consumers * GROUP_ROWS)
+    constants |= {
+        "consumer_registers": (512 - suppliers * tiling.supplier_registers) // tiling.consumers // 8 * 8,
+        "gatherers": gatherers,
+        "can_cut": cuts,
+        "reads_keys_once": False,
+        "weight": TYPES[_weight_dtype(variant)],
+        "output_columns": columns,
+        # One instruction must fit a thread's registers at launch, of which a fourth warpgroup leaves too few.
+        "first_columns": min(columns, 128) if suppliers == 2 else columns,
+        "packed_heads": pack,
+    }
+    return recipes.recipe(
+        "prefill",
+        replace(variant, group_size=pack, page_size=0).name + (suffix or "-cut" * cuts),
+        variant,
+        constants,
+        (Parameter("q", "tensor_map"), Parameter("out_map", "tensor_map"), *keys_and_values, *_PARAMETERS),
+        threads=128 * (suppliers + tiling.consumers),
+        shared_bytes=_shared_bytes(variant, tiling),
+    )
+
+
+def _least_tokens(problem: Problem, decode_tokens: int) -> int:
+    """As far as the shapes say, and if no request is padding."""
+    layouts, longest = problem.layouts, problem.max_seqlen_q
+    if layouts.seqused_q:
+        return longest
+    tokens: int = layouts.q.shape[0] if layouts.cu_seqlens_q else problem.batch * longest
+    return max(tokens - (problem.batch - 1) * decode_tokens, longest)
+
+
+def launch(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> Launch:
+    variant, heads = problem.variant, problem.heads
+    pack, tiling = packed_heads(variant), tiling_for(variant)
+    group_tokens, head_sets = GROUP_ROWS // pack, heads // pack
+    values = common_values(problem, decode_tokens)
+    values.update(head_sets=head_sets, partials_start=scratch_start)
+    for name, dtype, columns, row_stride, head_stride in (
+        ("q", variant.dtype, variant.head_dim, values["q_row_stride"], values["q_head_stride"]),
+        ("out_map", variant.out_dtype, variant.head_dim_v, values["out_row_stride"], values["out_head_stride"]),
+    ):
+        values[name] = clipping_map(dtype, heads, columns, row_stride, head_stride, pack, group_tokens)
+
+    tile_tokens, ctas = group_tokens * tiling.consumers, problem.usable_sms
+    most_tiles = problem.batch * head_sets * -(-problem.max_seqlen_q // tile_tokens)
+    tokens = _least_tokens(problem, decode_tokens)
+    are_alike = tokens == problem.batch * problem.max_seqlen_q
+    tiles = most_tiles if are_alike else head_sets * -(-tokens // tile_tokens)
+    values["places"] = places = split_kv.places(problem, tiles, are_alike, ctas, tiling.block_keys)
+
+    loader = loaders(variant)[-1 if problem.layouts.cache_leftpad else 0]
+    if loader != "gather":
+        add_key_maps(values, problem, box_keys(variant))
+    return Launch(
+        recipe(variant, loader, forms(variant)[-1 if places else 0]),
+        grid=(ctas if places else min(ctas, max(most_tiles, tiles)), 1, 1),
+        values=values,
+        scratch_bytes=scratch_start + (places and places * split_kv.place_bytes(variant, tile_tokens * pack)),
+        overlaps_predecessor=decode_tokens > 0 or recipes.may_start_early(problem),
+    )
+
+
+FAMILY = Family(
+    name="sm90/prefill",
+    archs={recipes.ARCH},
+    serves=replace(recipes.SERVES, options=recipes.SERVES.options | {"block_mask"}),
+    variant_limit=recipes.softmax_limit,
+    limit=recipes.batch_limit,
+    recipes=lambda variant, _: [recipe(variant, each, form) for each in loaders(variant) for form in forms(variant)],
+    steps=lambda problem: (launch(problem),),
+)

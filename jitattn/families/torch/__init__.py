@@ -1,0 +1,28 @@
+"""Attention in plain torch, for every call on every device: SDPA where it fits, and otherwise a loop over tiles.
+
+On a CPU it reads the lengths, and works request by request. Elsewhere it can do without, so a graph can capture it.
+"""
+
+import functools
+import importlib
+
+from jitattn.core.dtypes import DTYPES
+from jitattn.core.options import Op
+from jitattn.families.family import APPEND, FLASH_ATTENTION, HOOKS, ROPE, Family, Serves
+
+
+def _family(name: str, op: Op, options: frozenset[str]) -> Family:
+    """Its module, which has a function `run`, is imported at the first call: the registry needs no torch."""
+    return Family(
+        name=f"torch/{name}",
+        op=op,
+        serves=Serves(options=options | {"needs_gradients"}, dtypes=DTYPES),
+        steps=lambda problem: (functools.partial(importlib.import_module(f"{__name__}.{name}").run, problem),),
+    )
+
+
+FAMILIES = (
+    _family("attention", Op.FORWARD, FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask"}),
+    _family("append", Op.APPEND, APPEND),
+    _family("merge", Op.MERGE, frozenset()),
+)

@@ -1,0 +1,67 @@
+"""Triton kernels, which serve every argument on any NVIDIA GPU from the A100 on."""
+
+import os
+from importlib.util import find_spec
+
+from jitattn.core.dtypes import HALVES
+from jitattn.core.options import Op
+from jitattn.core.problem import Problem
+from jitattn.core.variant import Variant
+from jitattn.families.family import APPEND, FLASH_ATTENTION, HOOKS, ROPE, Family, Serves, up_to
+from jitattn.families.triton import append, attention, merge, recipes
+from jitattn.families.triton.tiles import GENERATIONS
+
+_ARCHS = (*GENERATIONS, "")  # the last is the interpreter's
+_HEAD_DIMS = [(up_to(256), up_to(256)), (up_to(64), up_to(512))]
+
+
+def _interpreter_limit(_: Variant, arch: str) -> str | None:
+    if arch:
+        return None
+    if os.environ.get("TRITON_INTERPRET", "").lower() not in ("1", "true", "on"):
+        return "this is not an NVIDIA GPU, and CPU tensors need Triton's interpreter (TRITON_INTERPRET=1)"
+    return None if find_spec("triton") else "its interpreter needs Triton, which is not installed"
+
+
+def _device_limit(problem: Problem) -> str | None:
+    if not problem.device.arch and problem.device.kind != "cpu":
+        return f"the device ({problem.device.kind}) is neither an NVIDIA GPU nor the CPU"
+    return None
+
+
+FAMILIES = (
+    Family(
+        name="triton/attention",
+        archs=_ARCHS,
+        serves=Serves(
+            options=FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask"}, head_dims=_HEAD_DIMS
+        ),
+        variant_limit=_interpreter_limit,
+        limit=_device_limit,
+        recipes=lambda *target: (
+            *(recipes.attention(role, *target) for role in ("prefill", "decode")),
+            recipes.merge_splits(*target),
+        ),
+        steps=attention.launches,
+    ),
+    Family(
+        name="triton/append",
+        op=Op.APPEND,
+        archs=_ARCHS,
+        serves=Serves(options=APPEND, head_dims=_HEAD_DIMS),
+        variant_limit=_interpreter_limit,
+        limit=_device_limit,
+        recipes=lambda *target: (recipes.append(*target),),
+        steps=append.launches,
+    ),
+    Family(
+        name="triton/merge",
+        op=Op.MERGE,
+        archs=_ARCHS,
+        serves=Serves(options=frozenset(), dtypes=HALVES),
+        variant_limit=_interpreter_limit,
+        limit=lambda problem: _device_limit(problem) or merge.layout_limit(problem),
+        recipes=lambda variant, arch: (recipes.states(variant.dtype, arch),),
+        steps=merge.launches,
+    ),
+)

@@ -1,0 +1,136 @@
+"""Chooses the tile and the splits for a call, and gives its launches."""
+
+import math
+import struct
+from typing import NamedTuple
+
+from jitattn.core.dtypes import DTYPES
+from jitattn.core.problem import Layout, Problem
+from jitattn.families import hook_parameters
+from jitattn.families.triton import recipes
+from jitattn.families.triton.arguments import Values, ceil_div, count_tiles, paging, strided, target_of
+from jitattn.families.triton.tiles import Role, tile_for
+from jitattn.runtime.launch import Launch
+
+_CTAS_PER_SM: dict[Role, int] = {"prefill": 1, "decode": 2}  # that it takes to keep the GPU busy
+_MOST_ROWS_PER_SM = 512  # of partial results; this bounds the scratch memory
+_MOST_SPLITS = 64
+_LEAST_KEYS = 128
+_INTERPRETER_SMS = 16  # so that it splits keys as a GPU would
+
+
+class Schedule(NamedTuple):
+    role: Role
+    head_sets: int  # of query heads that share their tiles
+    tile_rows: int
+    partial_rows: int  # the most that a tile fills, by max_seqlen_q
+    tiles: int
+    spare_tiles: int  # for requests that exceed max_seqlen_q
+    tiles_per_request: int
+    splits: int
+    least_keys: int  # of a split, whatever the request's length turns out to be
+
+
+def _splits(problem: Problem, role: Role, ctas: int, tile_rows: int) -> tuple[int, int]:
+    """How many ways to split the keys of `ctas` tiles, and the fewest keys that deserve a split."""
+    sms = max((problem.device.sms or _INTERPRETER_SMS) - problem.sm_margin, 1)
+    keys = problem.max_seqlen_k
+    if problem.window_left >= 0 and problem.window_right >= 0:
+        keys = min(keys, problem.window_left + problem.max_seqlen_q + problem.window_right)
+    if problem.num_splits > 0:
+        wanted, least_keys = problem.num_splits, 0
+    elif (wanted := _CTAS_PER_SM[role] * (sms // ctas)) > 1 or role == "prefill":
+        least_keys = _LEAST_KEYS
+    else:
+        # The batch fills the GPU, but one long request among short ones would be left to finish alone.
+        wanted, least_keys = 4, 2048
+    useful = keys // least_keys if least_keys else wanted
+    affordable = _MOST_ROWS_PER_SM * sms // (ctas * tile_rows)
+    return max(min(wanted, useful, affordable, _MOST_SPLITS), 1), least_keys
+
+
+def schedule(problem: Problem) -> Schedule:
+    """With num_splits=1 every call takes the prefill tile, so that no result depends on the rest of the batch."""
+    variant, arch, q = problem.variant, target_of(problem.device), problem.layouts.q
+    tokens = max(min(problem.max_seqlen_q, q.shape[-3]), 1)
+    group = 1 if variant.blocks == "per_head" else variant.group_size
+    few_rows = tokens * group <= 2 * tile_for("decode", variant, arch).rows
+    role: Role = "decode" if few_rows and problem.num_splits != 1 else "prefill"
+    rows = tile_for(role, variant, arch).rows
+    tiles, tiles_per_request = count_tiles(q, problem.batch, group, rows)
+    head_sets = problem.heads // group
+    spare_tiles, expected = 0, ceil_div(tokens * group, rows)
+    if role == "decode" and problem.batch * expected < tiles:  # a search for each tile's request would cost it 15%
+        tiles, tiles_per_request, spare_tiles = problem.batch * expected, expected, q.shape[0] * group // rows + 1
+    splits, least_keys = _splits(problem, role, tiles * head_sets, rows)
+    partial_rows = min(rows, tokens * group)
+    return Schedule(role, head_sets, rows, partial_rows, tiles, spare_tiles, tiles_per_request, splits, least_keys)
+
+
+def _per_head(name: str, layout: Layout | None) -> Values:
+    batch_stride, head_stride = layout.strides if layout else (0, 0)
+    return {f"{name}_batch_stride": batch_stride, f"{name}_head_stride": head_stride}
+
+
+def _arguments(problem: Problem, tiling: Schedule) -> Values:
+    layouts, page_size = problem.layouts, problem.variant.page_size
+    lse_batch, lse_head, lse_token = (0, *layouts.lse.strides)[-3:] if layouts.lse else (0, 0, 0)
+    return {
+        **strided("q", layouts.q),
+        **strided("qv", layouts.qv),
+        **strided("k", layouts.k),
+        **strided("v", layouts.v),
+        **strided("out", layouts.out),
+        **paging(layouts.page_table, page_size),
+        **_per_head("q_descale", layouts.q_descale),
+        **_per_head("k_descale", layouts.k_descale),
+        **_per_head("v_descale", layouts.v_descale),
+        **_per_head("alibi_slopes", layouts.alibi_slopes),
+        "lse_batch_stride": 4 * lse_batch,
+        "lse_token_stride": 4 * lse_token,
+        "lse_head_stride": 4 * lse_head,
+        "batch": problem.batch,
+        "kv_heads": tiling.head_sets,
+        "sets_a_kv_head": tiling.head_sets // problem.kv_heads,
+        "group": problem.heads // tiling.head_sets,
+        "seqlen_q": layouts.q.shape[-3],
+        "seqlen_k": problem.key_capacity,
+        "tile_rows": tiling.tile_rows,
+        "tiles_per_request": tiling.tiles_per_request,
+        "partial_rows": tiling.partial_rows,
+        "splits": tiling.splits,
+        "least_keys": tiling.least_keys,
+        "sink_format": DTYPES[layouts.sinks.dtype].code if layouts.sinks else 0,
+        "scale": problem.softmax_scale,
+        "softcap": problem.softcap,
+        "window_left": problem.window_left,
+        "window_right": problem.window_right,
+        "chunk": problem.attention_chunk,
+    }
+
+
+def _rope_arguments(problem: Problem) -> Values:
+    first, ratio = (
+        -math.log2(math.tau * problem.rope_scale),
+        -2 * math.log2(problem.rope_theta) / problem.variant.head_dim,
+    )
+    return dict(
+        zip(("rope_first_log2", "rope_log2_ratio"), struct.unpack("2q", struct.pack("2d", first, ratio)), strict=True)
+    )
+
+
+def launches(problem: Problem) -> tuple[Launch, ...]:
+    variant, arch, tiling = problem.variant, target_of(problem.device), schedule(problem)
+    ctas, arguments = tiling.tiles * tiling.head_sets, _arguments(problem, tiling)
+    if variant.hooks or variant.rope:
+        arguments = {
+            **arguments,
+            **hook_parameters.values(problem),
+            **(_rope_arguments(problem) if variant.rope else {}),
+        }
+    grid = (ctas + tiling.spare_tiles * tiling.head_sets, tiling.splits, 1)
+    attend = Launch(recipes.attention(tiling.role, variant, arch), grid, arguments)
+    if tiling.splits == 1:
+        return (attend,)
+    scratch_bytes = 4 * ctas * tiling.partial_rows * tiling.splits * (variant.head_dim_v + 4)
+    return attend, Launch(recipes.merge_splits(variant, arch), (ctas, tiling.partial_rows, 1), arguments, scratch_bytes)

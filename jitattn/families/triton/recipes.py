@@ -1,0 +1,184 @@
+"""The recipes. The mask, the group size and the page size are launch arguments, so one kernel serves them all."""
+
+import functools
+from dataclasses import replace
+
+from jitattn.compiler.recipe import Constant, Kind, Parameter, Recipe
+from jitattn.core.dtypes import DTYPES, DType
+from jitattn.core.variant import Variant
+from jitattn.families import hook_parameters
+from jitattn.families.triton.tiles import GENERATIONS, Role, padded, tile_for
+
+APPEND_ROWS = 16
+STATE_ROWS = 8
+_MERGE_ELEMENTS = 4096  # of partial results, read at once
+
+_ELEMENTS = {name: each.triton_name for name, each in DTYPES.items()}
+
+
+def _scalars(kind: Kind, *names: str) -> list[Parameter]:
+    return [Parameter(name, kind) for name in names]
+
+
+def _indices(*names: str) -> list[Parameter]:
+    return [Parameter(name, "pointer", "i32") for name in names]
+
+
+def _strided(name: str, element: str, *, aligned: bool = True) -> list[Parameter]:
+    strides = (Parameter(f"{name}_{axis}_stride", "i64", "", aligned) for axis in ("batch", "token", "head"))
+    return [Parameter(name, "pointer", element, aligned), *strides]
+
+
+def _per_head(name: str) -> list[Parameter]:
+    return [Parameter(name, "pointer", "fp32"), *_scalars("i64", f"{name}_batch_stride", f"{name}_head_stride")]
+
+
+_PAGE_TABLE = (
+    *_indices("page_table"),
+    *_scalars("i64", "page_table_stride"),
+    *_scalars("i32", "page_size"),
+    *_scalars("i64", "page_multiplier"),
+    *_scalars("i32", "page_shift"),
+)
+
+
+def _results(variant: Variant) -> list[Parameter]:
+    """What the attention kernel and the merge share: where each row's result goes."""
+    return [
+        *_strided("out", _ELEMENTS[variant.out_dtype]),
+        *_strided("lse", "fp32", aligned=False),
+        *_scalars("i32", "batch", "kv_heads", "group", "seqlen_q"),
+        *_indices("cu_seqlens_q", "seqused_q"),
+        *_scalars("i32", "tiles_per_request"),
+        Parameter("partials", "pointer", "fp32", multiple_of_16=True),
+        *_scalars("i32", "partial_rows", "splits"),
+    ]
+
+
+def _head_sizes(variant: Variant) -> dict[str, int]:
+    dim, dim_v = variant.head_dim, variant.head_dim_v
+    return {"head_dim": dim, "head_dim_v": dim_v, "padded_dim": padded(dim), "padded_dim_v": padded(dim_v)}
+
+
+def _recipe(
+    name: str, entry: str, arch: str, parameters: list[Parameter], warps: int, stages: int, **constants: Constant
+) -> Recipe:
+    return Recipe(
+        name=f"triton-{name}",
+        language="triton",
+        arch=arch,
+        template=f"{entry}.py.jinja",
+        entry=entry,
+        constants=(("capability", int(arch.removeprefix("sm_").removesuffix("a"))), *constants.items()),
+        parameters=tuple(parameters),
+        threads=32 * warps,
+        flags=(f"num_stages={stages}", "enable_fp_fusion=True"),  # the default for fusion differs between releases
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def attention(role: Role, variant: Variant, arch: str) -> Recipe:
+    query, key = _ELEMENTS[variant.dtype], _ELEMENTS[variant.kv_dtype]
+    parameters = [
+        *_strided("q", query),
+        *_strided("qv", query),
+        *_strided("k", key),
+        *_strided("v", key),
+        *_results(variant),
+        *_scalars("i32", "least_keys", "seqlen_k"),
+        *_indices("cu_seqlens_k", "seqused_k", "cache_batch_idx", "cache_leftpad"),
+        *_PAGE_TABLE,
+        *_per_head("q_descale"),
+        *_per_head("k_descale"),
+        *_per_head("v_descale"),
+        *_per_head("alibi_slopes"),
+        Parameter("sinks", "pointer", "u8"),
+        *_scalars("i32", "sink_format"),
+        *_scalars("f32", "scale", "softcap"),
+        *_scalars("i32", "window_left", "window_right", "chunk"),
+    ]
+    parameters += hook_parameters.of_masks(variant, "i32", "u8")
+    if variant.blocks != "none":
+        parameters += _scalars("i32", "sets_a_kv_head")
+    if variant.rope:
+        parameters += (*_indices("q_positions", "k_positions"), *_scalars("i64", "rope_first_log2", "rope_log2_ratio"))
+    captures: tuple[Parameter, ...] = ()
+    generated = ""
+    if variant.hooks:
+        from jitattn.hooks.codegen import triton
+
+        captures, generated = triton.parameters(variant.hooks), triton.source(variant.hooks)
+    tile, tags = tile_for(role, variant, arch), variant.tags.replace("headblocks", "blocks")
+    constants = {
+        **_head_sizes(variant),
+        **variant.switches,
+        "paged": variant.page_size > 0,
+        "block_rows": tile.rows,
+        "block_keys": tile.keys,
+        "padded_pairs": padded(variant.head_dim // 2),
+        "hook_parameters": len(captures),
+        # In plain decode no two warps share a key. Blackwell's pipeliner rejects the assembly that this takes.
+        "widen_once": (variant.qv or role == "prefill") and GENERATIONS[arch] != "blackwell",
+    }
+    name = f"{role}-{variant.formats}{tags}" + "-paged" * (variant.page_size > 0)
+    recipe = _recipe(name, "attention", arch, [*parameters, *captures], tile.warps, tile.stages, **constants)
+    return replace(recipe, generated=generated)
+
+
+@functools.lru_cache(maxsize=256)
+def merge_splits(variant: Variant, arch: str) -> Recipe:
+    name, width = f"merge-{DTYPES[variant.out_dtype].short_name}-d{variant.head_dim_v}", padded(variant.head_dim_v)
+    parameters = [*_results(variant), *_scalars("i32", "tile_rows")]
+    constants = {"head_dim_v": variant.head_dim_v, "padded_dim_v": width, "block_splits": _MERGE_ELEMENTS // width}
+    return _recipe(name, "merge", arch, parameters, 4, 1, **constants)
+
+
+@functools.lru_cache(maxsize=256)
+def states(dtype: DType, arch: str) -> Recipe:
+    """Its "batch" axis is that of the states."""
+    parameters = [
+        parameter
+        for role in ("", "_other", "_out")
+        for parameter in (*_strided(f"v{role}", _ELEMENTS[dtype]), *_strided(f"s{role}", "fp32", aligned=False))
+    ]
+    parameters += [Parameter("mask", "pointer", "u8"), *_scalars("i64", "mask_stride")]
+    parameters += _scalars("i32", "count", "rows", "heads", "octets")
+    return _recipe(
+        f"states-{DTYPES[dtype].short_name}",
+        "states",
+        arch,
+        parameters,
+        4,
+        1,
+        block_rows=STATE_ROWS,
+        block_channels=128,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def append(variant: Variant, arch: str) -> Recipe:
+    query, key = _ELEMENTS[variant.dtype], _ELEMENTS[variant.kv_dtype]
+    parameters = [
+        *_strided("k", key),
+        *_strided("v", key),
+        *_strided("k_cache", key),
+        *_strided("v_cache", key),
+        *_strided("q", query),
+        *_strided("rotated_q", query),
+        *_scalars("i32", "batch"),
+        *_indices("cache_seqlens", "new_seqlens", "cache_batch_idx"),
+        *_PAGE_TABLE,
+        *_scalars("i32", "kv_heads", "seqlen_k"),
+        *_indices("cu_seqlens_k_new"),
+        *_scalars("i32", "key_tiles_per_request", "key_tiles", "heads", "seqlen_q"),
+        *_indices("cu_seqlens_q"),
+        *_scalars("i32", "query_tiles_per_request", "query_tiles", "queries_advance"),
+        Parameter("rotary_cos", "pointer", query),
+        *_scalars("i64", "rotary_cos_stride"),
+        Parameter("rotary_sin", "pointer", query),
+        *_scalars("i64", "rotary_sin_stride"),
+        *_scalars("i32", "rotary_wide", "rotary_pairs", "rotary_interleaved"),
+        *_indices("rotary_seqlens"),
+    ]
+    constants = {**_head_sizes(variant), "block_rows": APPEND_ROWS}
+    return _recipe(f"append-{variant.formats}", "append", arch, parameters, 4, 1, **constants)

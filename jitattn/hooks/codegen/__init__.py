@@ -1,0 +1,1 @@
+"""From a graph to CUDA and Triton source."""

@@ -1,0 +1,1 @@
+"""From Python functions to a graph, and to what they capture."""

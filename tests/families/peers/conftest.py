@@ -1,0 +1,1 @@
+from tests.store.conftest import hub  # noqa: F401

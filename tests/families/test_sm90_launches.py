@@ -1,0 +1,105 @@
+"""What the CUDA backend decides on the host, for a GPU that need not be here."""
+
+import dataclasses
+import random
+
+import pytest
+
+from jitattn.aot.layer import Entry
+from jitattn.core.dtypes import FP8
+from jitattn.families.registry import Backend, variant_refusal
+from jitattn.families.sm90.parameters import divisor
+from jitattn.families.sm90.recipes import ARCH
+from tests.aot.test_completeness import kinds_of
+from tests.aot.test_model_config import EXPECTED
+from tests.families.test_sm90_paths import LAST_WAVES
+from tests.families.test_triton_launches import BASE, H100, contiguous, launches_of, paged_problem, random_problems
+from tests.support.families import attention_recipes
+
+__all__ = ["launches_of"]
+
+COUNTER_WORDS = 512
+
+
+def latent(problem):
+    variant = dataclasses.replace(BASE, head_dim=64, head_dim_v=512, group_size=128, qv=True)
+    rows = problem.layouts.q.shape[0]
+    wide = contiguous(rows, 128, 512)
+    layouts = problem.layouts.replace(
+        q=contiguous(rows, 128, 64), qv=wide, out=wide, k=contiguous(9, 16, 1, 64), v=contiguous(9, 16, 1, 512)
+    )
+    return problem.replace(variant=variant, layouts=layouts, heads=128, kv_heads=1)
+
+
+def test_a_divisor_is_exact_for_every_dividend_below_2_to_the_31():
+    rng = random.Random(0)
+    for by in [*range(1, 300), 2**30 - 1, *(rng.randrange(1, 2**30) for _ in range(300))]:
+        code, last = divisor(by), (2**31 - 1) // by * by
+        for dividend in (0, by - 1, by, last - 1, last, 2**31 - 1, rng.randrange(2**31)):
+            assert dividend * (code & 0xFFFFFFFF) >> (code >> 32) == dividend // by
+    assert divisor(0) == 0
+
+
+@pytest.mark.parametrize(
+    ("batch", "total_q", "longest", "num_splits", "kernels"),
+    [
+        (64, 64, 1, 0, ["decode"]),
+        (4, 4, 1, 1, ["decode"]),
+        (64, 64, 1, 1, ["decode", "prefill"]),  # one request may have all the rows
+        (8, 128, 16, 0, ["decode"]),
+        (8, 128, 16, 1, ["decode", "prefill"]),
+        (8, 4096, 512, 0, ["prefill"]),
+        (65, 2112, 2048, 0, ["decode", "prefill"]),
+    ],
+)
+def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longest, num_splits, kernels):
+    bound = launches_of("cuda", paged_problem(batch, total_q, longest, 4096, num_splits=num_splits))
+    assert [each.recipe.entry for each in bound] == kernels
+    if len(bound) == 2:  # or a request would be served twice, or never
+        assert [each.values["decode_tokens"] for each in bound] == [4, 4]
+
+
+@pytest.mark.parametrize(("batch", "keys", "balances"), [(8, 1024, False), (1, 32768, True), (64, 1024, True)])
+def test_only_a_few_short_requests_get_thread_blocks_of_their_own(launches_of, batch, keys, balances):
+    [(recipe, grid, *_)] = launches_of("cuda", paged_problem(batch, batch, 1, keys))
+    assert (dict(recipe.constants)["balances"], grid[2]) == (balances, 1 if balances else batch)
+
+
+@pytest.mark.parametrize(("batch", "keys"), LAST_WAVES)
+def test_scratch_is_given_where_cutting_pays(launches_of, batch, keys):
+    [(_, grid, values, *_)] = launches_of("cuda", paged_problem(batch, batch * 128, 128, keys, kv_heads=4))
+    assert values["places"] == LAST_WAVES[batch, keys] * H100.sms
+    assert grid[0] == (H100.sms if values["places"] else 16 * batch)
+
+
+def test_every_launch_is_listed_and_within_the_limits(launches_of):
+    for problem in (each for drawn in random_problems() for each in (drawn, latent(drawn))):
+        for recipe, grid, values, *_ in launches_of("cuda", problem):
+            assert recipe in attention_recipes("cuda", problem.variant, ARCH)
+            assert min(grid) >= 1 and max(grid[1:]) <= 65535
+            if recipe.entry == "decode" and values["partial_bytes"]:
+                assert 1 + grid[0] * max(grid[1], 4) * grid[2] <= COUNTER_WORDS
+                assert values["partial_bytes"] <= 512 * (128 + 4) * H100.sms
+            if recipe.entry == "prefill":
+                assert values["places"] <= 3 * grid[0] and values["partials_start"] % 128 == 0
+                assert 1 + grid[0] < COUNTER_WORDS
+            if recipe.entry == "latent":
+                assert values["partial_bytes"] <= 264_192 * H100.sms
+
+
+def test_with_one_split_no_request_is_cut(launches_of):
+    for drawn in random_problems():
+        for problem in (drawn, latent(drawn)):
+            for recipe, grid, values, *_ in launches_of("cuda", problem.replace(num_splits=1)):
+                if recipe.entry == "prefill":
+                    assert values["places"] == 0
+                else:
+                    assert (values["balances"], grid[1], values.get("log2_teams", 0)) == (False, 1, 0)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_it_serves_every_layer_of_the_sample_models(name):
+    for layer in kinds_of(name):
+        kv_dtype = "bfloat16" if layer.qv or layer.head_dim % 16 else FP8
+        for variant in Entry(layer, (ARCH,), "bfloat16", kv_dtype, (1, 16)).variants():
+            assert variant_refusal(Backend.CUDA, variant, ARCH) is None

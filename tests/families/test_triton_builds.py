@@ -1,0 +1,158 @@
+"""The Triton kernels compile for every target, fit it, and take their arguments where the launcher puts them."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from jitattn.compiler import compile_recipe, render
+from jitattn.compiler.recipe import KIND_BYTES, Parameter, offsets
+from jitattn.compiler.triton import SHARED_BYTES, compile_source
+from jitattn.core.errors import CompileError
+from jitattn.core.variant import Variant
+from jitattn.families.triton import recipes, tiles
+from jitattn.hooks.ir import graph
+from jitattn.hooks.trace.tracer import bind
+
+TOOLS = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
+FP8 = "float8_e4m3fn"
+BASE = Variant("bfloat16", "bfloat16", 128, 128, page_size=16)
+MLA = Variant("bfloat16", "bfloat16", 64, 512, page_size=64, qv=True)
+WIDEST = [
+    Variant("float16", "float16", 64, 64),
+    BASE,
+    Variant("bfloat16", "bfloat16", 256, 256, softcap=True, page_size=1),
+    MLA,
+]
+ODD = Variant("bfloat16", FP8, 80, 48, page_size=3)
+MLA_PREFILL_ON_HOPPER = recipes.attention("prefill", MLA, "sm_90a")  # the tile table says why it may spill
+SMALLEST = recipes.merge_splits(BASE, "sm_80")
+
+TABLE = torch.zeros(2, 9)
+BIAS = bind(lambda score, b, h, q_idx, kv_idx: score + TABLE[h, q_idx - kv_idx], ()).hooks
+DOCUMENTS = bind(None, (lambda b, h, q_idx, kv_idx: TABLE[b, q_idx] == TABLE[b, kv_idx],)).hooks
+
+# Each entry of the tile table, then each kernel on each target.
+RECIPES = [
+    *(
+        recipes.attention(role, variant, arch)
+        for arch in ("sm_80", "sm_86", "sm_90a", "sm_100a")
+        for variant in WIDEST
+        for role in ("prefill", "decode")
+    ),
+    *(recipes.attention("prefill", dataclasses.replace(BASE, head_dim=192), arch) for arch in ("sm_80", "sm_90a")),
+    recipes.attention("prefill", dataclasses.replace(MLA, kv_dtype=FP8), "sm_80"),
+    *(
+        recipes.attention(role, dataclasses.replace(BASE, **extension), arch)
+        for role, arch in (("prefill", "sm_86"), ("decode", "sm_100a"))
+        for extension in ({"rope": True}, {"hooks": DOCUMENTS, "blocks": "shared"})
+    ),
+    *(
+        recipe
+        for arch in ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120a")
+        for recipe in (
+            recipes.attention("prefill", dataclasses.replace(ODD, dtype=FP8), arch),
+            recipes.attention("decode", ODD, arch),
+            recipes.merge_splits(ODD, arch),
+            recipes.append(ODD, arch),
+        )
+    ),
+    *(recipes.states("bfloat16", arch) for arch in ("sm_80", "sm_90a", "sm_120a")),
+]
+
+
+def parameters_of(binary, folder):
+    """The offset and size of each, as the binary declares them."""
+    (folder / "kernel.cubin").write_bytes(binary)
+    listing = subprocess.check_output([TOOLS / "cuobjdump", "-elf", folder / "kernel.cubin"], text=True)
+    return sorted((int(at, 16), int(size, 16)) for at, size in re.findall(r"Offset *: (\w+)\s+Size *: (\w+)", listing))
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: f"{recipe.arch}-{recipe.name}")
+def test_kernel_builds_and_fits(recipe, tmp_path):
+    build = compile_recipe(recipe)
+
+    assert build.artifact.shared_bytes <= SHARED_BYTES[recipe.arch]
+    spilled = int(re.search(r"(\d+) bytes spill stores", build.log)[1])
+    assert spilled <= (64 if recipe == MLA_PREFILL_ON_HOPPER else 0)
+    assert "serialized" not in build.log
+    parameters = (*recipe.parameters, Parameter("scratch", "pointer"), Parameter("profile", "pointer"))
+    sizes = [KIND_BYTES[parameter.kind] for parameter in parameters]
+    assert parameters_of(build.artifact.binary, tmp_path) == list(zip(offsets(parameters), sizes, strict=True))
+
+
+def test_the_launcher_has_room_for_all_that_hooks_may_capture():
+    tensors, numbers = (("int64", graph.MAX_RANK),) * graph.MAX_TENSORS, ("int64",) * graph.MAX_NUMBERS
+    hooks = graph.Hooks(tensors, numbers, (graph.constant(1, "bool"),), None, 0)
+    recipe = recipes.attention("prefill", dataclasses.replace(BASE, hooks=hooks, blocks="shared", rope=True), "sm_80")
+    source = (Path(__file__).parents[2] / "jitattn/runtime/csrc/launch.cc").read_text()
+    most_bytes = int(re.search(r"MOST_BLOCK_BYTES = (\d+)", source)[1])
+    arguments = len(recipe.parameters) + 2  # with Triton's own
+    assert 8 * arguments <= most_bytes
+
+
+def test_every_target_has_tiles_and_a_limit():
+    assert tiles.GENERATIONS.keys() == SHARED_BYTES.keys()
+
+
+def test_bytes_depend_on_neither_variables_nor_folders_and_need_no_c_compiler(monkeypatch, tmp_path):
+    first = compile_recipe(SMALLEST).artifact
+    for name in ("TRITON_INTERPRET", "TRITON_DEBUG", "DISABLE_PTXAS_OPT", "DISABLE_LLVM_OPT"):
+        monkeypatch.setenv(name, "1")
+    for name in ("TRITON_CACHE_DIR", "HOME", "PATH"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    assert compile_recipe(SMALLEST).artifact == first
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("arch", "assembler"), [("sm_80", "ptxas"), ("sm_100a", "ptxas-blackwell")])
+def test_the_driver_that_a_binary_needs_is_its_assemblers(arch, assembler):
+    release = re.search(r"release (\d+)", subprocess.check_output([TOOLS / assembler, "--version"], text=True))[1]
+    assert compile_recipe(recipes.merge_splits(BASE, arch)).artifact.cuda_major == int(release)
+
+
+def test_a_kernel_too_large_for_its_target_is_refused():
+    with pytest.raises(CompileError, match=r"needs \d+ bytes of shared memory, but sm_86 has 101376"):
+        compile_recipe(dataclasses.replace(recipes.attention("decode", BASE, "sm_86"), flags=("num_stages=12",)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("tl.log2(total)", "tl.log2(missing)", "missing is not defined"),
+        ("splits, tile_rows,", "tile_rows, splits,", "the recipe's parameters are"),
+        ("import triton\n", "import os; os.kill(os.getpid(), 9)\n", "killed by signal 9"),
+    ],
+)
+def test_a_failed_compile_names_its_cause(old, new, cause):
+    with pytest.raises(CompileError, match=f"{SMALLEST.name} for sm_80: .*{cause}"):
+        compile_source(SMALLEST, render(SMALLEST).text.replace(old, new), "key")
+
+
+def test_a_missing_temporary_folder_names_the_variable(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with pytest.raises(CompileError, match="TMPDIR"):
+        compile_recipe(SMALLEST)
+
+
+def test_a_cached_kernel_needs_no_triton():
+    script = """
+import sys
+if sys.argv[1] == "absent":
+    sys.modules["triton"] = None
+import jitattn.families.triton.append, jitattn.families.triton.attention
+from jitattn import store
+from jitattn.families.triton import recipes
+from jitattn.core.variant import Variant
+assert store.obtain(recipes.merge_splits(Variant("float16", "float16", 64, 64), "sm_80")).binary
+assert not sys.modules.get("triton")
+"""
+    for triton in ("installed", "absent"):
+        subprocess.run([sys.executable, "-c", script, triton], check=True)

@@ -1,1 +1,0 @@
-from tests.store.conftest import host, hub  # noqa: F401
