@@ -29,3 +29,5 @@ from .families.registry import Backend as Backend
 from .hooks.block_masks import BlockMask as BlockMask
 from .hooks.block_masks import create_block_mask as create_block_mask
 from .hooks.block_masks import strided_block_mask as strided_block_mask
+
+__version__: str

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from jitattn.api.wrappers import arguments, binding_plans, caches, lengths, results
-from jitattn.api.wrappers.arguments import FP8, LAYOUTS, POSITION_ENCODINGS, Sizes, real
+from jitattn.api.wrappers.arguments import FP8, LAYOUTS, POSITION_ENCODINGS, Sizes
 from jitattn.api.wrappers.custom_masks import CustomMask
 from jitattn.api.wrappers.plan import NO_DESCALES, Attention, Names, Positions
-from jitattn.core.scalars import count
+from jitattn.core.scalars import count, real
 from jitattn.runtime.dlpack import borrowed, device_of, on_stream
 from jitattn.runtime.launcher import address, tvm_ffi
 

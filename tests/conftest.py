@@ -1,5 +1,6 @@
 """Keeps the tests away from the user's settings and cache, and from each other's."""
 
+import collections
 import functools
 import logging
 import os
@@ -18,7 +19,6 @@ INHERITED = ("JITATTN_CACHE_DIR", "JITATTN_LOG")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "sanitizer: few kernels and small cases, to run under compute-sanitizer")
     for name in list(os.environ):
         if name.startswith("JITATTN_") and name not in INHERITED:
             del os.environ[name]
@@ -29,6 +29,18 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None):
         # The workers already fill the cores. They must inherit this: a folder's conftest may import torch before now.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("gpu"):
+            callspec = getattr(item, "callspec", None)
+            test = item.function, callspec and callspec.params.get("backend")  # each backend gets its own sample
+            if seen[test] % sampled.kwargs["every"]:
+                item.add_marker(pytest.mark.exhaustive)
+            seen[test] += 1
 
 
 def pytest_runtest_setup(item):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jitattn import compiler
+from jitattn import __version__, compiler
 from jitattn.aot import build_list, parallel_build, warmup_file
 from jitattn.aot.layer import Entry
 from jitattn.compiler.recipe import Recipe
@@ -18,11 +18,9 @@ def entries_of(lock: Lockfile) -> list[Entry]:
 
 def make(entries: Sequence[Entry], origin: str, jobs: int | None) -> tuple[Lockfile, list[Found]]:
     """Pins what this host would use with no lockfile in force."""
-    from importlib.metadata import version
-
     found = parallel_build.find_all(Store(settings.current(), None), build_list.recipes(entries), jobs, progress=True)
     pins = {pin.identity: pin for pin in (Pin.of(each.kernel) for each in found)}
-    return Lockfile(origin, version("jitattn"), [entry.table() for entry in sorted(entries)], pins), found
+    return Lockfile(origin, __version__, [entry.table() for entry in sorted(entries)], pins), found
 
 
 def current_recipes(lock: Lockfile, arch: str = "") -> list[Recipe]:

@@ -19,19 +19,18 @@ from jitattn.dispatch.lookup import Explained, explaining
 from jitattn.dispatch.selection import BACKENDS, FIRST_THAT_SERVES, Selection, forced_backend, select_for_variant
 from jitattn.families.registry import Backend
 
-_FUNCTIONS = (flash.flash_attn_varlen_func, flash.flash_attn_with_kvcache)
-
 
 class AttentionBackend:
     """The FlashAttention-style functions, bound to one backend. A call that it cannot serve raises."""
 
+    _name: ClassVar[str]
     backend: ClassVar[Backend]
     flash_attn_varlen_func: ClassVar[Callable[..., Any]]
     flash_attn_with_kvcache: ClassVar[Callable[..., Any]]
 
     @classmethod
     def get_name(cls) -> str:
-        return cls.backend.name
+        return cls._name
 
 
 def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Selection:
@@ -84,12 +83,13 @@ def get_attn_backend(
     """The class of the backend that `which_attn_to_use` names, or with `is_blocksparse` the block-sparse one."""
     variant, place = _variant_of(head_size, sliding_window, dtype, kv_cache_dtype, block_size), _resolved(device)
     if not is_blocksparse:
-        return _class_of(_backend_for(variant, describe.device_of(place)))
+        backend = _backend_for(variant, describe.device_of(place))
+        return _class_of(backend, BACKENDS.index(backend), False)
     # Only these two serve every call with a block mask, so the setting counts only if it names one of them.
     if (forced := forced_backend()) in (Backend.TRITON, Backend.TORCH):
-        return _sparse_class_of(forced, BACKENDS.index(forced))
+        return _class_of(forced, BACKENDS.index(forced), True)
     first = select_for_variant(replace(variant, blocks="shared"), describe.device_of(place), None).backend
-    return _sparse_class_of(first, FIRST_THAT_SERVES)
+    return _class_of(first, FIRST_THAT_SERVES, True)
 
 
 def _variant_of(
@@ -131,26 +131,17 @@ def _backend_for(variant: Variant, device: Device) -> Backend:
     return selection.backend
 
 
-@functools.cache
-def _class_of(backend: Backend) -> type[AttentionBackend]:
-    functions = {
-        function.__name__: staticmethod(functools.partial(function, _backend=BACKENDS.index(backend)))
-        for function in _FUNCTIONS
-    }
-    return type(f"{backend.title().replace('_', '')}Backend", (AttentionBackend,), {"backend": backend, **functions})
+def _sparsely(function: Callable[..., Any], *args: Any, block_mask: object = None, **kwargs: Any) -> Any:
+    if block_mask is None:
+        raise TypeError("block_mask is None, but this backend needs one. See jitattn.create_block_mask.")
+    return function(*args, block_mask=block_mask, **kwargs)
 
 
 @functools.cache
-def _sparse_class_of(backend: Backend, choice: int) -> type[AttentionBackend]:
-    def needing_a_block_mask(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any, block_mask: object = None, **kwargs: Any) -> Any:
-            if block_mask is None:
-                raise TypeError("block_mask is None, but this backend needs one. See jitattn.create_block_mask.")
-            return function(*args, block_mask=block_mask, _backend=choice, **kwargs)
-
-        return call
-
-    functions = {function.__name__: staticmethod(needing_a_block_mask(function)) for function in _FUNCTIONS}
-    members = {"backend": backend, "get_name": classmethod(lambda _: "BLOCKSPARSE"), **functions}
-    return type("BlockSparseBackend", (AttentionBackend,), members)
+def _class_of(backend: Backend, choice: int, is_blocksparse: bool) -> type[AttentionBackend]:
+    members: dict[str, object] = {"backend": backend, "_name": "BLOCKSPARSE" if is_blocksparse else backend.name}
+    for function in (flash.flash_attn_varlen_func, flash.flash_attn_with_kvcache):
+        bound = functools.partial(function, _backend=choice)
+        members[function.__name__] = staticmethod(functools.partial(_sparsely, bound) if is_blocksparse else bound)
+    name = "BlockSparse" if is_blocksparse else backend.title().replace("_", "")
+    return type(f"{name}Backend", (AttentionBackend,), members)

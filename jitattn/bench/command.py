@@ -4,11 +4,11 @@ import dataclasses
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
 from typing import Any, TypeAlias
 
 import torch
 
+from jitattn import __version__
 from jitattn.aot import build_list, file_values
 from jitattn.api import selection
 from jitattn.bench import contenders, layers, measuring
@@ -102,7 +102,7 @@ def run(
     chosen, absent = _peers(peers, arch)
     settings.configure(record="")  # these calls are no part of the user's workload
 
-    report: Report = {"format": FORMAT, "device": card, "arch": arch, "jitattn": version("jitattn")}
+    report: Report = {"format": FORMAT, "device": card, "arch": arch, "jitattn": __version__}
     report |= {"torch": str(torch.__version__), "contenders": list(chosen), "absent": absent, "layers": []}
     if any(name.startswith("flashinfer") for name in chosen):
         print("FlashInfer may compile for minutes. --peers can leave it out.", file=sys.stderr)

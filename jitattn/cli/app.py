@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from jitattn import __version__
 from jitattn.cli import bench, bundle, cache, doctor, hub, lock, show, warmup
 
 
@@ -50,9 +51,7 @@ app.add_typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print("jitattn", version("jitattn"))
+        print("jitattn", __version__)
         raise typer.Exit
 
 

@@ -24,7 +24,12 @@ def count(name: str, value: object) -> int:
     return number
 
 
-def finite(name: str, value: object) -> float:
+def limit(name: str, value: object) -> int:
+    """Any negative one means none."""
+    return max(integer(name, value), -1)
+
+
+def real(name: str, value: object) -> float:
     if type(value) is not float and (not isinstance(value, numbers.Real) or isinstance(value, bool)):
         raise _wrong_type(name, value, "a float")
     if not abs(number := float(value)) <= _LARGEST_FACTOR:
@@ -33,7 +38,7 @@ def finite(name: str, value: object) -> float:
 
 
 def cap(name: str, value: object) -> float:
-    if (number := finite(name, value)) and number < 1 / _LARGEST_FACTOR:
+    if (number := real(name, value)) and number < 1 / _LARGEST_FACTOR:
         raise ValueError(f"{name} is {number}, but must be at least {1 / _LARGEST_FACTOR:g}, or 0 for no cap.")
     return number
 

@@ -34,7 +34,7 @@ class Settings:
 
     @property
     def watches_calls(self) -> bool:
-        """Whether `warming.calls.note` has anything to do."""
+        """Whether `aot.recording.note` has anything to do."""
         return bool(self.record or self.lockfile or self.compile != "allow")
 
     @property

@@ -107,7 +107,8 @@ def _variant_of(checker: Checker, problem: Problem) -> Variant:
 
 @functools.cache
 def _variant(in_use: frozenset[str], **fields: Any) -> Variant:
-    return Variant(**fields | {name: not OPTIONS[name].default for name in in_use})
+    fields.update({name: not OPTIONS[name].default for name in in_use})
+    return Variant(**fields)
 
 
 def _contiguous(shape: tuple[int, ...], dtype: Any) -> Layout:

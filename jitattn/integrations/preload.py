@@ -11,29 +11,25 @@ from jitattn.aot.layer import Entry, Layer
 from jitattn.compiler.recipe import Recipe
 from jitattn.core import settings
 from jitattn.core.config_files import toml_tables
-from jitattn.core.dtypes import DType
+from jitattn.core.dtypes import parse_dtype
 from jitattn.core.errors import NotBuiltError
 from jitattn.core.variant import Variant
 from jitattn.dispatch.describe import device_of
 from jitattn.families import registry
 from jitattn.runtime import kernel
 
-DTYPES: dict[torch.dtype, DType] = {
-    torch.bfloat16: "bfloat16",
-    torch.float16: "float16",
-    torch.float8_e4m3fn: "float8_e4m3fn",
-}
-
 
 def entry_for(layer: Layer, dtype: torch.dtype, kv_dtype: torch.dtype, page_sizes: Iterable[int]) -> Entry:
-    return Entry(layer, (), DTYPES[dtype], DTYPES[kv_dtype], tuple(sorted(set(page_sizes))))
+    return Entry(layer, (), parse_dtype(dtype), parse_dtype(kv_dtype), tuple(sorted(set(page_sizes))))
 
 
 def kernel_refusal(
     dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int, head_dim_v: int, arch: str = "sm_90a"
 ) -> str | None:
     """Why `preload` would find no kernel for such a layer. Head sizes have the same limits on every GPU."""
-    variant = Variant(dtype=DTYPES[dtype], kv_dtype=DTYPES[kv_dtype], head_dim=head_dim, head_dim_v=head_dim_v)
+    variant = Variant(
+        dtype=parse_dtype(dtype), kv_dtype=parse_dtype(kv_dtype), head_dim=head_dim, head_dim_v=head_dim_v
+    )
     reasons = [registry.variant_refusal(backend, variant, arch) for backend in registry.COMPILED]
     return reasons[-1] if all(reasons) else None
 

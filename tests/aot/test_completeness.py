@@ -125,9 +125,7 @@ def test_after_warm_up_nothing_is_compiled_or_loaded(tmp_path):
 
 @pytest.mark.gpu
 def test_a_host_with_no_tools_runs_from_a_bundle_and_from_nothing(real_host):
-    real_host.cli(
-        f"bundle create --config {ROOT}/tests/warming/configs/llama-3.1-8b.json -o b.zip", JITATTN_CACHE_DIR="x"
-    )
+    real_host.cli(f"bundle create --config {ROOT}/tests/aot/configs/llama-3.1-8b.json -o b.zip", JITATTN_CACHE_DIR="x")
     bundled = {"JITATTN_PREBUILT": "b.zip", "JITATTN_COMPILE": "forbid"}
     for variables in (bundled, {}, {"JITATTN_BACKEND": "triton"}):
         last = real_host.cli("doctor", PATH="", **variables).out.splitlines()[-1]

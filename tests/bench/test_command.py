@@ -73,7 +73,7 @@ def test_the_json_and_the_chart_agree(bench, tmp_path):
 
 
 def test_the_table_of_a_models_config(bench):
-    config = ROOT / "tests/warming/configs/llama-3.1-8b.json"
+    config = ROOT / "tests/aot/configs/llama-3.1-8b.json"
     printed = bench(f"--config {config} --cpu --tp 8 --kv-dtype auto,fp8 --page-size 0 --prefill 16 --decode 2x1k")
     rows = [line.split() for line in printed.out.splitlines() if line.startswith(("case", "prefill", "decode"))]
     assert rows[0] == ["case", "backend", "jitattn", "sdpa", "floor", "speed"]

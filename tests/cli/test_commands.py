@@ -9,7 +9,7 @@ import pytest
 
 from tests.store.host import ROOT, finish
 
-LLAMA = ROOT / "tests/warming/configs/llama-3.1-8b.json"
+LLAMA = ROOT / "tests/aot/configs/llama-3.1-8b.json"
 WARMUP = "warmup --config warmup.toml"
 
 

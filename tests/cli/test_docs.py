@@ -37,7 +37,7 @@ def test_examples(host, hub, name):
     host.variables |= {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": host.folder}  # the tiny kernels compute nothing
     shutil.copytree(ROOT / "examples", host.folder / "examples")
     (host.folder / "Llama-3.1-8B").mkdir()
-    shutil.copy(ROOT / "tests/warming/configs/llama-3.1-8b.json", host.folder / "Llama-3.1-8B/config.json")
+    shutil.copy(ROOT / "tests/aot/configs/llama-3.1-8b.json", host.folder / "Llama-3.1-8B/config.json")
     examples = re.findall(r"^```(\w+)\n(.*?)^```", page(name), re.M | re.S)
     assert examples
     for language, text in examples:

@@ -79,7 +79,7 @@ UNPROMISED = {
 
 
 def peer_on_cpu(name):
-    """The library's own Python, over the plain kernels of tests/peers/stand_ins.py."""
+    """The library's own Python, over the plain kernels of tests/families/peers/stand_ins.py."""
     return Backend(f"{name}_cpu", name, "cpu", max_tiles=TORCH.max_tiles)
 
 

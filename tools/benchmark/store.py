@@ -20,7 +20,7 @@ from jitattn.store import kernel_file
 from jitattn.store.cache import Cache
 from tools.benchmark.run import Figure, Run
 
-MODEL = "--config", str(Path(__file__).parents[2] / "tests/warming/configs/llama-3.1-8b.json"), "--arch", "sm_90a"
+MODEL = "--config", str(Path(__file__).parents[2] / "tests/aot/configs/llama-3.1-8b.json"), "--arch", "sm_90a"
 
 
 def start(folder: Path, cache: str, *arguments: str) -> subprocess.Popen[bytes]:

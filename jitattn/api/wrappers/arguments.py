@@ -1,7 +1,6 @@
 """Checks of the scalars that plans and runs take, under the names that FlashInfer gives them."""
 
 import functools
-import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, TypeVar
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 import torch
 from torch import Tensor
 
-from jitattn.core.scalars import LARGEST_LIMIT, count
+from jitattn.core.scalars import LARGEST_LIMIT, count, limit, real
 
 if TYPE_CHECKING:
     from jitattn.hooks.block_masks import BlockMask
@@ -82,6 +81,21 @@ class Scoring(NamedTuple):
     softmax: bool = True
 
 
+def _remembering(check: Callable[..., T]) -> Callable[..., T]:
+    """A server plans with the same scalars at every step. Types count, since 1.0 and True are no sizes."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(check)
+
+    def remembered(*given: Any) -> T:
+        try:
+            return cached(*given)
+        except TypeError:  # if an argument has no hash, the check must still name it
+            pass
+        return check(*given)
+
+    return remembered
+
+
+@_remembering
 def scoring_of(
     causal: object,
     pos_encoding_mode: str,
@@ -97,31 +111,14 @@ def scoring_of(
     if cap < 0:
         raise ValueError(f"logits_soft_cap is {cap}, but must be positive, or None for no cap.")
     return Scoring(
-        bool(causal),
-        one_of("pos_encoding_mode", pos_encoding_mode, POSITION_ENCODINGS),
-        window(window_left),
-        cap,
-        None if sm_scale is None else real("sm_scale", sm_scale),
-        1.0 if rope_scale is None else real("rope_scale", rope_scale),
-        1e4 if rope_theta is None else real("rope_theta", rope_theta),
+        causal=bool(causal),
+        pos_encoding_mode=one_of("pos_encoding_mode", pos_encoding_mode, POSITION_ENCODINGS),
+        window_left=limit("window_left", window_left),
+        logits_soft_cap=cap,
+        sm_scale=None if sm_scale is None else real("sm_scale", sm_scale),
+        rope_scale=1.0 if rope_scale is None else real("rope_scale", rope_scale),
+        rope_theta=1e4 if rope_theta is None else real("rope_theta", rope_theta),
     )
-
-
-def _remembering(check: Callable[..., T]) -> Callable[..., T]:
-    """A server plans with the same scalars at every step. Types count, since 1.0 and True are no sizes."""
-    cached = functools.lru_cache(maxsize=256, typed=True)(check)
-
-    def remembered(*given: Any) -> T:
-        try:
-            return cached(*given)
-        except TypeError:  # if an argument has no hash, the check must still name it
-            pass
-        return check(*given)
-
-    return remembered
-
-
-planned_scoring = _remembering(scoring_of)
 
 
 @_remembering
@@ -136,11 +133,6 @@ def with_hooks(scoring: Scoring, hooks: Hooks) -> Scoring:
         if name not in Hooks.__optional_keys__:
             raise TypeError(f"Got an unexpected keyword argument {name!r}.")
     return scoring._replace(**hooks) if hooks else scoring
-
-
-def window(window_left: object) -> int:
-    is_negative = isinstance(window_left, (int, numbers.Integral)) and window_left < 0
-    return -1 if is_negative else count("window_left", window_left)
 
 
 def splits_keys(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
@@ -187,14 +179,6 @@ def positive(name: str, value: object) -> int:
     if not (number := count(name, value)):
         raise ValueError(f"{name} is 0, but must be positive.")
     return number
-
-
-def real(name: str, value: object) -> float:
-    if not isinstance(value, (float, numbers.Real)) or isinstance(value, bool):
-        raise TypeError(f"{name} has type {type(value).__name__}, but must be a float.")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} is {value}, but must be finite.")
-    return float(value)
 
 
 def one_of(name: str, value: str, choices: Sequence[str]) -> str:

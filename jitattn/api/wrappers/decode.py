@@ -9,7 +9,7 @@ from jitattn.api.wrappers.arguments import DTypeLike, Hooks, RunKeywords, positi
 from jitattn.api.wrappers.caches import PAGED_NAMES, PagedCache, paged_views
 from jitattn.api.wrappers.graph_mode import Bounds, Buffer, GraphBuffers
 from jitattn.api.wrappers.results import Scale
-from jitattn.api.wrappers.wrapper import KVWrapper
+from jitattn.api.wrappers.wrapper import KVWrapper, returning_lse
 
 
 class BatchDecodeWithPagedKVCacheWrapper(KVWrapper):
@@ -87,7 +87,7 @@ class BatchDecodeWithPagedKVCacheWrapper(KVWrapper):
         sizes = arguments.sizes_of(num_qo_heads, num_kv_heads, head_dim, None, page_size, *types, o_data_type)
         # One query sees all keys either way, and the causal kernel is the one that a warm-up is sure to build.
         causal = True if is_causal is None or tokens == 1 else is_causal
-        scoring = arguments.planned_scoring(
+        scoring = arguments.scoring_of(
             causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
         )
         pages = lengths.spans("indptr", indptr)
@@ -145,26 +145,12 @@ class BatchDecodeWithPagedKVCacheWrapper(KVWrapper):
         sm_scale: float | None = None,
         rope_scale: float | None = None,
         rope_theta: float | None = None,
+        *,
+        return_lse: bool = False,
     ) -> Any:
         """The older form of `run`. These settings, the defaults too, replace the plan's."""
         causal = self._in_force().scoring.causal
         self._rescore(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
-        return self.run(q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
+        return self.run(q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
 
-    def forward_return_lse(
-        self,
-        q: Tensor,
-        paged_kv_cache: PagedCache,
-        pos_encoding_mode: str = "NONE",
-        q_scale: Scale = None,
-        k_scale: Scale = None,
-        v_scale: Scale = None,
-        window_left: int = -1,
-        logits_soft_cap: float | None = None,
-        sm_scale: float | None = None,
-        rope_scale: float | None = None,
-        rope_theta: float | None = None,
-    ) -> Any:
-        causal = self._in_force().scoring.causal
-        self._rescore(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
-        return self.run(q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=True)
+    forward_return_lse = returning_lse(forward)

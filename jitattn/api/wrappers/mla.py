@@ -5,12 +5,12 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from jitattn.api.wrappers import arguments, lengths
-from jitattn.api.wrappers.arguments import FP8, DTypeLike, Hooks, RunKeywords, Sizes, positive, real, refuse
+from jitattn.api.wrappers.arguments import FP8, DTypeLike, Hooks, RunKeywords, Sizes, positive, refuse
 from jitattn.api.wrappers.graph_mode import Bounds, Buffer, GraphBuffers
 from jitattn.api.wrappers.plan import Names
 from jitattn.api.wrappers.results import Scale
 from jitattn.api.wrappers.wrapper import Wrapper
-from jitattn.core.scalars import count
+from jitattn.core.scalars import count, real
 
 _CSR = ("qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr")
 _DENSE = ("cum_seq_lens_q", "block_tables", "seq_lens")
@@ -85,7 +85,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
             positive("page_size", page_size),
             *arguments.dtypes(q_data_type, kv_data_type, output_dtype, "output_dtype"),
         )
-        scoring = arguments.planned_scoring(causal, "NONE", -1, None, real("sm_scale", sm_scale), None, None)
+        scoring = arguments.scoring_of(causal, "NONE", -1, None, real("sm_scale", sm_scale), None, None)
         given = [qo_indptr, kv_indptr, kv_indices, kv_len_arr, cum_seq_lens_q, block_tables, seq_lens]
         if metadata is not None:
             if any(tensor is not None for tensor in given):

@@ -9,7 +9,7 @@ from jitattn.api.wrappers.arguments import DTypeLike, Hooks, RunKeywords, refuse
 from jitattn.api.wrappers.caches import ragged_views
 from jitattn.api.wrappers.graph_mode import Buffer, GraphBuffers, bounds_of
 from jitattn.api.wrappers.results import Scale
-from jitattn.api.wrappers.wrapper import KVWrapper
+from jitattn.api.wrappers.wrapper import KVWrapper, returning_lse
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(KVWrapper):
@@ -92,7 +92,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(KVWrapper):
         )
         types = q_data_type, kv_data_type, o_data_type
         sizes = arguments.sizes_of(num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, 0, *types)
-        scoring = arguments.planned_scoring(
+        scoring = arguments.scoring_of(
             causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
         )
         queries = lengths.spans("qo_indptr", qo_indptr if qo_indptr_cpu is None else qo_indptr_cpu)
@@ -155,24 +155,11 @@ class BatchPrefillWithRaggedKVCacheWrapper(KVWrapper):
         sm_scale: float | None = None,
         rope_scale: float | None = None,
         rope_theta: float | None = None,
+        *,
+        return_lse: bool = False,
     ) -> Any:
         """The older form of `run`. These settings, the defaults too, replace the plan's."""
         self._rescore(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
-        return self.run(q, k, v)
+        return self.run(q, k, v, return_lse=return_lse)
 
-    def forward_return_lse(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        causal: bool = False,
-        pos_encoding_mode: str = "NONE",
-        use_fp16_qk_reduction: bool = False,
-        window_left: int = -1,
-        logits_soft_cap: float | None = None,
-        sm_scale: float | None = None,
-        rope_scale: float | None = None,
-        rope_theta: float | None = None,
-    ) -> Any:
-        self._rescore(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
-        return self.run(q, k, v, return_lse=True)
+    forward_return_lse = returning_lse(forward)

@@ -6,8 +6,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from jitattn.api.wrappers.arguments import FP8, one_of, real
+from jitattn.api.wrappers.arguments import FP8, one_of
 from jitattn.api.wrappers.plan import Attention, Descales
+from jitattn.core.scalars import real
 
 Scale: TypeAlias = float | Tensor | None
 Scales: TypeAlias = tuple[Scale, Scale, Scale]  # of q, k and v

@@ -1,5 +1,6 @@
 """What the four wrappers share."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, cast
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from jitattn.api.wrappers import arguments, results
-from jitattn.api.wrappers.arguments import LAYOUTS, Hooks, RunKeywords, Scoring, Sizes, one_of, window, with_hooks
+from jitattn.api.wrappers.arguments import LAYOUTS, Hooks, RunKeywords, Scoring, Sizes, one_of, with_hooks
 from jitattn.api.wrappers.batches import Planner
 from jitattn.api.wrappers.custom_masks import MaskSource
 from jitattn.api.wrappers.graph_mode import Bounds, GraphBuffers, GraphMode
@@ -16,6 +17,7 @@ from jitattn.api.wrappers.lengths import Lengths
 from jitattn.api.wrappers.plan import NO_DESCALES, Attention, Names, Positions
 from jitattn.api.wrappers.results import Scales
 from jitattn.core.log import warn_once
+from jitattn.core.scalars import limit
 
 _NO_POSITIONS = Positions()
 
@@ -78,8 +80,8 @@ class Wrapper:
         attention = self._in_force()
         positions = Positions(keywords.pop("q_rope_offset", None), keywords.pop("k_rope_offset", None))
         scoring = with_hooks(attention.scoring, cast(Hooks, keywords))
-        if window_left is not None and window(window_left) != scoring.window_left:
-            scoring = scoring._replace(window_left=window(window_left))
+        if window_left is not None and (left := limit("window_left", window_left)) != scoring.window_left:
+            scoring = scoring._replace(window_left=left)
         if scoring is attention.scoring and positions[0] is None and positions[1] is None:
             return attention
         return attention.with_scoring(scoring, positions)
@@ -132,6 +134,10 @@ class Wrapper:
         self._captured[self._planned] = _settings(self._planned)
 
 
+def returning_lse(method: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(method)(lambda *args, **kwargs: method(*args, **kwargs, return_lse=True))
+
+
 class KVWrapper(Wrapper):
     """The methods that all of FlashInfer's wrappers have but MLA's."""
 
@@ -153,10 +159,10 @@ class KVWrapper(Wrapper):
 
     def _rescore(self, *settings: Any) -> None:
         """For `forward`, whose arguments replace the plan's until the next plan."""
-        attention, count = self._in_force(), len(settings)
-        given, kept = arguments.scoring_of(*settings)[:count], attention.scoring[count:]
-        if given != attention.scoring[:count]:
-            self._attention = attention.with_scoring(Scoring._make(given + kept), _NO_POSITIONS)
+        attention, given = self._in_force(), arguments.scoring_of(*settings)
+        kept = {name: getattr(attention.scoring, name) for name in Scoring._field_defaults}
+        if (scoring := given._replace(**kept)) != attention.scoring:
+            self._attention = attention.with_scoring(scoring, _NO_POSITIONS)
 
 
 _SETTINGS = (*Sizes._fields, *Scoring._fields, "custom_mask")

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from jitattn.core.dtypes import FP8
 from jitattn.core.options import Op
 from jitattn.core.problem import Problem
 from jitattn.families.family import LENGTHS, Serves
@@ -22,7 +23,7 @@ def fits(problem: Problem, queries: int, keys: int) -> bool:
         (variant.mask == "full" or (variant.mask == "causal" and queries in (1, keys)))
         and keys > 0
         and problem.softmax_scale > 0  # it scales the mask's infinities too
-        and variant.kv_dtype != "float8_e4m3fn"
+        and variant.kv_dtype != FP8
         and variant.head_dim == variant.head_dim_v
         and not _SERVES.unserved(Op.FORWARD, variant.options, vars(problem), vars(layouts))
         # Only the CPU's kernel hands over the LSE, and with no derivative.

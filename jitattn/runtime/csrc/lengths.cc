@@ -102,7 +102,7 @@ int64_t longest(const char* name, const Integers& counts) {
   return most;
 }
 
-// Gives the table that `Lengths` in jitattn/api/planned/lengths.py describes. The keys are the stated ones, or else
+// Gives the table that `Lengths` in jitattn/api/wrappers/lengths.py describes. The keys are the stated ones, or else
 // follow from the last pages, or else are the storage's entries. `keys_name` is the name of whichever decides.
 ffi::Bytes tabulate(int64_t batch, int64_t page_size, ffi::String queries_name, ffi::AnyView given_queries,
                     ffi::String storage_name, ffi::AnyView given_storage, ffi::String keys_name, ffi::AnyView stated,

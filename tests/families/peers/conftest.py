@@ -1,1 +1,1 @@
-from tests.store.conftest import hub  # noqa: F401
+from tests.store.conftest import host, hub  # noqa: F401
