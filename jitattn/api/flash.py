@@ -1,4 +1,4 @@
-"""The FlashAttention-3 interface, with SGLang's order of arguments. docs/api.md is its reference.
+"""The FlashAttention-3 interface, with SGLang's order of arguments. docs/api.md is its guide.
 
 Each function names its arguments after the rows of core/options.py, in a dict: a record would take three times as long.
 """

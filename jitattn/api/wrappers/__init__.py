@@ -1,1 +1,1 @@
-"""FlashInfer's interface: `plan` once a batch, and `run` once a layer. docs/plan-run.md is its reference."""
+"""FlashInfer's interface: `plan` once a batch, and `run` once a layer. docs/plan-run.md is its guide."""

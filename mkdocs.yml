@@ -1,0 +1,45 @@
+site_name: jitattn
+site_description: A JIT compiler and cache for attention kernels
+site_dir: build/site
+use_directory_urls: false # so that the built pages open from a folder, with no server
+theme:
+  name: mkdocs
+  color_mode: auto
+  navigation_depth: 3
+hooks:
+  - tools/manual.py
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Quick start: index.md
+  - Serve:
+      - The functions: api.md
+      - Plan and run: plan-run.md
+      - transformers: transformers.md
+      - vLLM and SGLang: servers.md
+      - Backends: backends.md
+  - Guides:
+      - The first call: first-call.md
+      - Warm up: warmup.md
+      - Air gap: air-gap.md
+      - Write a variant: variants.md
+  - Reference:
+      - Python: python.md
+      - Options: options.md
+      - What runs where: families.md
+      - Commands: commands.md
+      - Settings: settings.md
+      - File formats: formats.md
+      - Supported versions: versions.md
+  - Performance: performance.md
+  - Design:
+      - Architecture: architecture.md
+      - Prefill: design/prefill.md
+      - Decode: design/decode.md
+      - MLA: design/mla.md
+      - Softmax: design/softmax.md
+      - TMA: design/tma.md
+      - Triton: design/triton.md
