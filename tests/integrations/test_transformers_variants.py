@@ -1,7 +1,6 @@
 """`register`, against each sequence run alone, in float32 on a CPU."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +22,6 @@ from tests.integrations.models import (
     decoder,
     generated,
     modernbert,
-    under,
 )
 from tests.integrations.variant import alone, hooks_for, with_hooks
 from tests.support.backends import INTERPRETER
@@ -226,21 +224,6 @@ def test_a_name_that_transformers_would_misread_is_refused(name):
 def test_a_hook_must_be_a_function():
     with pytest.raises(TypeError, match="mask_mod has type Tensor"):
         register("mine", mask_mod=torch.ones(3, 3))
-
-
-def test_the_documented_examples(monkeypatch):
-    text = (Path(__file__).parents[2] / "docs/integrations.md").read_text()
-    monkeypatch.setattr(
-        transformers.AutoModelForCausalLM,
-        "from_pretrained",
-        lambda _, attn_implementation, dtype: under(attn_implementation, decoder("llama")),
-    )
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    model, ids = names["model"], batch("x" * 9)["input_ids"]
-    got = model(ids).logits[0]
-    assert_close(got, alone(model, {"score_mod": names["alibi"], "mask_mod": names["dilated"]}, ids[0], 0), **CLOSE)
-    assert not torch.allclose(got, under("jitattn", model)(ids).logits[0], **CLOSE)
 
 
 def test_a_recorded_run_covers_the_kernels_of_other_batches_and_caches(tmp_path):

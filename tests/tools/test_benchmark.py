@@ -1,20 +1,17 @@
-"""The benchmarks' commands, and the figures that docs/performance.md derives from its measurements."""
+"""The benchmarks' commands."""
 
 import json
 import re
-import statistics
 from argparse import Namespace
-from xml.etree import ElementTree
 
 import pytest
 
-from tools.benchmark import chart, draws, mla, peers, plan_run, sweep
-from tools.benchmark.__main__ import COMMANDS, main
-from tools.benchmark.kernels import CASES
+from tools.benchmark import draws, mla, peers, plan_run, sweep
+from tools.benchmark.__main__ import main
 from tools.benchmark.run import Figure, Run
 from tools.benchmark.sweep import Point
 
-H100, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
+H100 = "NVIDIA H100 80GB HBM3"
 
 
 def smooth():
@@ -124,25 +121,3 @@ def test_draws_are_sound_and_cover_every_model():
 def test_the_tree_of_drafts_is_checked_and_timed():
     tree, plan = plan_run.draft_tree("cpu")
     assert min(tree.value, tree.baseline, plan.value) > 0
-
-
-def test_the_page_names_every_command():
-    assert [name for name in COMMANDS if f"tools.benchmark {name}" not in chart.PAGE.read_text()] == []
-
-
-def test_the_published_table_is_consistent():
-    rows, page = chart.published(), chart.PAGE.read_text()
-    for case, row in zip(CASES, rows, strict=True):
-        assert row.case == case.name
-        assert float(row.floor) == round(case.floor(H200), len(row.floor.partition(".")[2]))
-        assert float(row.speed) == pytest.approx(float(row.best) / float(row.ours), rel=0.01)
-    assert f"geometric mean is {statistics.geometric_mean(float(row.speed) for row in rows):.2f}" in page
-    ahead = re.search(r"A peer is still ahead in(.*?)\n\n", page, re.DOTALL)[1]
-    assert re.findall(r"`(\S+)`", ahead) == [row.case for row in rows if float(row.speed) < 1]
-
-
-def test_the_published_chart_shows_the_table():
-    labels = [text.text for text in ElementTree.parse(chart.CHART).iterfind(".//{*}text")]
-    expected = [label for row in chart.published() for label in (row.case, row.speed)]
-    start = labels.index(expected[0])
-    assert labels[start : start + len(expected)] == expected, "run `python -m tools.benchmark chart`"

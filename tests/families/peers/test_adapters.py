@@ -1,7 +1,6 @@
-"""What needs none of the libraries. With them, TEST_PEERS runs all of tests/attention: see docs/backends.md."""
+"""What needs none of the libraries. With them, TEST_PEERS runs all of tests/attention: see CONTRIBUTING.md."""
 
 import dataclasses
-import re
 import sys
 from types import SimpleNamespace
 
@@ -16,7 +15,6 @@ from jitattn.core.variant import Variant
 from jitattn.families.peers import flash_builds, flashinfer, host_lengths, xformers
 from jitattn.families.registry import OWN
 from tests.families.peers import plain_flash, stand_ins
-from tests.store.host import ROOT
 from tests.support.case import LONG, PAGED, Case
 from tests.support.check import check
 from tests.support.families import family
@@ -187,8 +185,5 @@ def test_a_peer_runs_only_when_it_is_named(backend, libraries):
     assert family(backend).variant_refusal(Variant("bfloat16", "bfloat16", 64, 64), "")
 
 
-def test_the_setting_and_the_docs_know_every_backend():
+def test_the_setting_knows_every_backend():
     assert tuple(Backend) == settings.BACKENDS
-    for page in ("backends", "settings"):
-        text = (ROOT / f"docs/{page}.md").read_text()
-        assert set(Backend) <= set(re.findall(r"`(\w+)`", text))

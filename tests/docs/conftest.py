@@ -1,0 +1,3 @@
+from tests.store.conftest import host, hub
+
+__all__ = ["host", "hub"]
