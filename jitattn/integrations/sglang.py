@@ -13,7 +13,7 @@ from jitattn.aot.layer import Layer
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
 from jitattn.core.errors import JitAttnError
 from jitattn.integrations.plugins import NOT_INVARIANT
-from jitattn.integrations.preload import DTYPES, entry_for, kernel_refusal, preload
+from jitattn.integrations.preload import entry_for, kernel_refusal, preload
 
 # Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
 _IMAGE_MASKS = ("prepare_attn_masks", "_build_cross_attention_custom_mask")
@@ -45,7 +45,7 @@ def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
         return
     if config.is_multimodal and any(hasattr(each, name) for each in runner.model.modules() for name in _IMAGE_MASKS):
         yield "this model's own mask over image tokens"
-    if runner.dtype not in DTYPES:
+    if runner.dtype not in (torch.bfloat16, torch.float16):
         yield f"a model in {runner.dtype}"
     elif runner.kv_cache_dtype not in (runner.dtype, torch.float8_e4m3fn) or runner.kv_cache_dtype_str == "mxfp8":
         yield f"--kv-cache-dtype {runner.kv_cache_dtype_str} with a model in {runner.dtype}"
