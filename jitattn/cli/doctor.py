@@ -1,6 +1,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
+from typing import Any
 
 import typer
 
@@ -8,9 +9,11 @@ import jitattn
 from jitattn import devices, settings, store
 from jitattn.cli import options
 from jitattn.cli.cache import writable_cache
-from jitattn.errors import CompileError, JitAttnError, NotBuiltError
+from jitattn.errors import CompileError, JitAttnError, LaunchError, NotBuiltError
 from jitattn.store import Store, lockfile
 from jitattn.warming import locking
+
+_TOLERANCE = 0.03  # bfloat16 rounds results of up to 4 by up to 0.008, and the weights as much again
 
 
 class _Notice(Exception):
@@ -18,7 +21,6 @@ class _Notice(Exception):
 
 
 def _settings() -> str:
-
     names = [field.name for field in dataclasses.fields(settings.current())] + ["paged_decode"]
     given = {name: value for name, value in sorted(os.environ.items()) if name.startswith("JITATTN_")}
     if unknown := given.keys() - {f"JITATTN_{name.upper()}" for name in names}:
@@ -98,24 +100,51 @@ def _hub() -> str:
     return f"{hub.address}: {options.counted(len(index))}"
 
 
-def _call() -> str:
+def _sample() -> list[Any]:
+    """q, k and v of one causal request, and its output in float32."""
     import torch
 
-    settings.configure(record="")  # this call is no part of the user's workload
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    settings.configure(record="")  # these calls are no part of the user's workload
     generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(1, 200, heads, 128, generator=generator).bfloat16().to(device) for heads in (32, 8, 8))
-    try:
-        out = jitattn.flash_attn_func(q, k, v, causal=True)
-    except NotBuiltError:
-        raise _Notice("not made: JITATTN_COMPILE is forbid, and no kernel for 32/8 heads of 128 is stored") from None
-    queries, keys, values = (tensor.cpu().float().transpose(1, 2) for tensor in (q, k, v))
-    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
-    error = (out.cpu().float().transpose(1, 2) - expected).abs().max().item()
-    backend = jitattn.explain(jitattn.flash_attn_func, q, k, v, causal=True).backend
-    if not error < 0.03:  # bfloat16 rounds results of up to 4 by up to 0.008, and the weights as much again
-        raise JitAttnError(f"{backend} on {device} is off by {error:.3g}. Use another JITATTN_BACKEND, and report this")
-    return f"{backend} on {device}, within {error:.1e} of float32"
+    inputs = [torch.randn(1, 200, heads, 128, generator=generator).bfloat16() for heads in (32, 8, 8)]
+    q, k, v = (tensor.float().transpose(1, 2) for tensor in inputs)
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+    return [tensor.to("cuda" if torch.cuda.is_available() else "cpu") for tensor in (*inputs, out)]
+
+
+def _tma() -> str:
+    import torch
+
+    sample = _sample()
+    if (backend := jitattn.explain(jitattn.flash_attn_func, *sample[:3], causal=True).backend) != "cuda":
+        return f"not needed, as calls run on the {backend} backend"
+    # Heads first, and amid rows that a box reaches unless TMA clips it: NaN to load, and sevens to overwrite.
+    q, k, v, expected = (
+        torch.nn.functional.pad(tensor[0].transpose(0, 1), (0, 0, 16, 72), value=fill).transpose(0, 1)
+        for tensor, fill in zip(sample, (torch.nan, torch.nan, torch.nan, 7), strict=True)
+    )
+    ends, pages = (q.new_tensor(each, dtype=torch.int32) for each in ([16, 216], [[*range(1, 18)]]))
+    for keys, values, table in ((k, v, None), (k.view(-1, 16, 8, 128), v.view(-1, 16, 8, 128), pages)):
+        out = torch.full_like(q, 7)
+        try:
+            jitattn.flash_attn_varlen_func(q, keys, values, ends, ends, causal=True, page_table=table, out=out)
+            if not (out - expected).abs().max() < _TOLERANCE:
+                raise LaunchError("a packed call is wrong")
+        except (LaunchError, torch.AcceleratorError) as error:
+            raise JitAttnError(
+                "the cuda backend relies on tensor maps whose strides do not nest and whose addresses wrap modulo "
+                f"2^64, which NVIDIA does not promise. JITATTN_BACKEND=triton avoids them. Report this: {error}"
+            ) from None
+    return "clips at a request's end, over contiguous keys and over pages"
+
+
+def _call() -> str:
+    q, k, v, expected = _sample()
+    error = (jitattn.flash_attn_func(q, k, v, causal=True) - expected).abs().max().item()
+    where = f"{jitattn.explain(jitattn.flash_attn_func, q, k, v, causal=True).backend} on {q.device.type}"
+    if not error < _TOLERANCE:
+        raise JitAttnError(f"{where} is off by {error:.3g}. Use another JITATTN_BACKEND, and report this")
+    return f"{where}, within {error:.1e} of float32"
 
 
 _CHECKS: dict[str, Callable[[], str]] = {
@@ -128,18 +157,21 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "prebuilt": _prebuilt,
     "lockfile": _lockfile,
     "hub": _hub,
+    "tma": _tma,
     "call": _call,
 }
 
 
 def doctor() -> None:
-    """Check the GPU, compilers, cache, lockfile and hub, then make one checked call."""
+    """Check the GPU, compilers, cache, lockfile and hub, then TMA and one call against float32."""
     failed = False
     for name, check in _CHECKS.items():
         try:
             verdict, detail = "ok", check()
         except _Notice as notice:
             verdict, detail = "note", str(notice)
+        except NotBuiltError:
+            verdict, detail = "note", "not run: JITATTN_COMPILE is forbid, and a kernel for 32/8 heads of 128 is absent"
         except Exception as error:  # whatever is broken, the other checks still have something to tell
             verdict, detail, failed = "FAIL", str(error), True
         print(f"{verdict:5}{name:10}{detail}", flush=True)

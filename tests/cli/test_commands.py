@@ -123,13 +123,13 @@ def verdicts(done):
 
 def test_doctor_on_a_sound_host(real_host):
     found = verdicts(real_host.cli("doctor", JITATTN_CACHEDIR="misspelt"))
-    assert (found["call"], found["nvrtc"], found["settings"]) == ("ok", "ok", "note")
+    assert (found["call"], found["tma"], found["nvrtc"], found["settings"]) == ("ok", "ok", "ok", "note")
 
 
 def test_doctor_reports_every_fault(host, hub):
     host.cli("lock --config warmup.toml")
     faults = {"JITATTN_LOCKFILE": "jitattn.lock", "TINY_RELEASE": 2, "JITATTN_HUB": "org/absent"}
-    done = finish(host.command("doctor", JITATTN_CACHE_DIR="warmup.toml/x", **faults), 1)
+    done = finish(host.command("doctor", JITATTN_CACHE_DIR="warmup.toml/x", CUDA_VISIBLE_DEVICES="", **faults), 1)
     assert {name for name, verdict in verdicts(done).items() if verdict == "FAIL"} == {
         "cache",
         "lockfile",
