@@ -1,5 +1,7 @@
 """What a set of configs asks for: entries, and the recipe of every kernel that they can need."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,7 +10,7 @@ from jitattn.backends import selector
 from jitattn.compiler.recipe import Recipe
 from jitattn.errors import InputError, JitAttnError
 from jitattn.layer import Entry, Layer
-from jitattn.store.lockfile import identity_of
+from jitattn.store.lockfile import Identity, identity_of
 from jitattn.variant import Variant
 from jitattn.warming import model_config, values, warmup_file
 
@@ -46,6 +48,21 @@ def read(configs: Sequence[str], options: Mapping[str, object]) -> list[Entry]:
     return list(dict.fromkeys(found))
 
 
+def _likely_new_first(wanted: Iterable[tuple[Variant, str]]) -> list[tuple[Variant, str]]:
+    """Most page sizes and groups share their kernels. A refusal should not wait for thousands of such repeats."""
+    seen: Counter[object] = Counter()
+
+    def repeats(pair: tuple[Variant, str]) -> tuple[bool, int]:
+        each, arch = pair
+        box = math.gcd(each.page_size, 1920)  # every tile's width divides it, and TMA takes 8 keys or a multiple
+        coarse = arch, each.dtype, each.kv_dtype, each.head_dim, each.head_dim_v, each.softcap, each.page_size > 0
+        fine = coarse, each.hooks, each.mask, math.gcd(each.group_size, 64), each.page_size == 1, box % 8 > 0 or box
+        seen.update((coarse, fine))
+        return seen[coarse] > 1, seen[fine]
+
+    return sorted(wanted, key=repeats)
+
+
 def recipes(entries: Iterable[Entry]) -> list[Recipe]:
     wanted: dict[tuple[Variant, str], Layer] = {}
     covered: dict[tuple[tuple[Variant, ...], str], set[int]] = {}  # page sizes, by what else makes a variant
@@ -65,15 +82,15 @@ def recipes(entries: Iterable[Entry]) -> list[Recipe]:
                         f"The layers expand to more than the limit of {MAX_VARIANTS} variants, where one with long "
                         "hooks counts as several. Split them up."
                     )
-    found: set[Recipe] = set()
-    for (variant, arch), layer in wanted.items():
+    found: dict[Identity, Recipe] = {}
+    for variant, arch in _likely_new_first(wanted):
         try:
-            found.update(selector.recipes_for(variant, arch))
+            found |= {identity_of(recipe): recipe for recipe in selector.recipes_for(variant, arch)}
         except JitAttnError as error:
             raise JitAttnError(
-                f"The layer ({layer}) cannot be warmed up for {arch}. {error} Its calls run on the torch backend: "
-                "to warm up the other layers, list them in a warm-up file."
+                f"The layer ({wanted[variant, arch]}) cannot be warmed up for {arch}. {error} Its calls run on the "
+                "torch backend: to warm up the other layers, list them in a warm-up file."
             ) from None
         if len(found) > MAX_KERNELS:
             raise InputError(f"The layers need more than the limit of {MAX_KERNELS} kernels. Split them up.")
-    return sorted(found, key=identity_of)
+    return sorted(found.values(), key=identity_of)

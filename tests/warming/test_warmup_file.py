@@ -1,5 +1,6 @@
 import json
 import re
+from unittest import mock
 
 import pytest
 
@@ -31,6 +32,7 @@ def read(tmp_path):
     [
         ("w.toml", TOML.encode()),
         ("w.TOML", TOML.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("w.toml", b"\xef\xbb\xbf" + TOML.replace("ß", "ss").encode("cp1252")),
         ("w.toml", TOML.encode("utf-16")),
         ("w.toml", TOML.replace("\n", "\r").encode("utf-32")),
         ("w.toml", TOML.replace(" = ", "\N{NO-BREAK SPACE}= ").encode()),
@@ -132,7 +134,8 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' *
         ("w.yaml", b"heads: &a [*a]", "not valid YAML"),
         ("w.yaml", BOMB.encode(), "limit of 120000 keys"),
         ("w.yaml", MERGES.encode(), "limit of 120000 keys"),
-        ("w.yaml", b"heads: [" + b"1," * 10**6 + b"]", "limit of 120000 keys"),
+        ("w.yaml", b"heads: [" + b"1," * 10**6 + b"]", "limit of 20000 keys"),
+        ("w.yaml", b"#" * 600_000 + b"\nheads: [" + b"1," * 2000 + b"]", "limit of 20000 keys.*Use TOML or JSON"),
         ("w.yaml", b"model_type: llama", "must be JSON"),
         ("w.toml", b"a." * 20_000 + b"a = 1", "16 dotted parts"),
         ("w.toml", b"['#' . " + b'"a" . ' * 20_000 + b"a]", "16 dotted parts"),
@@ -161,6 +164,16 @@ def test_the_default_target_is_the_gpus_present(read, monkeypatch):
 def test_too_many_variants_are_refused_before_any_recipe_is_made(read, change):
     with pytest.raises(InputError, match="limit of 20000 variants"):
         plan.recipes(read(BASE | change))
+
+
+def test_too_many_kernels_are_refused_before_most_recipes_are_made(read, monkeypatch):
+    sizes = list(range(16, 257, 16))
+    entries = read(BASE | {"head_dim": sizes, "head_dim_v": sizes[::2], "page_size": list(range(1, 70))})
+    monkeypatch.setattr(plan, "MAX_KERNELS", 1500)
+    monkeypatch.setattr(selector, "recipes_for", recipes_for := mock.Mock(wraps=selector.recipes_for))
+    with pytest.raises(InputError, match="limit of 1500 kernels"):
+        plan.recipes(entries)
+    assert recipes_for.call_count < 1000  # of 17,920 variants
 
 
 def test_layers_of_one_kind_need_what_each_needs_alone(read):
