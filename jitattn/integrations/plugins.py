@@ -1,5 +1,5 @@
 """The entry points. A server runs them in each of its processes whichever backend it uses, so they only register
-names and a check, import no kernel, and never raise.
+names and checks, import no kernel, and never raise.
 """
 # mypy: disable-error-code="import-not-found"
 
@@ -55,6 +55,7 @@ def register_with_sglang() -> None:
 
         if "jitattn" not in ATTENTION_BACKENDS:
             register_resolution_hook("handle_deterministic_inference")(_refuse_deterministic_inference)
+            register_resolution_hook("handle_model_capability_adjustments")(_refuse_head_sizes)
             register_attention_backend("jitattn")(_sglang_backend)
             add_attention_backend_choices(["jitattn"])
         if os.environ.get(_REPLACE_FA3, "") not in ("", "0"):
@@ -63,22 +64,46 @@ def register_with_sglang() -> None:
         _report("sglang", error)
 
 
+def _is_ours(name: str | None) -> bool:
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+    return ATTENTION_BACKENDS.get(name) in (_sglang_backend, _sglang_backend_as_fa3)
+
+
 def _refuse_deterministic_inference(server_args: Any, resolve: Any) -> None:
     """Wraps a step of SGLang's reading of its flags, which is long before it loads weights."""
     from sglang.srt.arg_groups.model_override_base import attention_backends_of, resolved_view
-    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
     def check() -> None:
         flags = resolved_view(server_args)
         if flags.enable_deterministic_inference or flags.rl_on_policy_target is not None:
             for name in (*attention_backends_of(flags), flags.speculative_draft_attention_backend):
-                if ATTENTION_BACKENDS.get(name) in (_sglang_backend, _sglang_backend_as_fa3):
+                if _is_ours(name):
                     fix = f"Unset {_REPLACE_FA3}" if name == "fa3" else "Choose another attention backend"
                     raise JitAttnError(f"Deterministic inference is not served, as {NOT_INVARIANT}. {fix}.")
 
     check()
     resolve(server_args)
     check()  # the step chooses fa3 where no backend is named
+
+
+def _refuse_head_sizes(server_args: Any, resolve: Any) -> None:
+    """Wraps the last step that may change the backend. A checkpoint's own fp8 cache shows only once it is loaded."""
+    import torch
+    from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
+
+    resolve(server_args)
+    if not any(map(_is_ours, attention_backends_of(flags := resolved_view(server_args)))):
+        return
+    check_release("sglang")
+    from jitattn.integrations.preload import kernel_refusal
+
+    config = model_config_of(server_args)
+    kv_dtype = torch.float8_e4m3fn if flags.kv_cache_dtype == "fp8_e4m3" else torch.bfloat16
+    for sizes in ((config.head_dim, config.v_head_dim), (config.swa_head_dim, config.swa_v_head_dim)):
+        # MLA has a refusal of its own, and placeholders for these sizes.
+        if config.attention_arch.name != "MLA" and (reason := kernel_refusal(torch.bfloat16, kv_dtype, *sizes)):
+            raise JitAttnError(f"jitattn does not serve this model's heads ({reason}). Choose another backend.")
 
 
 def _sglang_backend(runner: Any) -> Any:

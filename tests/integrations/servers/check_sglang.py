@@ -168,6 +168,26 @@ def test_deterministic_inference_is_refused_with_the_flags(chosen, refused, mode
         flags.resolve_once()
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "chosen", "refusal"),
+    [
+        (72, {}, None),
+        (100, {}, "multiples of 8"),
+        (512, {}, "end at 256"),
+        (72, {"kv_cache_dtype": "fp8_e4m3"}, "16 with fp8"),
+        (100, {"attention_backend": "triton", "decode_attention_backend": "jitattn"}, "multiples of 8"),
+        (100, {"attention_backend": "triton"}, None),
+    ],
+    ids=str,
+)
+def test_a_head_size_is_refused_with_the_flags(head_dim, chosen, refusal, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"], head_dim=head_dim).save_pretrained(tmp_path)
+    flags = ServerArgs(model_path=str(tmp_path), device="cpu", **{"attention_backend": "jitattn"} | chosen)
+    with pytest.raises(JitAttnError, match=refusal) if refusal else contextlib.nullcontext():
+        flags.resolve_once()
+
+
 def test_deterministic_inference_is_refused_by_the_backend_too(runner):
     deterministic = kit.get_context().override_server_args(enable_deterministic_inference=True)
     with deterministic, pytest.raises(JitAttnError, match="where a prompt is cut"):
