@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
-from tests.support.backends import for_cases
+from tests.support.backends import COMPILED, for_cases
 from tests.support.call import prepare
-from tests.support.case import LONG, SHORT, Case, short_and_long
+from tests.support.case import EACH_KIND, FP8, LONG, SHORT, Case, short_and_long
 from tests.support.check import assert_same_bits, check, verify
+from tests.support.neighbours import verify_isolation
 from tests.support.requests import draw_requests
 
 VIEWS = ("sliced", "heads_first", "halves", "side_by_side", "misaligned", "spaced")
@@ -90,3 +92,16 @@ def test_a_neighbour_full_of_nan_changes_nothing(backend, case):
     kept = torch.tensor([index % 2 == 0 for index, each in enumerate(requests) for _ in range(len(each.q))])
     results = ([part[kept] for part in call.rows_of(call.run())] for call in (dirty, clean))
     assert_same_bits(replace(clean, requests=requests[::2]), *results)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@for_cases(
+    [
+        *(case for case in EACH_KIND if len(case.lengths) > 1),
+        *(replace(case, kv_dtype=FP8) for case in (EACH_KIND[2], EACH_KIND[6])),
+    ],
+    COMPILED,
+)
+def test_what_is_not_finite_stays_in_its_request_in_each_kind_of_batch(backend, case, value):
+    for place, name in enumerate("qkv"):
+        verify_isolation(case, backend.device, place % len(case.lengths), name, value)
