@@ -9,9 +9,10 @@ import torch
 
 from tests.support.backends import COMPILED, NATIVE, ON_GPU, for_cases
 from tests.support.call import prepare
-from tests.support.case import LONG, Case, decodes
-from tests.support.check import assert_same_bits, check, verify
+from tests.support.case import EACH_KIND, LONG, Case, decodes
+from tests.support.check import assert_same_bits, check, verify, verify_rows
 from tests.support.graphs import delay, verify_side_by_side
+from tests.support.processes import in_a_new_process
 
 PREFILL = Case(LONG)
 DECODE = Case(decodes(5000, 3, 700), "kvcache", page_size=16, appended=(1,), rotary_dim=64)
@@ -57,6 +58,31 @@ def test_threads_that_make_their_first_call_together(backend, case):
         results = list(pool.map(repeat, calls))
     for call, result in zip(calls, results, strict=True):
         verify(call, result)
+
+
+def start_cold_on_streams(device):
+    calls = [prepare(replace(case, seed=seed, out=False), device) for case in EACH_KIND for seed in (0, 1)]
+    barrier = threading.Barrier(len(calls))
+
+    def repeat(call):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            barrier.wait()
+            return [call.run() for _ in range(20)]
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(len(calls)) as pool:
+        results = list(pool.map(repeat, calls))
+    torch.cuda.synchronize()
+    for call, each in zip(calls, results, strict=True):
+        first, *others = map(call.rows_of, each)
+        verify_rows(call, *first)
+        for rows in others:
+            assert_same_bits(call, rows, first)
+
+
+@for_cases([PREFILL], COMPILED)
+def test_threads_on_their_own_streams_make_the_first_calls_of_a_process(backend, case):
+    in_a_new_process("spawn", start_cold_on_streams, backend.device)
 
 
 @for_cases([PREFILL, DECODE], ON_GPU)
