@@ -5,7 +5,7 @@ from dataclasses import replace
 from tests.support.backends import BACKENDS, EMULATED_CUDA, ON_GPU, OURS, for_cases
 from tests.support.call import prepare
 from tests.support.case import EACH_KIND, MLA, PAGED, SPLITS, Case
-from tests.support.check import assert_same_bits, check
+from tests.support.check import assert_same_bits, check, verify
 from tests.support.graphs import capture, verify_replay
 
 DRAFTS = ((3, 50), (2, 300), (2, 5), (9, 90))
@@ -37,6 +37,13 @@ def test_requests_beyond_the_bounds_are_served_whole(backend, case):
 @for_cases([replace(case, max_seqlen=bound) for case in EACH_KIND for bound in ("one", "half")], ON_GPU)
 def test_each_kind_of_batch_beyond_its_bounds(backend, case):
     check(case, backend.device)
+
+
+@for_cases(EACH_KIND, ON_GPU)
+def test_each_kind_of_batch_under_no_bounds_or_the_greatest(backend, case):
+    for bound in (None, 2**31 - 1):
+        call = prepare(case, backend.device)
+        verify(call, call.run(max_seqlen_q=bound, max_seqlen_k=bound))
 
 
 @for_cases([Case(DRAFTS, options=(("num_splits", 1),), **PAGED)], dict.fromkeys((*OURS, EMULATED_CUDA)))

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from tests.support.backends import for_cases
+from tests.support.backends import COMPILED, for_cases
 from tests.support.call import prepare
-from tests.support.case import FP8, LONG, PAGED, SHORT, Case, decodes, short_and_long
+from tests.support.case import FP8, LONG, MLA, PAGED, SHORT, Case, decodes, short_and_long
 from tests.support.check import assert_same_bits, check, verify
 from tests.support.requests import draw_requests
 
@@ -74,6 +74,18 @@ def test_the_varlen_function_honours_a_page_table(backend, case):
     for lengths in (((1, 200), (3, 70)), LONG, decodes(4000, 21, 22, 149, 1000))
 )
 def test_pages_left_of_a_window_are_never_followed(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    (
+        Case(decodes(5000, 100, 2000), window=(left, 0), **MLA | {"page_size": page_size})
+        for page_size in (5, 256)
+        for left in (-1, 100)
+    ),
+    COMPILED,
+)
+def test_mla_follows_only_the_pages_that_it_needs(backend, case):
     check(case, backend.device)
 
 

@@ -1,7 +1,9 @@
 """What happens between the dot products and the softmax: masks, scales, caps, sinks, slopes and extreme logits."""
 
-from tests.support.backends import for_cases
-from tests.support.case import LONG, SHORT, Case, short_and_long
+from dataclasses import replace
+
+from tests.support.backends import COMPILED, for_cases
+from tests.support.case import EACH_KIND, FP8, LONG, SHORT, Case, short_and_long
 from tests.support.check import check
 
 INT_MAX = 2**31 - 1
@@ -104,4 +106,27 @@ EXTREMES = [
     ]
 )
 def test_extreme_logits(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    (
+        replace(kind, **dtypes, **extreme)
+        for kind, dtypes in [
+            *((EACH_KIND[index], {}) for index in (1, 2, 3, 7)),
+            *((EACH_KIND[index], {"dtype": "float16"}) for index in (1, 2)),
+            *((EACH_KIND[index], {"kv_dtype": FP8}) for index in (2, 6)),
+            (EACH_KIND[2], {"dtype": FP8}),
+        ]
+        for extreme in [
+            {"q_gain": 36},
+            {"profile": "first", "peak": 14},
+            *({"profile": "step", "peak": peak} for peak in (9, 62, 300)),
+            *({"profile": profile, "peak": 500} for profile in ("rising", "falling")),  # as far as fp8 keys reach
+            {"profile": "level", "peak": -500},
+        ]
+    ),
+    COMPILED,
+)
+def test_extreme_logits_over_split_keys(backend, case):
     check(case, backend.device)

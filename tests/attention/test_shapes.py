@@ -2,9 +2,13 @@
 
 import random
 
-from tests.support.backends import for_cases
-from tests.support.case import LONG, Case, short_and_long
-from tests.support.check import check
+import torch
+
+from tests.support.backends import COMPILED, NATIVE, ON_GPU, for_cases
+from tests.support.call import prepare
+from tests.support.case import EACH_KIND, LONG, MLA, PAGED, Case, decodes, short_and_long
+from tests.support.check import check, verify
+from tests.support.memory import bits
 
 MASKS = ({"causal": False}, {"causal": True}, {"causal": False, "window": (100, 30)})
 
@@ -119,4 +123,56 @@ def test_head_sizes(backend, case):
     ]
 )
 def test_empty_requests_and_rows_with_no_key(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    (
+        Case(lengths, options=(("num_splits", splits),), **fields)
+        for fields in ({}, PAGED, MLA)
+        for lengths in [
+            ((0, 0), (0, 0)),
+            ((0, 9), (0, 9000)),
+            decodes(0),
+            decodes(0, 0),
+            ((300, 0), (1, 0), (0, 0)),
+            ((0, 0),) * 500 + ((300, 5),),
+        ]
+        for splits in (0, 1)
+    ),
+    ON_GPU,
+)
+def test_a_batch_with_next_to_nothing_in_it(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(EACH_KIND, COMPILED)
+def test_a_batch_that_is_all_padding_writes_nothing_and_spoils_no_later_one(backend, case):
+    call = prepare(case, backend.device)
+    before = bits(call.arguments["out"]).clone()
+    call.run(cu_seqlens_q=torch.zeros_like(call.arguments["cu_seqlens_q"]))
+    assert torch.equal(bits(call.arguments["out"]), before)
+    verify(call, call.run())
+
+
+@for_cases([Case(((5, 9),), "dense", out=False), Case(decodes(9), packed_q=False, out=False, **PAGED)], NATIVE)
+def test_a_batch_of_no_requests(backend, case):
+    call = prepare(case, backend.device)
+    out, lse, *_ = call.run(**{name: each[:0] for name, each in call.tensors.items() if not name.endswith("_cache")})
+    queries = case.lengths[0][0]
+    assert (out.shape, lse.shape) == ((0, queries, case.heads, case.value_dim), (0, case.heads, queries))
+
+
+def random_batch(seed):
+    draw, lengths = random.Random(seed), []
+    for _ in range(draw.choice((1, 2, 3, 7, 33))):
+        queries = draw.choice((0, 1, 1, 2, 4, 5, 17, draw.randint(1, 500)))
+        keys = draw.choice((0, 1, queries, queries + draw.randint(1, 300), draw.randint(1, 9000)))
+        lengths.append((queries, keys))
+    options = ("num_splits", draw.choice((0, 0, 1, 7))), ("sm_margin", draw.choice((0, 8, 66, 100, 131, 500)))
+    return Case(tuple(lengths), options=options, seed=seed, **draw.choice(({}, PAGED)))
+
+
+@for_cases(map(random_batch, range(48)), COMPILED)
+def test_random_batches_on_any_share_of_the_sms(backend, case):
     check(case, backend.device)

@@ -70,7 +70,7 @@ class Case:
 
     # The values, which are otherwise unit normal.
     q_gain: float = 1.0
-    profile: Literal["", "first", "middle", "last", "rising", "falling", "level"] = ""  # which keys' logits move
+    profile: Literal["", "first", "middle", "last", "rising", "falling", "step", "level"] = ""  # whose logits move
     peak: float = 0.0  # and how far
     seed: int = 0
 

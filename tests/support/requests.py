@@ -100,5 +100,6 @@ def _profile(name, keys):
         "last": positions == keys - 1,
         "rising": rising,
         "falling": 1 - rising,
+        "step": positions >= 8,
         "level": torch.ones(keys),
     }[name].float()
