@@ -1,7 +1,5 @@
 """What a set of configs asks for: entries, and the recipe of every kernel that they can need."""
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -48,21 +46,6 @@ def read(configs: Sequence[str], options: Mapping[str, object]) -> list[Entry]:
     return list(dict.fromkeys(found))
 
 
-def _likely_new_first(wanted: Iterable[tuple[Variant, str]]) -> list[tuple[Variant, str]]:
-    """Most page sizes and groups share their kernels. A refusal should not wait for thousands of such repeats."""
-    seen: Counter[object] = Counter()
-
-    def repeats(pair: tuple[Variant, str]) -> tuple[bool, int]:
-        each, arch = pair
-        box = math.gcd(each.page_size, 1920)  # every tile's width divides it, and TMA takes 8 keys or a multiple
-        coarse = arch, each.dtype, each.kv_dtype, each.head_dim, each.head_dim_v, each.softcap, each.page_size > 0
-        fine = coarse, each.hooks, each.mask, math.gcd(each.group_size, 64), each.page_size == 1, box % 8 > 0 or box
-        seen.update((coarse, fine))
-        return seen[coarse] > 1, seen[fine]
-
-    return sorted(wanted, key=repeats)
-
-
 def recipes(entries: Iterable[Entry]) -> list[Recipe]:
     wanted: dict[tuple[Variant, str], Layer] = {}
     covered: dict[tuple[tuple[Variant, ...], str], set[int]] = {}  # page sizes, by what else makes a variant
@@ -83,7 +66,7 @@ def recipes(entries: Iterable[Entry]) -> list[Recipe]:
                         "hooks counts as several. Split them up."
                     )
     found: dict[Identity, Recipe] = {}
-    for variant, arch in _likely_new_first(wanted):
+    for variant, arch in wanted:
         try:
             found |= {identity_of(recipe): recipe for recipe in registry.recipes_for(variant, arch)}
         except JitAttnError as error:

@@ -54,7 +54,7 @@ def device_of(device: torch.device) -> Device:
 
 
 def needs_gradients(call: Call, names: Iterable[str]) -> bool:
-    return torch.is_grad_enabled() and True in [getattr(call[name], "requires_grad", None) for name in names]
+    return torch.is_grad_enabled() and True in [call[name].requires_grad for name in names]
 
 
 def describe(call: Call) -> Description:

@@ -70,7 +70,8 @@ _library.impl("guard_shared_inputs", written_views.guard_shared_inputs, "Composi
 
 def trace(call: Call) -> tuple[Tensor, Tensor | None]:
     """As `dispatch`, in a form that torch.compile can follow. Arguments are checked when the graph runs."""
-    if "hooks" in call or needs_gradients(call, call):  # the graph breaks here, and autograd follows the torch backend
+    tensors = [name for name, value in call.items() if isinstance(value, Tensor)]
+    if "hooks" in call or needs_gradients(call, tensors):  # the graph breaks, and autograd follows the torch backend
         reason = "jitattn's operators take no score_mod, mask_mod or block_mask, and have no gradients"
         return torch.compiler.disable(dispatch, reason=reason)(call)  # type: ignore[no-any-return, no-untyped-call]
     call = {**_DEFAULTS, **call}

@@ -64,4 +64,4 @@ def _layer(layer: Any) -> Layer:
     left = layer.sliding_window_size  # already without the query's own token
     window = (-1, -1) if left < 0 else (left, 0 if causal else left)
     sizes = layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, layer.v_head_dim
-    return Layer(*sizes, causal, window, softcap=layer.logit_cap or 0.0)
+    return Layer(*sizes, causal=causal, window=window, softcap=layer.logit_cap or 0.0)

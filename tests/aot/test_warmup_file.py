@@ -1,6 +1,5 @@
 import json
 import re
-from unittest import mock
 
 import pytest
 
@@ -167,14 +166,10 @@ def test_too_many_variants_are_refused_before_any_recipe_is_made(read, change):
         build_list.recipes(read(BASE | change))
 
 
-def test_too_many_kernels_are_refused_before_most_recipes_are_made(read, monkeypatch):
-    sizes = list(range(16, 257, 16))
-    entries = read(BASE | {"head_dim": sizes, "head_dim_v": sizes[::2], "page_size": list(range(1, 70))})
-    monkeypatch.setattr(plan, "MAX_KERNELS", 1500)
-    monkeypatch.setattr(selector, "recipes_for", recipes_for := mock.Mock(wraps=selector.recipes_for))
-    with pytest.raises(InputError, match="limit of 1500 kernels"):
-        plan.recipes(entries)
-    assert recipes_for.call_count < 1000  # of 17,920 variants
+def test_too_many_kernels_are_refused(read, monkeypatch):
+    monkeypatch.setattr(build_list, "MAX_KERNELS", 100)
+    with pytest.raises(InputError, match="limit of 100 kernels"):
+        build_list.recipes(read(BASE | {"head_dim": list(range(16, 257, 16))}))
 
 
 def test_layers_of_one_kind_need_what_each_needs_alone(read):

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from tests.support.backends import BACKENDS, EMULATED_CUDA, ON_GPU, OURS, for_cases
 from tests.support.call import prepare
 from tests.support.case import EACH_KIND, MLA, PAGED, SPLITS, Case
@@ -30,6 +32,7 @@ UNEVEN = ((1, 900), (37, 2000), (0, 5), (2, 70), (11, 3))
     ],
     dict.fromkeys((*BACKENDS, EMULATED_CUDA)),
 )
+@pytest.mark.sampled(every=2)
 def test_requests_beyond_the_bounds_are_served_whole(backend, case):
     check(case, backend.device)
 

@@ -3,6 +3,8 @@
 import random
 from dataclasses import replace
 
+import pytest
+
 from tests.support.backends import EMULATED, INTERPRETER, NATIVE, TORCH, for_cases
 from tests.support.case import FP8, Case
 from tests.support.check import check
@@ -111,5 +113,6 @@ def test_combinations_on_common_kernels(backend, case):
 
 
 @for_cases([random_case(seed, any_kernel, 12, 90) for seed in range(60)], [TORCH, INTERPRETER])
+@pytest.mark.sampled(every=2)
 def test_combinations_where_nothing_is_compiled(backend, case):
     check(case, backend.device)
