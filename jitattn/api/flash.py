@@ -38,6 +38,16 @@ _UNSERVED = {
 }
 
 
+# Keywords of other libraries' functions, and the module that has those.
+_DIALECTS = {
+    "jitattn.compat.flash_attn": "block_table",
+    "jitattn.compat.flash_attn_interface": "return_attn_probs num_heads_q",
+    "jitattn.compat.torch": "attn_mask is_causal enable_gqa scale return_lse kernel_options",
+    "jitattn.compat.flashinfer": "sm_scale window_left logits_soft_cap kv_layout pos_encoding_mode custom_mask",
+    "jitattn.integrations.vllm": "q_v s_aux",
+}
+
+
 def _add_keywords(call: Call, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if name in KEYWORDS or name == "_backend":  # which `get_attn_backend` binds
@@ -48,7 +58,17 @@ def _add_keywords(call: Call, keywords: dict[str, Any]) -> None:
                 shown = "a tensor" if isinstance(value, Tensor) else repr(value)
                 raise NotImplementedError(f"{name} is {shown}, but jitattn serves only {name}={served}.")
         elif name not in _INERT:
-            raise TypeError(f"Got an unexpected keyword argument {name!r}.")
+            homes = [
+                f" It belongs to the functions of {home}." for home, own in _DIALECTS.items() if name in own.split()
+            ]
+            raise TypeError(f"Got an unexpected keyword argument {name!r}.{''.join(homes)}")
+
+
+def _bound(given: Any) -> Any:
+    """A tensor is read, as FlashAttention reads it, unless a graph is being made: no result depends on a bound."""
+    if not isinstance(given, Tensor) or given.numel() != 1:
+        return given
+    return None if is_compiling() or (given.is_cuda and torch.cuda.is_current_stream_capturing()) else given.item()
 
 
 def _either(name: str, given: Tensor | None, alias: str, keywords: dict[str, Any]) -> Tensor | None:
@@ -63,7 +83,7 @@ def _attend(
     form: str | None,
     keywords: dict[str, Any],
     *,
-    window_size: Sequence[int] | None,
+    window_size: Sequence[Any] | Tensor | None,
     qv: Tensor | None,
     sinks: Tensor | None,
     alibi_slopes: Tensor | None,
@@ -81,10 +101,15 @@ def _attend(
         form = form if keywords.keys() <= _INERT else None
     if window_size is not None:
         if not isinstance(window_size, (tuple, list)):
-            raise TypeError(f"window_size has type {type(window_size).__name__}, but must be a pair (left, right).")
+            if not isinstance(window_size, Tensor) or window_size.ndim != 1:
+                raise TypeError(f"window_size has type {type(window_size).__name__}, but must be a pair (left, right).")
+            window_size = window_size.tolist()
         if len(window_size) != 2:
             raise ValueError(f"window_size is {window_size}, but must be a pair (left, right), with -1 for no limit.")
-    call["window_left"], call["window_right"] = window_size or (-1, -1)
+    left, right = window_size or (-1, -1)
+    if type(left) is Tensor or type(right) is Tensor:
+        left, right = (side.item() if isinstance(side, Tensor) else side for side in (left, right))
+    call["window_left"], call["window_right"] = left, right
     if score_mod is not None or mask_mod is not None or block_mask is not None:
         call["hooks"] = GivenHooks(score_mod, () if mask_mod is None else (mask_mod,), block_mask)
         form = None
@@ -95,10 +120,13 @@ def _scale_by_position(given: float, by_keyword: float | None) -> float:
     if isinstance(given, (float, Real)) and given == 0:
         raise ValueError(
             "The fourth argument is 0. That is dropout_p in FlashAttention-2, but softmax_scale here, where 0 gives "
-            "every key the same weight. Leave it out and pass the rest by keyword, or pass softmax_scale=0.0."
+            "every key the same weight. Import the function from jitattn.compat.flash_attn, or pass softmax_scale=0.0."
         )
     if by_keyword is not None:
-        raise TypeError("Got softmax_scale by keyword and as the fourth argument, which is not dropout_p here.")
+        raise TypeError(
+            "Got softmax_scale by keyword and as the fourth argument, which is dropout_p only in "
+            "jitattn.compat.flash_attn."
+        )
     return given
 
 
@@ -122,7 +150,7 @@ def flash_attn_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Sequence[int] | None = (-1, -1),
+    window_size: Sequence[Any] | Tensor | None = (-1, -1),
     attention_chunk: int | None = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -165,9 +193,9 @@ def flash_attn_varlen_func(
     k: Tensor | None,
     v: Tensor,
     cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     page_table: Tensor | None = None,
@@ -177,7 +205,7 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Sequence[int] | None = (-1, -1),
+    window_size: Sequence[Any] | Tensor | None = (-1, -1),
     attention_chunk: int | None = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -202,8 +230,15 @@ def flash_attn_varlen_func(
     if seqused_q is not None and isinstance(seqused_q, (float, int)):
         raise TypeError(
             f"seqused_q is {seqused_q}, but must be a tensor. The eighth argument is dropout_p only in "
-            "FlashAttention-2. Leave it out, and pass the rest by keyword."
+            "FlashAttention-2's order. Import the function from jitattn.compat.flash_attn."
         )
+    if page_table is not None and isinstance(page_table, float):
+        raise TypeError(
+            f"page_table is {page_table}, but must be a tensor. The tenth argument is softmax_scale only in "
+            "FlashAttention-3's own order. Import the function from jitattn.compat.flash_attn_interface."
+        )
+    if type(max_seqlen_q) is Tensor or type(max_seqlen_k) is Tensor:
+        max_seqlen_q, max_seqlen_k = _bound(max_seqlen_q), _bound(max_seqlen_k)
     if keywords:
         page_table = _either("page_table", page_table, "block_table", keywords)
         qv, sinks = _either("qv", qv, "q_v", keywords), _either("sinks", sinks, "s_aux", keywords)
@@ -236,15 +271,15 @@ def flash_attn_with_kvcache(
     page_table: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k_new: Tensor | None = None,
-    max_seqlen_q: int | None = None,
+    max_seqlen_q: int | Tensor | None = None,
     rotary_seqlens: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] | None = (-1, -1),
-    attention_chunk: int | None = None,
+    window_size: Sequence[Any] | Tensor | None = (-1, -1),
+    attention_chunk: int | None = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     scheduler_metadata: Tensor | None = None,
@@ -257,7 +292,7 @@ def flash_attn_with_kvcache(
     out: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     only_qv: bool = False,
-    max_seqlen_k: int | None = None,
+    max_seqlen_k: int | Tensor | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
     block_mask: "BlockMask | None" = None,
@@ -268,6 +303,8 @@ def flash_attn_with_kvcache(
 
     Returns `out`, or `(out, lse, None, None)` with `return_softmax_lse`. `cache_seqlens` is not advanced.
     """
+    if type(max_seqlen_q) is Tensor or type(max_seqlen_k) is Tensor:
+        max_seqlen_q, max_seqlen_k = _bound(max_seqlen_q), _bound(max_seqlen_k)
     call = {
         "entry": KVCACHE, "q": q, "k": k_cache, "v": v_cache, "out": out, "softmax_scale": softmax_scale,
         "causal": causal, "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax,
@@ -277,9 +314,10 @@ def flash_attn_with_kvcache(
     }  # fmt: skip
     form = "seqused_k" if isinstance(cache_seqlens, Tensor) else "cache_seqlen"
     call[form] = cache_seqlens
-    if not (k is v is rotary_cos is rotary_sin is rotary_seqlens is None):  # SGLang always passes cu_seqlens_k_new
+    if not (k is v is rotary_cos is rotary_sin is None):  # callers pass the rest of these even when they append nothing
         call.update(k_new=k, v_new=v, cu_seqlens_k_new=cu_seqlens_k_new, rotary_interleaved=rotary_interleaved)
-        call.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens)
+        call.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+        call["rotary_seqlens"] = None if rotary_cos is None else rotary_seqlens
         form += " and new tokens"
     out, lse = _attend(
         call, form, keywords, window_size=window_size, qv=qv, sinks=sinks, alibi_slopes=alibi_slopes,
@@ -304,7 +342,7 @@ def get_scheduler_metadata(
     page_size: int | None = None,
     max_seqlen_k_new: int = 0,
     causal: bool = False,
-    window_size: Sequence[int] | None = (-1, -1),
+    window_size: Sequence[Any] | Tensor | None = (-1, -1),
     attention_chunk: int | None = 0,
     has_softcap: bool = False,
     num_splits: int = 0,

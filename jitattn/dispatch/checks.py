@@ -17,7 +17,6 @@ _TENSORS = {name: option.kind for name, option in OPTIONS.items() if option.is_t
 _SCALARS = {name: (option.kind.check, option.default) for name, option in OPTIONS.items() if option.kind.check}
 _NEVER_NONE = frozenset(name for name, option in OPTIONS.items() if not option.kind.takes_none)
 _INDEXES = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES))
-_ROTARY = frozenset(("rotary_cos", "rotary_sin", "rotary_seqlens"))
 
 _named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
 
@@ -58,7 +57,7 @@ class Checker:
         self._check_kinds(sizes)
         self._check_per_head(sizes)
         self._check_append(sizes)
-        if not _ROTARY.isdisjoint(self.layouts):
+        if "rotary_cos" in self.layouts or "rotary_sin" in self.layouts:
             self._check_rotary()
         if self.options.rope or not self.options.softmax:
             self._check_scoring()
@@ -246,10 +245,6 @@ class Checker:
     def _check_rotary(self) -> None:
         layouts = self.layouts
         self._check_both_or_neither("rotary_cos", "rotary_sin")
-        if "rotary_cos" not in layouts:
-            if "rotary_seqlens" in layouts:
-                raise ValueError("rotary_seqlens is given, but rotary_cos and rotary_sin are None. Pass all or none.")
-            return
         if "k_new" not in layouts or "q" not in layouts:
             raise ValueError("rotary_cos is given, but it rotates only q and the new keys. Pass q, k and v with it.")
         shape, _, dtype = layouts["rotary_cos"]

@@ -146,7 +146,7 @@ def test_the_debug_level_logs_every_call(caplog):
 def test_each_argument_reaches_its_option(function, monkeypatch):
     inert = {"pack_gqa", "deterministic", "scheduler_metadata", "keywords"}
     arguments = {name: torch.zeros(0) for name in inspect.signature(function).parameters.keys() - inert | KEYWORDS}
-    window = arguments["window_size"] = torch.zeros(0), torch.zeros(0)
+    window = arguments["window_size"] = object(), object()
     call = {}
     monkeypatch.setattr(flash, "dispatch", lambda given, _: call.update(given) or (None, None))
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)

@@ -109,6 +109,8 @@ def installed() -> Build | str:
 
 
 def described(name: str, module: ModuleType, config: str | None) -> Build:
+    if module.__name__.startswith("jitattn."):
+        raise ImportError("it is jitattn's own, from jitattn.compat.install()")
     keywords = inspect.signature(module.flash_attn_varlen_func).parameters
     keyword = "return_softmax_lse" if "return_softmax_lse" in keywords else "return_attn_probs"
     for needed in (keyword, "attention_chunk"):  # of all that is passed, these came last

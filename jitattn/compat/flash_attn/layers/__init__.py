@@ -1,0 +1,1 @@
+"""Of FlashAttention-2's layers, the one function that model code takes along with attention."""
