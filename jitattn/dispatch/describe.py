@@ -144,7 +144,7 @@ def _layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | Non
     return None
 
 
-def _empty(layout: Layout, device: torch.device) -> Maker:
+def empty(layout: Layout, device: torch.device) -> Maker:
     shape, strides, dtype = layout.shape, layout.strides, getattr(torch, layout.dtype)
     return lambda _: empty_strided(shape, strides, dtype=dtype, device=device)
 
@@ -201,7 +201,7 @@ def _lay_out_results(checker: Checker, call: Call, description: Description) -> 
         layouts["out"], q = fresh, renamed.get("q", "q")
         # `empty_like` has no arguments to parse, which saves a microsecond.
         makers.append(
-            ("out", (lambda call: empty_like(call[q])) if fresh == layouts["q"] else _empty(fresh, checker.device))
+            ("out", (lambda call: empty_like(call[q])) if fresh == layouts["q"] else empty(fresh, checker.device))
         )
     elif 0 not in given.shape:
         if (given.strides[-1] != 1 and given.shape[-1] != 1) or _repeats(given):
@@ -213,7 +213,7 @@ def _lay_out_results(checker: Checker, call: Call, description: Description) -> 
             makers.append(("staged_out", _copy_of("out")))  # not empty, since padding rows keep their contents
     if checker.options.return_softmax_lse and "lse" not in layouts:
         layouts["lse"] = _contiguous(lse_shape(fresh.shape), "float32")
-        makers.append(("lse", _empty(layouts["lse"], checker.device)))
+        makers.append(("lse", empty(layouts["lse"], checker.device)))
 
 
 def lse_shape(out_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -238,7 +238,7 @@ def _append(checker: Checker, description: Description) -> Problem:
         own["q"], results["q"] = layouts["q"], "rotated_q"
     for name, result in results.items():
         own[result] = layouts[name] = _contiguous(layouts[name].shape, layouts[name].dtype)
-        description.makers.append((result, _empty(own[result], checker.device)))
+        description.makers.append((result, empty(own[result], checker.device)))
     renamed[Op.FORWARD] |= results
     for name in ("k_new", "v_new", *(name for name in _OF_THE_APPEND if Op.FORWARD not in OPTIONS[name].ops)):
         layouts.pop(name, None)

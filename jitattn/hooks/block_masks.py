@@ -46,7 +46,7 @@ class BlockMask:
             raise TypeError(f"blocks has {found}, but must be a tensor of torch.bool.")
         if not 2 <= blocks.ndim <= 4 or not blocks.numel():
             raise ValueError(f"blocks has shape {tuple(blocks.shape)}, but must be ([[batch,] heads,] rows, columns).")
-        (rows, columns), (row_shift, key_shift) = blocks.shape[-2:], _shifts("block_size", block_size)
+        (rows, columns), (row_shift, key_shift) = blocks.shape[-2:], shifts_of("block_size", block_size)
         if seq_lengths is None:
             seq_lengths = (min(rows << row_shift, columns << key_shift),) * 2
         if not isinstance(seq_lengths, Sequence) or len(seq_lengths) != 2:
@@ -59,7 +59,7 @@ class BlockMask:
                 f"{_table_shape(grid)} in blocks of {block_size}. Pass seq_lengths=(queries, keys)."
             )
         states = _states_of(blocks, ~blocks)[(None,) * (4 - blocks.ndim)]
-        return cls(_BlockLookup(states, grid), states, grid)
+        return cls(BlockLookup(states, grid), states, grid)
 
     @property
     def blocks(self) -> Tensor:
@@ -81,22 +81,25 @@ class BlockMask:
         return self._states, self._grid._replace(forced_state=SOME_VISIBLE | SOME_HIDDEN)
 
 
-class _BlockLookup:
+class BlockLookup:
     def __init__(self, states: Tensor, grid: BlockGrid) -> None:
         self.states, self.first_position = states, grid.first_position
         self.row_shift, self.key_shift = grid.row_shift, grid.key_shift
         self.rows = states.shape[2]
         self.per_request, self.per_head = int(states.shape[0] > 1), int(states.shape[1] > 1)
 
-    def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    def state(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         row = (q_idx - self.first_position) >> self.row_shift
         row = torch.where(row < 0, self.rows, row)  # outside the table, where a negative index would wrap around
-        return self.states[b * self.per_request, h * self.per_head, row, kv_idx >> self.key_shift] == 1
+        return self.states[b * self.per_request, h * self.per_head, row, kv_idx >> self.key_shift]
+
+    def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return self.state(b, h, q_idx, kv_idx) == 1
 
 
 def _fingerprint(mask_mod: Callable[..., Any]) -> tuple[object, tuple[Tensor, ...]]:
     """All that the host can know of what the function reads, and its tensors. Inference tensors count no writes."""
-    if isinstance(mask_mod, _BlockLookup):
+    if isinstance(mask_mod, BlockLookup):
         return mask_mod, ()
     bound = bind(None, (mask_mod,))
     tensors = [
@@ -110,7 +113,7 @@ def check_sharing(mask_mod: Callable[..., Any], made_for: Sequence[int], batch: 
     for size, wanted, name, index, axis in zip(made_for, (batch, heads), "BH", "bh", _AXES, strict=True):
         if size not in (1, wanted):
             raise ValueError(f"block_mask is for {size} {axis}, but the call has {wanted}. Make it for {wanted}.")
-        if size < wanted and not isinstance(mask_mod, _BlockLookup) and bind(None, (mask_mod,)).hooks.reads(index):
+        if size < wanted and not isinstance(mask_mod, BlockLookup) and bind(None, (mask_mod,)).hooks.reads(index):
             raise ValueError(
                 f"block_mask was made with {name}=1, but its mask_mod depends on {index}, and the call has {wanted} "
                 f"{axis}. Make it with {name}={wanted}."
@@ -138,7 +141,7 @@ def create_block_mask(
     batch, heads = _positive("B", 1 if B is None else B), _positive("H", 1 if H is None else H)
     batch, heads = batch if bound.hooks.reads("b") else 1, heads if bound.hooks.reads("h") else 1
     queries, keys = _positive("Q_LEN", Q_LEN), _positive("KV_LEN", KV_LEN)
-    grid = BlockGrid(keys - queries, keys, keys, *_shifts("BLOCK_SIZE", BLOCK_SIZE), 0)
+    grid = BlockGrid(keys - queries, keys, keys, *shifts_of("BLOCK_SIZE", BLOCK_SIZE), 0)
     device = _device(bound.tensors[0].device if device is None and bound.tensors else device)
     for name, tensor in zip(bound.names, bound.tensors, strict=True):
         if tensor.device != device:
@@ -167,7 +170,7 @@ def strided_block_mask(
     """
     local, stride = _positive("local_blocks", local_blocks), _positive("vertical_stride", vertical_stride)
     heads = _positive("heads", 1 if heads is None else heads)
-    shift, _ = _shifts("block_size", count("block_size", block_size))
+    shift, _ = shifts_of("block_size", count("block_size", block_size))
     column = torch.arange(-(-_positive("length", length) >> shift), device=_device(device))
     behind = column[:, None] - column
     offsets = torch.arange(heads, device=column.device)[:, None, None] * max(stride // heads, 1)
@@ -210,7 +213,7 @@ def _positive(name: str, value: object) -> int:
     return number
 
 
-def _shifts(name: str, block_size: object) -> tuple[int, int]:
+def shifts_of(name: str, block_size: object) -> tuple[int, int]:
     sides = block_size if isinstance(block_size, Sequence) else (block_size, block_size)
     sizes = [int(side) for side in sides if isinstance(side, numbers.Integral)]
     if (

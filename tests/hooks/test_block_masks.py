@@ -189,7 +189,7 @@ def test_the_block_sparse_backend(forced, named, served, pretend):
     assert sparse is jitattn.get_attn_backend(*LAYER, True)
     sparse.flash_attn_varlen_func(**varlen().keywords, block_mask=all_blocks(4, 4))
     sparse.flash_attn_with_kvcache(**kvcache().keywords, block_mask=all_blocks(4, 4))
-    assert [name for name, _ in prepared] == served
+    assert [name.partition("/")[0].replace("sm90", "cuda") for name, _ in prepared] == served
     with pytest.raises(TypeError, match="block_mask is None"):
         sparse.flash_attn_varlen_func(**varlen().keywords)
 

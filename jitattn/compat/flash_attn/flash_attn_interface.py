@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from jitattn.api import flash
+from jitattn.api.sdpa import FEW_QUERIES
 from jitattn.compat.unserved import refuse
-
-# FlashAttention-2 splits the keys of a call with few queries, and has no argument for it.
-_FEW_QUERIES = 16
 
 
 def _refuse_dropout(function: str, dropout_p: float) -> NoReturn:
@@ -46,7 +44,7 @@ def flash_attn_func(
     queries = q.shape[1]
     result = flash.flash_attn_func(
         q, k, v, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, num_splits=1 if queries > _FEW_QUERIES else 0, return_attn_probs=return_attn_probs,
+        alibi_slopes=alibi_slopes, num_splits=1 if queries > FEW_QUERIES else 0, return_attn_probs=return_attn_probs,
     )  # fmt: skip
     if not return_attn_probs:
         return result
