@@ -15,6 +15,7 @@ validation:
   anchors: warn
 nav:
   - Quick start: index.md
+  - Porting: porting.md
   - Serve:
       - The functions: api.md
       - Plan and run: plan-run.md

@@ -18,7 +18,6 @@ Table: TypeAlias = dict[str, Any]
 
 MAX_BYTES = 4 * 2**20
 MAX_ITEMS = 120_000  # a parser of TOML or YAML spends up to 1 KB on each. A lockfile at all other limits has 90,000.
-_MAX_YAML_ITEMS = 20_000  # its parser takes 60 microseconds for each, and as long for 32 characters
 _MAX_KEY_PARTS = 16  # tomllib's memory grows with their square
 
 # What we read is ASCII, so these need only tell its width. Mac Roman takes any byte, as in a comment in Shift JIS.
@@ -77,15 +76,7 @@ def _json(text: str) -> object:
 
 
 def _yaml(text: str) -> object:
-    from ruamel.yaml import YAML, composer
-
-    items = itertools.count(1 + len(text) // 32)
-
-    class Counting(composer.Composer):
-        def compose_node(self, parent: Any, index: Any) -> Any:
-            if next(items) > _MAX_YAML_ITEMS:
-                raise OverflowError(f"it passes YAML's limit of {_MAX_YAML_ITEMS} keys and values. Use TOML or JSON")
-            return super().compose_node(parent, index)
+    from ruamel.yaml import YAML
 
     @functools.cache
     def size(node: Any) -> int:
@@ -95,8 +86,9 @@ def _yaml(text: str) -> object:
             return 1 + sum(map(size, itertools.chain(*node.value)))
         return 1 + (sum(map(size, node.value)) if node.id == "sequence" else len(node.value) // 64)
 
+    _refuse_size(sum(map(text.count, (*":,?[{", "- ", "-\n"))))
     yaml = YAML(typ="safe", pure=True)  # the parser in C overflows its stack on deep nesting
-    yaml.Composer, yaml.max_depth = Counting, 32
+    yaml.max_depth = 32
     if (root := yaml.compose(text)) is None:
         return None
     _refuse_size(size(root))
