@@ -54,17 +54,17 @@ def test_triton(backend, case):
 @pytest.mark.parametrize(
     ("header", "old", "new", "complaint"),
     [
-        ("decode/stream.cuh", "<2 * STAGES - 2>", "<2 * STAGES>", "are NaN"),
-        ("decode/stream.cuh", "pool_.row(page, ", "pool_.row(-page, ", "none of the launch's tensors"),
+        ("sm90/decode/loader.cuh", "<2 * STAGES - 2>", "<2 * STAGES>", "are NaN"),
+        ("sm90/decode/loader.cuh", "pool_.row(page, ", "pool_.row(-page, ", "none of the launch's tensors"),
         (
-            "prefill/consumer.cuh",
+            "sm90/prefill/consumer.cuh",
             "wait_for_block<Values>(shared_.value_pipe, item_ - 1);",
             "",
             "wrong|deadlock|barrier",
         ),
-        ("prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
-        ("prefill/scheduler.cuh", "*p.counters = 0;", ";", "counters"),
-        ("prefill/merge.cuh", "places[min(piece, pieces - 1)]", "places[0]", "error"),
+        ("sm90/prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
+        ("sm90/prefill/tile_scheduler.cuh", "*p.counters = 0;", ";", "counters"),
+        ("sm90/prefill/merge.cuh", "places[min(piece, pieces - 1)]", "places[0]", "error"),
     ],
 )
 @for_cases([Case(CUT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))

@@ -83,7 +83,7 @@ def test_every_launch_is_listed_and_within_the_limits(launches_of):
             if recipe.entry == "prefill":
                 assert values["places"] <= 3 * grid[0] and values["partials_start"] % 128 == 0
                 assert 1 + grid[0] < COUNTER_WORDS
-            if recipe.entry == "latent":
+            if recipe.entry == "mla":
                 assert values["partial_bytes"] <= 264_192 * H100.sms
 
 

@@ -40,7 +40,7 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
     # The scorer's registers leave room for a quarter of the output. The rest is one product or two.
     constants |= {"scorer_columns": variant.head_dim_v // 4, "product_columns": 192}
     return recipes.recipe(
-        "latent",
+        "mla",
         name + suffix,
         variant,
         constants | _CONSTANTS,

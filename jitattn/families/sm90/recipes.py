@@ -71,7 +71,7 @@ def recipe(
     threads: int,
     shared_bytes: int,
 ) -> Recipe:
-    """The kernel `role` in `role.cu.jinja`. `constants` and `parameters` add to those that every kernel has."""
+    """The kernel `role` in `sm90/role.cu.jinja`. `constants` and `parameters` add to those that every kernel has."""
     common: dict[str, Constant] = {
         "element": TYPES[variant.dtype],
         "cache": TYPES[variant.kv_dtype],
@@ -94,7 +94,7 @@ def recipe(
         name=f"{role}-{name}",
         language="cuda",
         arch=ARCH,
-        template=f"{role}.cu.jinja",
+        template=f"sm90/{role}.cu.jinja",
         entry=role,
         constants=tuple((common | dict(constants)).items()),
         parameters=parameters,

@@ -1,6 +1,6 @@
 """The host's part in cutting a prefill's tiles into pieces.
 
-Only the kernel knows the lengths, so it decides (templates/cuda/prefill/pieces.cuh). The host gives it scratch where
+Only the kernel knows the lengths, so it decides (templates/cuda/sm90/prefill/split_kv.cuh). The host gives it scratch where
 the shapes say that it may want some.
 """
 

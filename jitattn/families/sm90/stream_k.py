@@ -18,7 +18,7 @@ PARAMETERS = (
 
 
 class Partition(NamedTuple):
-    """See templates/cuda/attention/shares.cuh."""
+    """See templates/cuda/common/stream_k.cuh."""
 
     shares: int  # of the whole batch if it balances, and otherwise of each request
     balances: bool

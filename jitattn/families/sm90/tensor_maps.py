@@ -1,4 +1,4 @@
-"""Tensor maps that can clip at the end of a request. templates/cuda/attention/boxes.cuh says how."""
+"""Tensor maps that can clip at the end of a request. templates/cuda/sm90/tma.cuh says how."""
 
 import functools
 

@@ -44,7 +44,7 @@ def _in_two_steps(function: Function) -> Function:
 
 @functools.cache
 def source(hooks: Hooks) -> str:
-    text = '#include "hooks/loads.cuh"\n#include "hooks/spans.cuh"\n'
+    text = '#include "common/hooks/loads.cuh"\n#include "common/hooks/spans.cuh"\n'
     for name, result in hooks.results.items():
         checker = CheckEmitter(hooks, result)
         check, unchecked = Function([], "false"), Function([], f"{name}(p, b, h, q_idx, first_key)")

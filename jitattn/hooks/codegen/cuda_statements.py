@@ -1,4 +1,4 @@
-"""How CUDA spells a hook's statements. templates/cuda/hooks/ has what they call."""
+"""How CUDA spells a hook's statements. templates/cuda/common/hooks/ has what they call."""
 
 import math
 import struct

@@ -1,6 +1,6 @@
 // Barriers in shared memory (mbarrier), and the hardware's numbered ones.
 #pragma once
-#include "base.cuh"
+#include "prelude.cuh"
 
 template <class Condition> DEVICE void spin_until(Condition holds) {
   constexpr i64 STALL_CYCLES = 1ll << 32;

@@ -1,6 +1,6 @@
 // The special-function unit, and conversions between number formats.
 #pragma once
-#include "base.cuh"
+#include "prelude.cuh"
 
 DEVICE float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -1,6 +1,6 @@
 // Synchronous matrix products by one warp. See "Matrix Fragments for mma.m16n8k16" in the PTX manual.
 #pragma once
-#include "base.cuh"
+#include "prelude.cuh"
 
 // d (16 x 8) += a (16 x 16) b (16 x 8). Lane 4g + t holds rows g and g + 8 of a and d, column g of b, and columns 2t
 // and 2t + 1 of d. It holds the depths 2t and 2t + 1 in a[0], a[1] and b[0], and those 8 further on in

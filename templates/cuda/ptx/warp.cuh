@@ -1,6 +1,6 @@
 // Talk among the threads of a warp, and control of warps and grids.
 #pragma once
-#include "base.cuh"
+#include "prelude.cuh"
 
 constexpr u32 ALL_LANES = 0xffffffff;
 

@@ -1,0 +1,52 @@
+// Finding keys and values by address, and gathering them row by row.
+#pragma once
+#include "common/smem_tile.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/warp.cuh"
+
+DEVICE const int* entry_of(const Params& p, int cache_row, int slot) {
+  return p.page_table + cache_row * p.page_table_stride + Divisor{u64(p.by_page_size)}.quotient(slot);
+}
+
+// Without a page table, a row of the cache is one page that is as long as any. The entry of a slot that is not `used`
+// is not read.
+DEVICE int page_of(const Params& p, int cache_row, int slot, bool used) {
+  return load_if(used && p.page_table, entry_of(p, cache_row, slot), p.page_table ? 0 : cache_row);
+}
+DEVICE int row_in_page(const Params& p, int slot) {
+  return slot - Divisor{u64(p.by_page_size)}.quotient(slot) * p.page_size;
+}
+
+// Keys or values. The strides are in bytes.
+struct Pool {
+  const char* base;
+  i64 page_stride, row_stride, head_stride;
+
+  DEVICE const char* row(u32 page, u32 row, u32 head) const {
+    return base + page * page_stride + row * row_stride + head * head_stride;
+  }
+};
+
+DEVICE Pool keys_in(const Params& p, const char* k) { return {k, p.k_batch_stride, p.k_row_stride, p.k_head_stride}; }
+DEVICE Pool values_in(const Params& p, const char* v) { return {v, p.v_batch_stride, p.v_row_stride, p.v_head_stride}; }
+
+// A warp fills ROWS rows from `first_row` on, eight lanes to each 128 bytes. It copies `count` of them and clears the
+// rest. The address of row r is `addresses[r / 32]` in the lane `first_lane + r % 32`.
+template <int ROWS, bool READ_ONCE, int ALL_ROWS, int ROW_BYTES>
+DEVICE void gather_rows(Panels<ALL_ROWS, ROW_BYTES>& to, int first_row, const char* const* addresses, int first_lane,
+                        int count) {
+  const int my_row = lane() / 8, my_chunk = lane() % 8;
+  // The XOR comes last. Given a cache hint and a uniform addend, ptxas 13.0 emits a copy that uses
+  // registers it never sets.
+  const u32 even = to.panel(0) + (first_row + my_row) * PANEL_ROW_BYTES ^ (my_chunk ^ my_row) * 16,
+            odd = even ^ 4 * PANEL_ROW_BYTES + 64;
+  UNROLL for (int row = 0; row < ROWS; row += 4) {
+    const u64 address = from_lane(u64(addresses[row / WARP]), first_lane + row % WARP + my_row);
+    UNROLL for (int panel = 0; panel < to.COUNT; panel++) {
+      const int offset = panel * PANEL_ROW_BYTES + my_chunk * 16;
+      const bool in_row = (panel + 1) * PANEL_ROW_BYTES <= ROW_BYTES || offset < ROW_BYTES;
+      const u32 place = (row % 8 ? odd : even) + row / 8 * 8 * PANEL_ROW_BYTES + panel * to.PANEL_BYTES;
+      copy_16_bytes<READ_ONCE>(place, reinterpret_cast<const char*>(address) + offset, in_row && row < count - my_row);
+    }
+  }
+}

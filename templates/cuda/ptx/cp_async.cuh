@@ -1,0 +1,24 @@
+// cp.async: asynchronous copies from global to shared memory, 16 bytes a thread.
+#pragma once
+#include "ptx/memory.cuh"
+
+// If not `wanted`, reads nothing and writes zeros.
+template <bool ONCE> DEVICE void copy_16_bytes(u32 to, const void* from, bool wanted) {
+  if constexpr (ONCE) {
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }" ::
+            "r"(to),
+        "l"(from), "r"(u32(wanted)), "l"(l2_policy<true>())
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(to),
+        "l"(from), "r"(u32(wanted))
+        : "memory");
+  }
+}
+DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int STILL_RUNNING> DEVICE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

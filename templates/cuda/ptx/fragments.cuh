@@ -1,0 +1,18 @@
+// The accumulators of matrix products. wgmma lays them out as four warps of mma.sync do, with 16 rows each.
+#pragma once
+#include "ptx/warp.cuh"
+
+// Keeps the compiler from moving these registers' reads and writes across a wgmma or its wait.
+template <int COUNT> DEVICE void pin(float* registers) {
+  UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(registers[i])::"memory");
+}
+template <int COUNT> DEVICE void pin(u32* registers) {
+  UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+// A thread holds two rows of an accumulator, and two adjacent columns in every eight.
+// Its element i is in the row `fragment_row(half_of(i))` and the column `fragment_column(i) + first_column()`.
+DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
+DEVICE constexpr int fragment_column(int i) { return i / 4 * 8 + i % 2; }
+DEVICE int fragment_row(int half) { return threadIdx.x / WARP % 4 * 16 + lane() / 4 + half * 8; }
+DEVICE int first_column() { return lane() % 4 * 2; }

@@ -1,0 +1,140 @@
+// Three ways for a warp to bring a block of keys or values into shared memory.
+//
+// Each works in three steps, so that only the last has to wait for a free stage: `look_up` asks for the page numbers,
+// the constructor turns them into addresses, and `into` copies. `look_up_next` is a cheaper `look_up` for the block
+// that follows another. Rows past the end arrive as zeros, and their page-table entries are never read.
+#pragma once
+#include "common/page_cursor.cuh"
+#include "sm90/tma.cuh"
+
+// Where a block comes from. The slots count from the start of the cache's row, or of the page table's.
+struct BlockSource {
+  int cache_row, kv_head;
+  Range slots;
+
+  DEVICE int keys_left() const { return slots.end - slots.begin; }
+};
+
+// A kernel's parameters `k` and `v` are tensor maps for the first two loaders, and addresses for the third.
+DEVICE MappedTensor keys_in(const Params& p, const TensorMap& k) {
+  return {k, LOADER == Loader::page_boxes ? p.k_head_stride : p.k_batch_stride, p.k_row_stride};
+}
+DEVICE MappedTensor values_in(const Params& p, const TensorMap& v) {
+  return {v, LOADER == Loader::page_boxes ? p.v_head_stride : p.v_batch_stride, p.v_row_stride};
+}
+
+// What a lane knows of a block's pages: where its first slot lies, and the pages of that and every 32nd slot after it.
+template <int COUNT> struct LanePages {
+  PageCursor cursor;
+  int numbers[COUNT];
+};
+
+template <Loader KIND, int COLUMNS> class BlockLoader;
+template <int COLUMNS> using CachedBlock = Panels<BLOCK_KEYS, COLUMNS * bytes_of(CACHE)>;
+
+template <int COLUMNS> class BlockLoader<Loader::contiguous, COLUMNS> {
+ public:
+  struct Pages {};
+  DEVICE static Pages look_up(const Params&, const BlockSource&) { return {}; }
+  DEVICE static Pages look_up_next(const Params&, const BlockSource&, Pages) { return {}; }
+
+  DEVICE BlockLoader(const Params&, const MappedTensor& cache, const BlockSource& from, Pages)
+      : box_(cache, from.cache_row, from.kv_head, from.slots) {}
+
+  DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
+    if (!elected()) return;
+    full.arrive_and_expect(to.BYTES);
+    box_.load<CACHE, COLUMNS, READS_KEYS_ONCE>(to, 0, full);
+  }
+
+ private:
+  const Box box_;
+};
+
+// A lane finds each box of BOX_KEYS rows, which lies within one page.
+template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
+ public:
+  using Pages = LanePages<1>;
+  DEVICE static Pages look_up(const Params& p, const BlockSource& from) {
+    return read({p, from.cache_row, from.slots.begin + first_row()}, from);
+  }
+  DEVICE static Pages look_up_next(const Params& p, const BlockSource& from, const Pages& last) {
+    return read(last.cursor.after<BLOCK_KEYS>(p), from);
+  }
+
+  DEVICE BlockLoader(const Params&, const MappedTensor& pool, const BlockSource& from, const Pages& pages)
+      : pool_(pool), head_(from.kv_head), keys_(from.keys_left()), page_(pages.numbers[0]), row_(pages.cursor.row()) {}
+
+  DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
+    full.arrive_and_expect_if(lane() == 0, to.BYTES);
+    copy_panels<CachedBlock<COLUMNS>::COUNT>(to, 0, full);
+  }
+
+  template <int COUNT> DEVICE void copy_panels(CachedBlock<COLUMNS>& to, int first, Barrier& full) const {
+    const auto copy = [&](const Box& box, int to_row) {
+      UNROLL for (int i = 0; i < COUNT; i++) box.load_panel<CACHE, READS_KEYS_ONCE>(to, first + i, to_row, full);
+    };
+    if (keys_ < BLOCK_KEYS) {
+      const Range rows{row_, row_ + max(keys_ - first_row(), 0)};
+      if (lane() < BOXES) copy(Box(pool_, head_, page_, rows), first_row());
+      return;
+    }
+    // If each lane asked for its own box, ptxas would loop over them once for each panel.
+    ROLLED for (int i = 0; i < BOXES; i++) {
+      const Box box(pool_, head_, from_lane(page_, i), from_lane(row_, i));
+      if (elected()) copy(box, i * BOX_KEYS);
+    }
+  }
+
+ private:
+  static constexpr int BOXES = BLOCK_KEYS / BOX_KEYS;
+
+  DEVICE static int first_row() { return lane() * BOX_KEYS; }
+  DEVICE static Pages read(const PageCursor& cursor, const BlockSource& from) {
+    return {cursor, cursor.page(first_row() < min(from.keys_left(), BLOCK_KEYS))};
+  }
+
+  const MappedTensor pool_;
+  const int head_, keys_, page_, row_;
+};
+
+// Any page size. GATHERERS warps divide a block among them, and each lane finds one in 32 of its warp's rows.
+template <int COLUMNS> class BlockLoader<Loader::gather, COLUMNS> {
+ public:
+  static constexpr int ROWS = BLOCK_KEYS / GATHERERS, EACH = ceil_div(ROWS, WARP);
+
+  using Pages = LanePages<EACH>;
+  DEVICE static Pages look_up(const Params& p, const BlockSource& from) {
+    return read(p, {p, from.cache_row, from.slots.begin + first_row() + lane()}, from);
+  }
+  DEVICE static Pages look_up_next(const Params& p, const BlockSource& from, const Pages& last) {
+    return read(p, last.cursor.template after<BLOCK_KEYS>(p), from);
+  }
+
+  DEVICE BlockLoader(const Params& p, const Pool& pool, const BlockSource& from, const Pages& pages)
+      : count_(from.keys_left() - first_row()) {
+    PageCursor cursor = pages.cursor;
+    UNROLL for (int i = 0; i < EACH; i++, cursor = cursor.after<WARP>(p)) {
+      found_[i] = pool.row(pages.numbers[i], cursor.row(), from.kv_head);
+    }
+  }
+
+  DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
+    gather_rows<ROWS, READS_KEYS_ONCE>(to, first_row(), found_, 0, count_);
+    full.arrive_after_copies();
+  }
+
+ private:
+  DEVICE static int first_row() { return threadIdx.x / WARP % GATHERERS * ROWS; }
+
+  DEVICE static Pages read(const Params& p, PageCursor cursor, const BlockSource& from) {
+    Pages pages{cursor};
+    UNROLL for (int i = 0; i < EACH; i++, cursor = cursor.after<WARP>(p)) {
+      pages.numbers[i] = cursor.page(first_row() + lane() < from.keys_left() - i * WARP);
+    }
+    return pages;
+  }
+
+  const int count_;
+  const char* found_[EACH];
+};
