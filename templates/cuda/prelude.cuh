@@ -12,14 +12,14 @@ using i64 = long long;
 
 enum class Type { bf16, f16, e4m3, f32 };
 enum class Mask { full, causal, local };
-enum class Loader { contiguous, page_boxes, gather };
+enum class Loader { tma, paged_tma, gather };
 
 struct alignas(128) TensorMap {
   u64 opaque[16];
 };
 
 constexpr int WARP = 32, WARPGROUP = 128;
-constexpr int INT_LARGEST = 0x7fffffff;
+constexpr int MAX_INT = 0x7fffffff;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -12,7 +12,7 @@ from tests.support.case import FP8, LONG, MLA, PAGED, Case, decodes
 from tests.support.check import check
 
 RAGGED = ((300, 300), (1, 777), (0, 50), (150, 530))
-CUT = ((70, 3000), (1, 1500), (20, 200))
+SPLIT = ((70, 3000), (1, 1500), (20, 200))
 DECODES = decodes(3000, 0, 17, 600, queries=2)
 EXTENDED = {"score_mod": "relative", "mask_mod": "documents", **PAGED}
 SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), kv_heads=1, group=2)
@@ -28,9 +28,9 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(LONG, appended=(3, 1), rotary_dim=64, **PAGED),
         Case(LONG, "kvcache", page_size=1, leftpad=(5, 0)),
         Case(LONG, "kvcache", page_size=24),
-        Case(CUT, kv_heads=1, sinks="float32", **PAGED),
-        Case(((128, 5400),) * 2 + ((128, 130),), kv_heads=1, **PAGED),  # two waves of pieces, and some are empty
-        Case(((96, 1100),) * 7, kv_heads=1, options=(("num_splits", 0),)),  # a whole wave, and then pieces
+        Case(SPLIT, kv_heads=1, sinks="float32", **PAGED),
+        Case(((128, 5400),) * 2 + ((128, 130),), kv_heads=1, **PAGED),  # two waves of splits, and some are empty
+        Case(((96, 1100),) * 7, kv_heads=1, options=(("num_splits", 0),)),  # a whole wave, and then splits
         Case(DECODES, **PAGED),
         Case(decodes(900), **PAGED),
         Case(decodes(5000, queries=3), **PAGED),
@@ -64,10 +64,10 @@ def test_triton(backend, case):
         ),
         ("sm90/prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
         ("sm90/prefill/tile_scheduler.cuh", "*p.counters = 0;", ";", "counters"),
-        ("sm90/prefill/merge.cuh", "places[min(piece, pieces - 1)]", "places[0]", "error"),
+        ("sm90/prefill/merge.cuh", "partials[min(split, splits - 1)]", "partials[0]", "error"),
     ],
 )
-@for_cases([Case(CUT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))
+@for_cases([Case(SPLIT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))
 def test_a_fault_is_noticed(backend, case, header, old, new, complaint, monkeypatch):
     def broken(recipe):
         source = render(recipe)

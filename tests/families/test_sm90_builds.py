@@ -44,10 +44,10 @@ DECODES = [
     variant(128, hooks=BIAS),
 ]
 RECIPES = [
-    *(prefill.recipe(each, prefill.loaders(each)[0], cuts) for each in PREFILLS for cuts in prefill.forms(each)),
-    *(decode.recipe(each, balances) for each in DECODES for balances in (False, True)),
+    *(prefill.recipe(each, prefill.loaders(each)[0], form) for each in PREFILLS for form in prefill.forms(each)),
+    *(decode.recipe(each, stream_k) for each in DECODES for stream_k in (False, True)),
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
-    mla.recipe(variant(64, 512, qv=True, page_size=16, softcap=True), "page_boxes"),
+    mla.recipe(variant(64, 512, qv=True, page_size=16, softcap=True), "paged_tma"),
     mla.recipe(variant(32, 256, dtype="float16", qv=True, softcap=True), "gather"),
 ]
 
@@ -82,15 +82,15 @@ def test_kernel_is_healthy(recipe, tmp_path):
 
 
 def test_a_kernel_that_is_short_of_registers_is_caught(tmp_path):
-    starved = with_constants(prefill.recipe(variant(128), "contiguous", False), consumers=3, consumer_registers=160)
+    starved = with_constants(prefill.recipe(variant(128), "tma", False), consumers=3, consumer_registers=160)
     starved = with_constants(
-        starved, supplier_registers=32, shared_bytes=2**20, **split_kv.constants(variant(128), 192)
+        starved, producer_registers=32, shared_bytes=2**20, **split_kv.constants(variant(128), 192)
     )
     assert {"spills", "serialises wgmma"} & set(faults_of(compile_recipe(starved), tmp_path))
 
 
 def test_the_build_whose_waits_trap_compiles(tmp_path):
-    build = compile_recipe(with_constants(prefill.recipe(variant(128), "contiguous", True), trap_on_stall=True))
+    build = compile_recipe(with_constants(prefill.recipe(variant(128), "tma", True), trap_on_stall=True))
     (tmp_path / "kernel.cubin").write_bytes(build.artifact.binary)
     assert "BPT.TRAP" in subprocess.check_output([TOOLS / "nvdisasm", "-c", tmp_path / "kernel.cubin"], text=True)
 

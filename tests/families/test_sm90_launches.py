@@ -21,7 +21,7 @@ __all__ = ["launches_of"]
 COUNTER_WORDS = 512
 
 
-def latent(problem):
+def as_mla(problem):
     variant = dataclasses.replace(BASE, head_dim=64, head_dim_v=512, group_size=128, qv=True)
     rows = problem.layouts.q.shape[0]
     wide = contiguous(rows, 128, 512)
@@ -59,21 +59,21 @@ def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longes
         assert [each.values["decode_tokens"] for each in bound] == [4, 4]
 
 
-@pytest.mark.parametrize(("batch", "keys", "balances"), [(8, 1024, False), (1, 32768, True), (64, 1024, True)])
-def test_only_a_few_short_requests_get_thread_blocks_of_their_own(launches_of, batch, keys, balances):
+@pytest.mark.parametrize(("batch", "keys", "stream_k"), [(8, 1024, False), (1, 32768, True), (64, 1024, True)])
+def test_only_a_few_short_requests_get_ctas_of_their_own(launches_of, batch, keys, stream_k):
     [(recipe, grid, *_)] = launches_of("cuda", paged_problem(batch, batch, 1, keys))
-    assert (dict(recipe.constants)["balances"], grid[2]) == (balances, 1 if balances else batch)
+    assert (dict(recipe.constants)["stream_k"], grid[2]) == (stream_k, 1 if stream_k else batch)
 
 
 @pytest.mark.parametrize(("batch", "keys"), LAST_WAVES)
-def test_scratch_is_given_where_cutting_pays(launches_of, batch, keys):
+def test_scratch_is_given_where_splitting_pays(launches_of, batch, keys):
     [(_, grid, values, *_)] = launches_of("cuda", paged_problem(batch, batch * 128, 128, keys, kv_heads=4))
-    assert values["places"] == LAST_WAVES[batch, keys] * H100.sms
-    assert grid[0] == (H100.sms if values["places"] else 16 * batch)
+    assert values["max_splits"] == LAST_WAVES[batch, keys] * H100.sms
+    assert grid[0] == (H100.sms if values["max_splits"] else 16 * batch)
 
 
 def test_every_launch_is_listed_and_within_the_limits(launches_of):
-    for problem in (each for drawn in random_problems() for each in (drawn, latent(drawn))):
+    for problem in (each for drawn in random_problems() for each in (drawn, as_mla(drawn))):
         for recipe, grid, values, *_ in launches_of("cuda", problem):
             assert recipe in attention_recipes("cuda", problem.variant, ARCH)
             assert min(grid) >= 1 and max(grid[1:]) <= 65535
@@ -81,20 +81,20 @@ def test_every_launch_is_listed_and_within_the_limits(launches_of):
                 assert 1 + grid[0] * max(grid[1], 4) * grid[2] <= COUNTER_WORDS
                 assert values["partial_bytes"] <= 512 * (128 + 4) * H100.sms
             if recipe.entry == "prefill":
-                assert values["places"] <= 3 * grid[0] and values["partials_start"] % 128 == 0
+                assert values["max_splits"] <= 3 * grid[0] and values["partials_at"] % 128 == 0
                 assert 1 + grid[0] < COUNTER_WORDS
             if recipe.entry == "mla":
                 assert values["partial_bytes"] <= 264_192 * H100.sms
 
 
-def test_with_one_split_no_request_is_cut(launches_of):
+def test_num_splits_of_one_splits_no_request(launches_of):
     for drawn in random_problems():
-        for problem in (drawn, latent(drawn)):
+        for problem in (drawn, as_mla(drawn)):
             for recipe, grid, values, *_ in launches_of("cuda", problem.replace(num_splits=1)):
                 if recipe.entry == "prefill":
-                    assert values["places"] == 0
+                    assert values["max_splits"] == 0
                 else:
-                    assert (values["balances"], grid[1], values.get("log2_teams", 0)) == (False, 1, 0)
+                    assert (values["stream_k"], grid[1], values.get("log2_tiles_per_cta", 0)) == (False, 1, 0)
 
 
 @pytest.mark.parametrize("name", EXPECTED)

@@ -7,11 +7,11 @@ from tests.support.case import FP8, LONG, PAGED, Case, decodes
 from tests.support.check import check
 
 SKEWED = [int(random.Random(seed).lognormvariate(5, 1.5)) % 6000 for seed in range(300)]
-FOLLOWS_LENGTHS = {"capacity": 16_384, **PAGED}  # too long for a cluster a request
-LATENT = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, **PAGED}
+FOLLOWS_LENGTHS = {"capacity": 16_384, **PAGED}  # too long for a request to get CTAs of its own
+MLA = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, **PAGED}
 SPLITS = (("num_splits", 0),)
 
-# (batch, keys) with 16 tiles a request, and the waves of pieces that 132 multiprocessors make of the last wave.
+# (batch, keys) with 16 tiles a request, and the waves of splits that 132 SMs make of the last wave.
 LAST_WAVES = {(1, 2048): 1, (5, 6144): 2, (6, 12288): 3, (9, 2048): 1, (13, 6144): 2, (8, 8192): 0, (5, 4096): 0}
 
 
@@ -35,7 +35,7 @@ LAST_WAVES = {(1, 2048): 1, (5, 6144): 2, (6, 12288): 3, (9, 2048): 1, (13, 6144
     ],
     (CUDA,),
 )
-def test_dealing_keys(backend, case):
+def test_stream_k_and_split_kv_in_decode(backend, case):
     check(case, backend.device)
 
 
@@ -61,7 +61,7 @@ def test_each_tiling_in_a_mixed_batch(backend, case):
 @for_cases(
     [
         *(Case(((128, keys),) * batch, kv_heads=4, **PAGED) for batch, keys in LAST_WAVES),
-        Case(((128, 6144),) * 4 + ((128, 130),), kv_heads=4, sinks="float32", **PAGED),  # some pieces are empty
+        Case(((128, 6144),) * 4 + ((128, 130),), kv_heads=4, sinks="float32", **PAGED),  # some splits are empty
         Case(((120, 4096),) * 9, "dense", kv_heads=4, options=SPLITS, causal=False),
         Case(((2048, 2048),), kv_heads=4, group=1, options=SPLITS),
         Case(((190, 8192),) * 9, kv_heads=4, head_dim=64, **PAGED),
@@ -70,20 +70,20 @@ def test_each_tiling_in_a_mixed_batch(backend, case):
     ],
     (CUDA,),
 )
-def test_cutting_the_last_wave(backend, case):
+def test_splitting_the_last_wave(backend, case):
     check(case, backend.device)
 
 
 @for_cases(
     [
-        Case(decodes(*SKEWED[:70]), group=128, **LATENT),
-        Case(decodes(9000, 0, 70, queries=2), group=40, sinks="bfloat16", window=(2000, 0), **LATENT),
-        Case(decodes(5000, 700), group=16, profile="rising", peak=200.0, **LATENT),
-        Case(decodes(*[length % 130 for length in SKEWED * 2]), group=16, **LATENT),
-        Case(decodes(5000, 700), group=16, dtype="float16", profile="rising", peak=200.0, **LATENT),
-        Case(((150, 400), (1, 300)), group=16, **LATENT),
+        Case(decodes(*SKEWED[:70]), group=128, **MLA),
+        Case(decodes(9000, 0, 70, queries=2), group=40, sinks="bfloat16", window=(2000, 0), **MLA),
+        Case(decodes(5000, 700), group=16, profile="rising", peak=200.0, **MLA),
+        Case(decodes(*[length % 130 for length in SKEWED * 2]), group=16, **MLA),
+        Case(decodes(5000, 700), group=16, dtype="float16", profile="rising", peak=200.0, **MLA),
+        Case(((150, 400), (1, 300)), group=16, **MLA),
     ],
     (CUDA,),
 )
-def test_latent_attention(backend, case):
+def test_mla(backend, case):
     check(case, backend.device)

@@ -6,9 +6,9 @@ from jitattn.core.problem import Problem
 from jitattn.families.sm90 import decode, prefill, recipes, split_kv
 from jitattn.runtime.launch import Launch
 
-# This share of the SMs draws nearly all the bandwidth, and the rest start on the prefills. Above a half, the decode
+# This fraction of the SMs draws nearly all the bandwidth, and the rest start on the prefills. Above a half, the decode
 # kernel's counters would reach those of the prefill kernel's merge.
-_DECODE_SHARE = 0.43
+_DECODE_FRACTION = 0.43
 
 
 def _suits(problem: Problem) -> bool:
@@ -19,7 +19,7 @@ def _suits(problem: Problem) -> bool:
 
 def _launches(problem: Problem) -> tuple[Launch, Launch]:
     tokens = decode.few_tokens(problem.variant)
-    short = decode.launch(problem, tokens, max(int(problem.usable_sms * _DECODE_SHARE), 1), beside_prefill=True)
+    short = decode.launch(problem, tokens, max(int(problem.usable_sms * _DECODE_FRACTION), 1), beside_prefill=True)
     return short, prefill.launch(problem, tokens, recipes.round_up(short.scratch_bytes, split_kv.LINE_BYTES))
 
 

@@ -14,31 +14,31 @@ from jitattn.families.sm90.recipes import Loader, row_bytes
 from jitattn.families.sm90.tensor_maps import add_key_maps
 from jitattn.runtime.launch import Launch
 
-UNIT_ROWS = STEP_KEYS = 64
-REQUEST_BYTES = 8  # of scratch, for the range of shares that hold its pieces
-_ROTARY_QUERY_AND_BARRIER_BYTES = 11 * 1024
+TILE_ROWS = BLOCK_KEYS = 64
+_REQUEST_BYTES = 8  # of scratch, for the work ranges that hold its splits
+_Q_ROPE_AND_BARRIER_BYTES = 11 * 1024
 _PARAMETERS = (*stream_k.PARAMETERS, *by_address("qv"))
-_CONSTANTS = {"unit_rows": UNIT_ROWS, "step_keys": STEP_KEYS}
+_CONSTANTS = {"tile_rows": TILE_ROWS, "block_keys": BLOCK_KEYS}
 
 
 def box_keys(variant: Variant) -> int:
-    return math.gcd(variant.page_size, STEP_KEYS)
+    return math.gcd(variant.page_size, BLOCK_KEYS)
 
 
 def loaders(variant: Variant) -> tuple[Loader, ...]:
     """The first is the fastest. The last also serves left padding, which like a window starts keys inside a box."""
-    boxes = variant.page_size and box_keys(variant) % 8 == 0 and variant.mask != "local"
-    return ("page_boxes", "gather") if boxes else ("gather",)
+    by_tma = variant.page_size and box_keys(variant) % 8 == 0 and variant.mask != "local"
+    return ("paged_tma", "gather") if by_tma else ("gather",)
 
 
 @functools.lru_cache(maxsize=256)
 def recipe(variant: Variant, loader: Loader) -> Recipe:
     suffix, constants, keys_and_values = recipes.loading(loader, variant.page_size, box_keys(variant))
     variant, name = stream_k.generic(variant)
-    block_bytes = STEP_KEYS * sum(row_bytes(size, variant.dtype) for size in (variant.head_dim, variant.head_dim_v))
-    constants |= {"block_keys": STEP_KEYS, "gatherers": 4, "reads_keys_once": True}
-    # The scorer's registers leave room for a quarter of the output. The rest is one product or two.
-    constants |= {"scorer_columns": variant.head_dim_v // 4, "product_columns": 192}
+    block_bytes = BLOCK_KEYS * sum(row_bytes(size, variant.dtype) for size in (variant.head_dim, variant.head_dim_v))
+    constants |= {"gather_warps": 4, "reads_keys_once": True}
+    # The QK warpgroup's registers leave room for a quarter of the output. The rest is one wgmma or two.
+    constants |= {"qk_group_columns": variant.head_dim_v // 4, "wgmma_columns": 192}
     return recipes.recipe(
         "mla",
         name + suffix,
@@ -46,7 +46,7 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
         constants | _CONSTANTS,
         (*keys_and_values, *_PARAMETERS),
         threads=256,
-        shared_bytes=3 * block_bytes + _ROTARY_QUERY_AND_BARRIER_BYTES,
+        shared_bytes=3 * block_bytes + _Q_ROPE_AND_BARRIER_BYTES,
     )
 
 
@@ -60,18 +60,18 @@ def merge_recipe(variant: Variant) -> Recipe:
 def _launches(problem: Problem) -> tuple[Launch, ...]:
     variant, layouts, tokens, ctas = problem.variant, problem.layouts, problem.max_seqlen_q, problem.usable_sms
     loader = loaders(variant)[-1 if layouts.cache_leftpad or 0 in layouts.k.shape else 0]
-    units = stream_k.unit_count(problem, tokens, UNIT_ROWS)
-    splits = problem.num_splits != 1 and 8 * units <= ctas  # longer queries fill the device by themselves
-    partition = stream_k.balanced(ctas, units, problem.batch) if splits else stream_k.UNSPLIT
-    values, partial_bytes = stream_k.values_for(problem, tokens, UNIT_ROWS, partition)
-    values.update(least_quota=2, half_gap=1)
+    q_tiles = stream_k.q_tile_count(problem, tokens, TILE_ROWS)
+    splits = problem.num_splits != 1 and 8 * q_tiles <= ctas  # longer queries fill the device by themselves
+    partition = stream_k.balanced(ctas, q_tiles, problem.batch) if splits else stream_k.UNSPLIT
+    values, partial_bytes = stream_k.values_for(problem, tokens, TILE_ROWS, partition)
+    values.update(min_range_blocks=2, overhead_blocks=1)
     if loader != "gather":
         add_key_maps(values, problem, box_keys(variant))
-    attend = Launch(recipe(variant, loader), partition.grid(units, problem.batch), values, overlaps_predecessor=True)
+    attend = Launch(recipe(variant, loader), partition.grid(q_tiles, problem.batch), values, overlaps_predecessor=True)
     if not splits:
         return (attend,)
     grid = problem.batch, max(min(tokens * problem.heads, 8 * ctas // problem.batch), 1), 1
-    scratch_bytes = partial_bytes + REQUEST_BYTES * problem.batch
+    scratch_bytes = partial_bytes + _REQUEST_BYTES * problem.batch
     return attend, attend._replace(recipe=merge_recipe(variant), grid=grid, scratch_bytes=scratch_bytes)
 
 

@@ -17,7 +17,7 @@ from jitattn.runtime.launch import Launch
 
 GROUP_ROWS = 64
 _BARRIER_BYTES = 2048
-_PARAMETERS = (*by_address("out"), *split_kv.PARAMETERS, Parameter("head_sets", "i32"))
+_PARAMETERS = (*by_address("out"), *split_kv.PARAMETERS, Parameter("head_packs", "i32"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,21 +27,21 @@ class Tiling:
     narrow_keys: int  # the width of a last block that needs no more
     stages: int
     query_stages: int
-    early_weights: int
-    supplier_registers: int = 40
+    overlapped_exps: int  # that a thread computes while P V runs, at a register each
+    producer_registers: int = 40
 
 
-def _weight_dtype(variant: Variant) -> DType:
-    """The type of the second product. fp8 values become float16, which takes a quarter of bfloat16's instructions."""
+def _p_dtype(variant: Variant) -> DType:
+    """The type of P V. fp8 values become float16, which takes a quarter of bfloat16's instructions."""
     return "float16" if variant.kv_dtype == FP8 else variant.dtype
 
 
 def _shared_bytes(variant: Variant, tiling: Tiling) -> int:
     query = max(row_bytes(variant.head_dim, variant.dtype), row_bytes(variant.head_dim_v, variant.out_dtype))
     total = tiling.consumers * tiling.query_stages * GROUP_ROWS * query + _BARRIER_BYTES
-    for columns, dtype in ((variant.head_dim, variant.dtype), (variant.head_dim_v, _weight_dtype(variant))):
-        before_widening = 0 if dtype == variant.kv_dtype else 2 * row_bytes(columns, variant.kv_dtype)
-        total += tiling.block_keys * (tiling.stages * row_bytes(columns, dtype) + before_widening)
+    for columns, dtype in ((variant.head_dim, variant.dtype), (variant.head_dim_v, _p_dtype(variant))):
+        staging = 0 if dtype == variant.kv_dtype else 2 * row_bytes(columns, variant.kv_dtype)
+        total += tiling.block_keys * (tiling.stages * row_bytes(columns, dtype) + staging)
     return total
 
 
@@ -58,7 +58,7 @@ def _is_extended(variant: Variant) -> bool:
 
 
 def _extended_tiling(variant: Variant) -> Tiling:
-    """Hooks get the registers of the early weights. Both sides are powers of two, like those of a block mask."""
+    """Hooks get the registers of the overlapped exponentials. Both sides are powers of two, like a block mask's."""
     widths = (128, 64, 32) if variant.head_dim_v <= 128 else (64, 32)
     tilings = (Tiling(2, keys, keys, 2, query_stages, 0) for keys in widths for query_stages in (2, 1))
     return next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
@@ -69,12 +69,13 @@ def tiling_for(variant: Variant) -> Tiling:
     if _is_extended(variant):
         return _extended_tiling(variant)
     if max(variant.head_dim, variant.head_dim_v) <= 64 and variant.kv_dtype != FP8:
-        return Tiling(3, 128, 32 if variant.mask == "local" else 64, 3, 2, 0, supplier_registers=32)
+        return Tiling(3, 128, 32 if variant.mask == "local" else 64, 3, 2, 0, producer_registers=32)
     if variant.softcap and max(variant.head_dim, variant.head_dim_v) <= 128 and variant.kv_dtype != FP8:
-        return Tiling(3, 80, 32, 2, 2, 0, supplier_registers=32)
+        return Tiling(3, 80, 32, 2, 2, 0, producer_registers=32)
     tilings = (tiling for width, some in _TILINGS.items() if variant.head_dim_v <= width for tiling in some)
     tiling = next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
-    return replace(tiling, early_weights=min(tiling.early_weights, 16)) if variant.softcap else tiling  # or it spills
+    exps = min(tiling.overlapped_exps, 16) if variant.softcap else tiling.overlapped_exps  # a cap would spill with more
+    return replace(tiling, overlapped_exps=exps)
 
 
 def packed_heads(variant: Variant) -> int:
@@ -83,7 +84,7 @@ def packed_heads(variant: Variant) -> int:
 
 
 def box_keys(variant: Variant) -> int:
-    """The most rows that one copy can take from a page, wherever a block starts."""
+    """The most rows that one TMA box can take from a page, wherever a block starts."""
     return math.gcd(variant.page_size, tiling_for(variant).block_keys)
 
 
@@ -91,54 +92,54 @@ def box_keys(variant: Variant) -> int:
 def loaders(variant: Variant) -> tuple[Loader, ...]:
     """The first is the fastest. The last also serves left padding, which starts a request's keys inside a box."""
     if not variant.page_size:
-        return ("contiguous",)
-    return ("page_boxes", "gather") if box_keys(variant) % 8 == 0 else ("gather",)
+        return ("tma",)
+    return ("paged_tma", "gather") if box_keys(variant) % 8 == 0 else ("gather",)
 
 
 def forms(variant: Variant) -> tuple[bool, ...]:
-    """Whether a kernel can cut tiles. That code costs short tiles up to 2%, so plain prefills do without it."""
+    """Whether a kernel can split tiles. That code costs short tiles up to 2%, so plain prefills do without it."""
     if variant.blocks != "none":
         return (False,)
     return (True,) if variant.page_size else (False, True)
 
 
 @functools.lru_cache(maxsize=256)
-def recipe(variant: Variant, loader: Loader, cuts: bool) -> Recipe:
+def recipe(variant: Variant, loader: Loader, can_split: bool) -> Recipe:
     tiling, pack = tiling_for(variant), packed_heads(variant)
-    widens = variant.kv_dtype == FP8
-    gatherers = 2 if loader == "gather" and not widens and tiling.consumers == 2 else 1
-    suppliers = 2 if widens or gatherers > 1 else 1  # warpgroups
-    if widens and loader == "gather":  # one warp then finds all of a block's rows, and spills with fewer registers
-        tiling = replace(tiling, early_weights=min(tiling.early_weights, 32))
-    # A helper's registers come out of the consumers', who need all that they can get for early weights or for hooks.
-    if suppliers == 2 and (tiling.early_weights > 32 or (_is_extended(variant) and not widens)):
-        tiling = replace(tiling, supplier_registers=32)
+    upcasts = variant.kv_dtype == FP8
+    gather_warps = 2 if loader == "gather" and not upcasts and tiling.consumers == 2 else 1
+    producers = 2 if upcasts or gather_warps > 1 else 1  # warpgroups
+    if upcasts and loader == "gather":  # one warp then finds all of a block's rows, and spills with fewer registers
+        tiling = replace(tiling, overlapped_exps=min(tiling.overlapped_exps, 32))
+    # A second producer's registers come out of the consumers', who need them for overlapped exponentials or hooks.
+    if producers == 2 and (tiling.overlapped_exps > 32 or (_is_extended(variant) and not upcasts)):
+        tiling = replace(tiling, producer_registers=32)
     columns = round_up(variant.head_dim_v, 16)
     suffix, constants, keys_and_values = recipes.loading(loader, variant.page_size, box_keys(variant))
     constants |= asdict(tiling) | split_kv.constants(variant, tiling.consumers * GROUP_ROWS)
     constants |= {
-        "consumer_registers": (512 - suppliers * tiling.supplier_registers) // tiling.consumers // 8 * 8,
-        "gatherers": gatherers,
-        "can_cut": cuts,
+        "consumer_registers": (512 - producers * tiling.producer_registers) // tiling.consumers // 8 * 8,
+        "gather_warps": gather_warps,
+        "can_split": can_split,
         "reads_keys_once": False,
-        "weight": TYPES[_weight_dtype(variant)],
+        "p_type": TYPES[_p_dtype(variant)],
         "output_columns": columns,
         # One instruction must fit a thread's registers at launch, of which a fourth warpgroup leaves too few.
-        "first_columns": min(columns, 128) if suppliers == 2 else columns,
+        "first_columns": min(columns, 128) if producers == 2 else columns,
         "packed_heads": pack,
     }
     return recipes.recipe(
         "prefill",
-        replace(variant, group_size=pack, page_size=0).name + (suffix or "-cut" * cuts),
+        replace(variant, group_size=pack, page_size=0).name + (suffix or "-split" * can_split),
         variant,
         constants,
         (Parameter("q", "tensor_map"), Parameter("out_map", "tensor_map"), *keys_and_values, *_PARAMETERS),
-        threads=128 * (suppliers + tiling.consumers),
+        threads=128 * (producers + tiling.consumers),
         shared_bytes=_shared_bytes(variant, tiling),
     )
 
 
-def _least_tokens(problem: Problem, decode_tokens: int) -> int:
+def _min_tokens(problem: Problem, decode_tokens: int) -> int:
     """As far as the shapes say, and if no request is padding."""
     layouts, longest = problem.layouts, problem.max_seqlen_q
     if layouts.seqused_q:
@@ -150,9 +151,9 @@ def _least_tokens(problem: Problem, decode_tokens: int) -> int:
 def launch(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> Launch:
     variant, heads = problem.variant, problem.heads
     pack, tiling = packed_heads(variant), tiling_for(variant)
-    group_tokens, head_sets = GROUP_ROWS // pack, heads // pack
+    group_tokens, head_packs = GROUP_ROWS // pack, heads // pack
     values = common_values(problem, decode_tokens)
-    values.update(head_sets=head_sets, partials_start=scratch_start)
+    values.update(head_packs=head_packs, partials_at=scratch_start)
     for name, dtype, columns, row_stride, head_stride in (
         ("q", variant.dtype, variant.head_dim, values["q_row_stride"], values["q_head_stride"]),
         ("out_map", variant.out_dtype, variant.head_dim_v, values["out_row_stride"], values["out_head_stride"]),
@@ -160,20 +161,20 @@ def launch(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> 
         values[name] = clipping_map(dtype, heads, columns, row_stride, head_stride, pack, group_tokens)
 
     tile_tokens, ctas = group_tokens * tiling.consumers, problem.usable_sms
-    most_tiles = problem.batch * head_sets * -(-problem.max_seqlen_q // tile_tokens)
-    tokens = _least_tokens(problem, decode_tokens)
+    max_tiles = problem.batch * head_packs * -(-problem.max_seqlen_q // tile_tokens)
+    tokens = _min_tokens(problem, decode_tokens)
     are_alike = tokens == problem.batch * problem.max_seqlen_q
-    tiles = most_tiles if are_alike else head_sets * -(-tokens // tile_tokens)
-    values["places"] = places = split_kv.places(problem, tiles, are_alike, ctas, tiling.block_keys)
+    tiles = max_tiles if are_alike else head_packs * -(-tokens // tile_tokens)
+    values["max_splits"] = splits = split_kv.max_splits(problem, tiles, are_alike, ctas, tiling.block_keys)
 
     loader = loaders(variant)[-1 if problem.layouts.cache_leftpad else 0]
     if loader != "gather":
         add_key_maps(values, problem, box_keys(variant))
     return Launch(
-        recipe(variant, loader, forms(variant)[-1 if places else 0]),
-        grid=(ctas if places else min(ctas, max(most_tiles, tiles)), 1, 1),
+        recipe(variant, loader, forms(variant)[-1 if splits else 0]),
+        grid=(ctas if splits else min(ctas, max(max_tiles, tiles)), 1, 1),
         values=values,
-        scratch_bytes=scratch_start + (places and places * split_kv.place_bytes(variant, tile_tokens * pack)),
+        scratch_bytes=scratch_start + (splits and splits * split_kv.partial_tile_bytes(variant, tile_tokens * pack)),
         overlaps_predecessor=decode_tokens > 0 or recipes.may_start_early(problem),
     )
 

@@ -11,26 +11,26 @@ from jitattn.families import hook_parameters
 from jitattn.families.family import FLASH_ATTENTION, HOOKS, Serves, up_to
 from jitattn.families.sm90.parameters import COMMON, DESCALES, by_address
 
-Loader: TypeAlias = Literal["contiguous", "page_boxes", "gather"]
+Loader: TypeAlias = Literal["tma", "paged_tma", "gather"]
 
 ARCH = "sm_90a"
 SHARED_BYTES_LIMIT = 227 * 1024
-PANEL_ROW_BYTES = 128
+SWIZZLE_BYTES = 128
 TYPES = {name: f"Type::{each.short_name}" for name, each in DTYPES.items()}
-MOST_REQUESTS = 65535  # the limit of a grid's third axis
+MAX_REQUESTS = 65535  # the limit of a grid's third axis
 
 SERVES = Serves(options=FLASH_ATTENTION | HOOKS | {"alibi_slopes"}, head_dims=[(up_to(256), up_to(256))])
 
 
 def softmax_limit(variant: Variant, _: str) -> str | None:
     if not variant.softmax and variant.kv_dtype == FP8:
-        return "over an fp8 cache its weights are float16, whose range is too small without a softmax"
+        return "over an fp8 cache its probabilities are float16, whose range is too small without a softmax"
     return None
 
 
 def batch_limit(problem: Problem) -> str | None:
-    if problem.batch > MOST_REQUESTS and (problem.variant.qv or problem.variant.page_size):
-        return f"over pages or with qv, it takes at most {MOST_REQUESTS} requests"
+    if problem.batch > MAX_REQUESTS and (problem.variant.qv or problem.variant.page_size):
+        return f"over pages or with qv, it takes at most {MAX_REQUESTS} requests"
     return None
 
 
@@ -44,14 +44,14 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def row_bytes(columns: int, dtype: DType) -> int:
-    """What a row takes in shared memory, in whole panels."""
-    return round_up(columns * ITEM_BYTES[dtype], PANEL_ROW_BYTES)
+    """What a row takes in shared memory, in whole subtiles."""
+    return round_up(columns * ITEM_BYTES[dtype], SWIZZLE_BYTES)
 
 
 def loading(loader: Loader, page_size: int, box_keys: int) -> tuple[str, dict[str, Constant], tuple[Parameter, ...]]:
     """The end of a recipe's name, its constants and its parameters, for a way of loading keys and values."""
     gather = "-page1" if page_size == 1 else "-gather"
-    suffix = {"contiguous": "", "page_boxes": f"-box{box_keys}", "gather": gather}[loader]
+    suffix = {"tma": "", "paged_tma": f"-box{box_keys}", "gather": gather}[loader]
     maps = (Parameter("k", "tensor_map"), Parameter("v", "tensor_map"))
     constants: dict[str, Constant] = {
         "loader": f"Loader::{loader}",
@@ -73,9 +73,9 @@ def recipe(
 ) -> Recipe:
     """The kernel `role` in `sm90/role.cu.jinja`. `constants` and `parameters` add to those that every kernel has."""
     common: dict[str, Constant] = {
-        "element": TYPES[variant.dtype],
-        "cache": TYPES[variant.kv_dtype],
-        "output": TYPES[variant.out_dtype],
+        "q_type": TYPES[variant.dtype],
+        "kv_type": TYPES[variant.kv_dtype],
+        "o_type": TYPES[variant.out_dtype],
         "head_dim": variant.head_dim,
         "head_dim_v": variant.head_dim_v,
         "mask": f"Mask::{variant.mask}",

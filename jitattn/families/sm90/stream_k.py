@@ -8,33 +8,33 @@ from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.sm90.parameters import NO_LIMIT, Values, by_address, common_values, divisor
 
-_SIZES = ("balances", "least_quota", "half_gap", "units", "units_a_head", "scratch_rows", "expected_rows")
 PARAMETERS = (
     *by_address("q", "out"),
     Parameter("partials", "pointer", "void"),
-    *(Parameter(name, "i64") for name in ("partial_bytes", "by_shares", "by_units_a_head", "by_group_size")),
-    *(Parameter(name, "i32") for name in _SIZES),
+    *(Parameter(name, "i64") for name in ("partial_bytes", "by_ranges", "by_tiles_per_head", "by_group_size")),
+    *(Parameter(name, "i32") for name in ("stream_k", "min_range_blocks", "overhead_blocks", "q_tiles")),
+    *(Parameter(name, "i32") for name in ("tiles_per_head", "scratch_rows", "expected_rows")),
 )
 
 
 class Partition(NamedTuple):
     """See templates/cuda/common/stream_k.cuh."""
 
-    shares: int  # of the whole batch if it balances, and otherwise of each request
-    balances: bool
+    ranges: int  # work ranges of the whole batch under stream-K, and otherwise splits of each request
+    is_stream_k: bool
 
-    def grid(self, ctas_a_share: int, batch: int) -> tuple[int, int, int]:
-        return ctas_a_share, self.shares, 1 if self.balances else batch
-
-
-UNSPLIT = Partition(1, balances=False)
+    def grid(self, ctas_per_range: int, batch: int) -> tuple[int, int, int]:
+        return ctas_per_range, self.ranges, 1 if self.is_stream_k else batch
 
 
-def balanced(ctas: int, ctas_a_share: int, batch: int) -> Partition:
-    shares = max(ctas // ctas_a_share, 1)
+UNSPLIT = Partition(1, is_stream_k=False)
+
+
+def balanced(ctas: int, ctas_per_range: int, batch: int) -> Partition:
+    ranges = max(ctas // ctas_per_range, 1)
     # For a few idle SMs, requests of like lengths are split in fewer places, or in none.
-    spare = shares % batch
-    return Partition(shares - spare if 16 * spare <= shares else shares, balances=True)
+    spare = ranges % batch
+    return Partition(ranges - spare if 16 * spare <= ranges else ranges, is_stream_k=True)
 
 
 def generic(variant: Variant) -> tuple[Variant, str]:
@@ -46,23 +46,23 @@ def partial_row_bytes(variant: Variant) -> int:
     return 4 * (variant.head_dim_v + 4)
 
 
-def unit_count(problem: Problem, tokens: int, unit_rows: int) -> int:
-    return problem.kv_heads * -(-tokens * problem.variant.group_size // unit_rows)
+def q_tile_count(problem: Problem, tokens: int, tile_rows: int) -> int:
+    return problem.kv_heads * -(-tokens * problem.variant.group_size // tile_rows)
 
 
-def values_for(problem: Problem, tokens: int, unit_rows: int, partition: Partition) -> tuple[Values, int]:
+def values_for(problem: Problem, tokens: int, tile_rows: int, partition: Partition) -> tuple[Values, int]:
     """Sized for requests of `tokens` queries. Also gives the bytes of scratch that their partial rows need."""
-    group_size, units = problem.variant.group_size, unit_count(problem, tokens, unit_rows)
-    scratch_rows = min(tokens * group_size, unit_rows)
-    places = partition.shares * (2 if partition.balances else problem.batch) if partition.shares > 1 else 0
-    partial_bytes = places * units * scratch_rows * partial_row_bytes(problem.variant)
+    group_size, q_tiles = problem.variant.group_size, q_tile_count(problem, tokens, tile_rows)
+    scratch_rows = min(tokens * group_size, tile_rows)
+    splits = partition.ranges * (2 if partition.is_stream_k else problem.batch) if partition.ranges > 1 else 0
+    partial_bytes = splits * q_tiles * scratch_rows * partial_row_bytes(problem.variant)
     values = common_values(problem, NO_LIMIT)
     values.update(
-        balances=partition.balances,
-        by_shares=divisor(partition.shares),
-        units=units,
-        units_a_head=units // problem.kv_heads,
-        by_units_a_head=divisor(units // problem.kv_heads),
+        stream_k=partition.is_stream_k,
+        by_ranges=divisor(partition.ranges),
+        q_tiles=q_tiles,
+        tiles_per_head=q_tiles // problem.kv_heads,
+        by_tiles_per_head=divisor(q_tiles // problem.kv_heads),
         by_group_size=divisor(group_size),
         scratch_rows=scratch_rows,
         expected_rows=tokens * group_size,

@@ -5,7 +5,7 @@ import functools
 from jitattn.core.dtypes import ITEM_BYTES, DType
 from jitattn.core.problem import Problem
 from jitattn.families.sm90.parameters import STRIDES, Values
-from jitattn.families.sm90.recipes import PANEL_ROW_BYTES
+from jitattn.families.sm90.recipes import SWIZZLE_BYTES
 from jitattn.runtime.launch import tensor_map
 
 AXIS_SIZE, _FINE_STRIDE = 2**30, 16
@@ -21,7 +21,7 @@ def clipping_map(
     return tensor_map(
         (columns, mapped, AXIS_SIZE, AXIS_SIZE, AXIS_SIZE),
         (mapped_stride, row_stride, _FINE_STRIDE, _FINE_STRIDE * AXIS_SIZE),
-        (PANEL_ROW_BYTES // item_bytes, box_mapped, box_rows, 1, 1),
+        (SWIZZLE_BYTES // item_bytes, box_mapped, box_rows, 1, 1),
         item_bytes=item_bytes,
     )
 

@@ -17,25 +17,25 @@ DEVICE char* output_row(const Params& p, const QueryRow& row) {
   return row.in(p.out, p.out_batch_stride, p.out_row_stride, p.out_head_stride);
 }
 
-// All that ending a row takes but its sums, so that it can be fetched while those are on their way.
-class RowResult {
+// All that storing a row takes but its partial results, so that it can be fetched while those are on their way.
+class RowEpilogue {
  public:
-  RowResult() = default;
-  DEVICE RowResult(const Params& p, const QueryRow& row)
+  RowEpilogue() = default;
+  DEVICE RowEpilogue(const Params& p, const QueryRow& row)
       : row_(row),
         output_(reinterpret_cast<uint2*>(output_row(p, row))),
         sink_(sink_of(p, row.head)),
         descale_(value_descale(p, row.request, row.kv_head)) {}
 
   // Keeps the compiler from putting off the arithmetic until `store`.
-  DEVICE void pin() { asm volatile("" : "+l"(output_)); }
+  DEVICE void precompute() { asm volatile("" : "+l"(output_)); }
 
   DEVICE void store(const Params& p, int slice, const PartialSlice& all) const {
-    const RowEnd end = RowEnd::of(all.base, all.sum, sink_);
-    const float factor = end.factor * descale_;
-    output_[slice] = {pack<OUTPUT>(all.output.x * factor, all.output.y * factor),
-                      pack<OUTPUT>(all.output.z * factor, all.output.w * factor)};
-    if (p.lse && slice == 0) store_lse(p, row_.request, row_.head, row_.row, end.lse);
+    const FinalScale scale = FinalScale::of(all.row_max, all.row_sum, sink_);
+    const float factor = scale.factor * descale_;
+    output_[slice] = {pack<O_TYPE>(all.output.x * factor, all.output.y * factor),
+                      pack<O_TYPE>(all.output.z * factor, all.output.w * factor)};
+    if (p.lse && slice == 0) store_lse(p, row_.request, row_.head, row_.row, scale.lse);
   }
 
  private:
@@ -45,5 +45,5 @@ class RowResult {
 };
 
 DEVICE void store_result(const Params& p, const QueryRow& row, int slice, const PartialSlice& all) {
-  RowResult(p, row).store(p, slice, all);
+  RowEpilogue(p, row).store(p, slice, all);
 }

@@ -2,21 +2,21 @@
 #pragma once
 #include "ptx/math.cuh"
 
-// Stands in for a row's maximum until it has seen a key. It is finite, so that no subtraction gives NaN.
-constexpr float NO_KEY_YET = -0x1.fffffep127f;
+// The row max of a row that has seen no key. It is finite, so that no subtraction gives NaN.
+constexpr float INITIAL_MAX = -0x1.fffffep127f;
 
-// Scores stay in whatever unit costs least: that of the dot product, or of the cap. The factor that makes them base-2
-// logits goes into the multiply-add that subtracts the row's base.
-struct ScoreUnits {
+// Scores stay as the dot product or the cap's tanh leaves them. The factor that makes them base-2 logits goes into the
+// multiply-add that subtracts the row max.
+struct ScoreScale {
   float to_cap, to_log2;
 
-  DEVICE static ScoreUnits of(const Params& p, float scale) {
+  DEVICE static ScoreScale of(const Params& p, float scale) {
     return {scale * p.inverse_softcap, (SOFTCAP ? p.softcap : scale) * LOG2_E};
   }
 
   // Before the mask, or -inf would become -cap.
   DEVICE float capped(float product) const { return SOFTCAP ? tanh_approx(product * to_cap) : product; }
-  // Never fused with the subtraction of a maximum, which would leave a huge logit's rounding error in the exponent.
+  // Never fused with the subtraction of the row max, which would leave a huge logit's rounding error in the exponent.
   DEVICE float logit(float product) const { return __fmul_rn(capped(product), to_log2); }
 };
 
@@ -29,14 +29,14 @@ DEVICE float alibi_slope(const Params& p, int request, int head) {
 DEVICE float descale(const float* scales, i64 batch_stride, i64 head_stride, int request, int kv_head) {
   return scales ? scales[request * batch_stride + kv_head * head_stride] : 1;
 }
-template <class P> DEVICE float product_descale(const P& p, int request, int kv_head) {
-  if constexpr (CACHE != Type::e4m3) return 1;
+template <class AnyParams> DEVICE float qk_descale(const AnyParams& p, int request, int kv_head) {
+  if constexpr (KV_TYPE != Type::e4m3) return 1;
   else
     return descale(p.q_descale, p.q_descale_batch_stride, p.q_descale_head_stride, request, kv_head) *
            descale(p.k_descale, p.k_descale_batch_stride, p.k_descale_head_stride, request, kv_head);
 }
-template <class P> DEVICE float value_descale(const P& p, int request, int kv_head) {
-  if constexpr (CACHE != Type::e4m3) return 1;
+template <class AnyParams> DEVICE float value_descale(const AnyParams& p, int request, int kv_head) {
+  if constexpr (KV_TYPE != Type::e4m3) return 1;
   else return descale(p.v_descale, p.v_descale_batch_stride, p.v_descale_head_stride, request, kv_head);
 }
 
@@ -45,16 +45,16 @@ DEVICE float sink_of(const Params& p, int head) {
   return p.sinks ? load_as_float(p.sinks, head, Type(p.sink_type)) * LOG2_E : minus_infinity();
 }
 
-// The end of a row whose weights, each 2^(logit - base), add up to `sum`.
-struct RowEnd {
-  float factor;  // turns the weighted sum of values into the output; 0 for a row with no key
+// Normalises a row whose probabilities, each 2^(logit - row_max), add up to `row_sum`.
+struct FinalScale {
+  float factor;  // turns P V into the output; 0 for a row with no key
   float lse;
 
-  DEVICE static RowEnd of(float base, float sum, float sink) {
+  DEVICE static FinalScale of(float row_max, float row_sum, float sink) {
     if constexpr (!SOFTMAX) return {1, 0};
-    const float top = fmaxf(base, sink), shrink = exp2_approx(base - top);
-    const float total = fmaf(sum, shrink, exp2_approx(sink - top));
-    return {total == 0 ? 0 : shrink * reciprocal_approx(total), (top + log2_approx(total)) * LN_2};
+    const float new_max = fmaxf(row_max, sink), rescale = exp2_approx(row_max - new_max);
+    const float total = fmaf(row_sum, rescale, exp2_approx(sink - new_max));
+    return {total == 0 ? 0 : rescale * reciprocal_approx(total), (new_max + log2_approx(total)) * LN_2};
   }
 };
 

@@ -1,4 +1,4 @@
-// Masks, biases and hooks for scores that lie in a wgmma accumulator.
+// Masks, ALiBi and hooks for scores that lie in an accumulator, with a query to a row.
 #pragma once
 #include "common/hooks.cuh"
 #include "ptx/fragments.cuh"
@@ -12,7 +12,7 @@ DEVICE u32 columns_before(int key) {
 
 // `visible` holds the keys that each of this thread's two rows sees. One bit a score makes both ends cost the same as
 // one: ptxas moves the bits into predicates seven at a time, and a score then takes a single select.
-template <int KEYS> DEVICE void hide_invisible(float* scores, const Range (&visible)[2], int first_key) {
+template <int KEYS> DEVICE void apply_mask(float* scores, const Range (&visible)[2], int first_key) {
   static_assert(KEYS <= 128, "a thread's columns must fit the bits of one register");
   u32 kept[2];
   UNROLL for (int half = 0; half < 2; half++) {
@@ -28,7 +28,7 @@ template <int KEYS> DEVICE void hide_invisible(float* scores, const Range (&visi
 }
 
 // Multiplies by `sign` first. `position` is that of this thread's row `half`, counted from the block's start.
-template <int KEYS> DEVICE void subtract_distances(float* scores, int half, float sign, float slope, int position) {
+template <int KEYS> DEVICE void apply_alibi(float* scores, int half, float sign, float slope, int position) {
   const float ahead = position - first_column();
   UNROLL for (int i = 0; i < KEYS / 2; i++) {
     if (half_of(i) == half) scores[i] = fmaf(-slope, fabsf(ahead - fragment_column(i)), sign * scores[i]);

@@ -1,7 +1,7 @@
 // Walks a request's slots through its row of the page table.
 //
-// While a wgmma runs, a lane's multiplication to 64 bits holds up all the warps of its scheduler for some 25 cycles,
-// the softmax among them. So a loader divides once a tile, and from there on only adds.
+// While a wgmma runs, a lane's multiplication to 64 bits stalls every warp of its warp scheduler for some 25 cycles,
+// the softmax's among them. So a producer divides once a tile, and from there on only adds.
 #pragma once
 #include "common/paged_kv.cuh"
 

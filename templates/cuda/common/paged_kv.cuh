@@ -33,20 +33,20 @@ DEVICE Pool values_in(const Params& p, const char* v) { return {v, p.v_batch_str
 // A warp fills ROWS rows from `first_row` on, eight lanes to each 128 bytes. It copies `count` of them and clears the
 // rest. The address of row r is `addresses[r / 32]` in the lane `first_lane + r % 32`.
 template <int ROWS, bool READ_ONCE, int ALL_ROWS, int ROW_BYTES>
-DEVICE void gather_rows(Panels<ALL_ROWS, ROW_BYTES>& to, int first_row, const char* const* addresses, int first_lane,
+DEVICE void gather_rows(SmemTile<ALL_ROWS, ROW_BYTES>& to, int first_row, const char* const* addresses, int first_lane,
                         int count) {
   const int my_row = lane() / 8, my_chunk = lane() % 8;
   // The XOR comes last. Given a cache hint and a uniform addend, ptxas 13.0 emits a copy that uses
   // registers it never sets.
-  const u32 even = to.panel(0) + (first_row + my_row) * PANEL_ROW_BYTES ^ (my_chunk ^ my_row) * 16,
-            odd = even ^ 4 * PANEL_ROW_BYTES + 64;
+  const u32 even = to.subtile(0) + (first_row + my_row) * SWIZZLE_BYTES ^ (my_chunk ^ my_row) * 16,
+            odd = even ^ 4 * SWIZZLE_BYTES + 64;
   UNROLL for (int row = 0; row < ROWS; row += 4) {
-    const u64 address = from_lane(u64(addresses[row / WARP]), first_lane + row % WARP + my_row);
-    UNROLL for (int panel = 0; panel < to.COUNT; panel++) {
-      const int offset = panel * PANEL_ROW_BYTES + my_chunk * 16;
-      const bool in_row = (panel + 1) * PANEL_ROW_BYTES <= ROW_BYTES || offset < ROW_BYTES;
-      const u32 place = (row % 8 ? odd : even) + row / 8 * 8 * PANEL_ROW_BYTES + panel * to.PANEL_BYTES;
-      copy_16_bytes<READ_ONCE>(place, reinterpret_cast<const char*>(address) + offset, in_row && row < count - my_row);
+    const u64 address = shuffle(u64(addresses[row / WARP]), first_lane + row % WARP + my_row);
+    UNROLL for (int subtile = 0; subtile < to.SUBTILES; subtile++) {
+      const int offset = subtile * SWIZZLE_BYTES + my_chunk * 16;
+      const bool in_row = (subtile + 1) * SWIZZLE_BYTES <= ROW_BYTES || offset < ROW_BYTES;
+      const u32 target = (row % 8 ? odd : even) + row / 8 * 8 * SWIZZLE_BYTES + subtile * to.SUBTILE_BYTES;
+      cp_async_16<READ_ONCE>(target, reinterpret_cast<const char*>(address) + offset, in_row && row < count - my_row);
     }
   }
 }

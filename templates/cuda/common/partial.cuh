@@ -4,36 +4,36 @@
 
 struct PartialRow {
   float4 output[HEAD_DIM_V / 4];  // not yet divided by the sum
-  float4 base_and_sum;            // two words spare, which also spread the rows over the banks of shared memory
+  float4 max_and_sum;             // two words spare, which also spread the rows over the banks of shared memory
 };
 
-// One thread's four columns of a row.
+// A slice is the four columns of a row that one thread merges.
 struct PartialSlice {
   float4 output = {};
-  float base = NO_KEY_YET, sum = 0;
+  float row_max = INITIAL_MAX, row_sum = 0;
 
   DEVICE static PartialSlice of(const PartialRow& row, int slice) {
-    const float2 ends = *reinterpret_cast<const float2*>(&row.base_and_sum);
-    return {row.output[slice], ends.x, ends.y};
+    const float2 stats = *reinterpret_cast<const float2*>(&row.max_and_sum);
+    return {row.output[slice], stats.x, stats.y};
   }
 
   DEVICE void store(PartialRow& row, int slice) const {
     row.output[slice] = output;
-    if (slice == 0) row.base_and_sum = {base, sum};
+    if (slice == 0) row.max_and_sum = {row_max, row_sum};
   }
 
-  // `part` must not have a higher base.
+  // `part` must not have a higher row max.
   DEVICE void add(const PartialSlice& part) {
-    const float shrink = exp2_approx(part.base - base);
-    output = {fmaf(shrink, part.output.x, output.x), fmaf(shrink, part.output.y, output.y),
-              fmaf(shrink, part.output.z, output.z), fmaf(shrink, part.output.w, output.w)};
-    sum = fmaf(shrink, part.sum, sum);
+    const float rescale = exp2_approx(part.row_max - row_max);
+    output = {fmaf(rescale, part.output.x, output.x), fmaf(rescale, part.output.y, output.y),
+              fmaf(rescale, part.output.z, output.z), fmaf(rescale, part.output.w, output.w)};
+    row_sum = fmaf(rescale, part.row_sum, row_sum);
   }
 
   // The order is fixed, so the bits never depend on timing.
   template <int COUNT> DEVICE PartialSlice with(const PartialSlice (&parts)[COUNT]) const {
-    PartialSlice total{{}, base};
-    UNROLL for (const PartialSlice& part : parts) total.base = fmaxf(total.base, part.base);
+    PartialSlice total{{}, row_max};
+    UNROLL for (const PartialSlice& part : parts) total.row_max = fmaxf(total.row_max, part.row_max);
     total.add(*this);
     UNROLL for (const PartialSlice& part : parts) total.add(part);
     return total;
@@ -47,7 +47,7 @@ struct PartialSlice {
       UNROLL for (int i = 0; i < AT_ONCE; i++) {
         const char* const row = reinterpret_cast<const char*>(rows) + min(first + i, count - 1) * stride;
         parts[i] = of(*reinterpret_cast<const PartialRow*>(row), slice);
-        if (first + i >= count) parts[i].base = minus_infinity();  // a branch around `add` would delay the load
+        if (first + i >= count) parts[i].row_max = minus_infinity();  // a branch around `add` would delay the load
       }
       total = total.with(parts);
     }

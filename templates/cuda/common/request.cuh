@@ -45,7 +45,7 @@ struct Request {
     return {q_start, exists ? max(q_length, 0) : 0, k_start + padding, max(k_length - padding, 0)};
   }
 
-  // A query's place among the keys: the last query faces the last key. A tile's padding counts as the last query.
+  // A query's position among the keys: the last query faces the last key. A tile's padding counts as the last query.
   DEVICE int position(int token) const { return min(token, q_length - 1) + k_length - q_length; }
 
   // Neither end ever falls as `token` rises. The range may be empty or reversed.

@@ -1,5 +1,5 @@
-// Counters in global memory, through which thread blocks meet. A thread that reads a count sees all that those who made
-// it, and those who met them at a barrier, wrote before.
+// Counters in global memory, through which CTAs synchronise. A thread that reads a count sees all earlier writes of the
+// threads that made it, and of those that had met them at a barrier.
 #pragma once
 #include "ptx/barrier.cuh"
 
@@ -10,8 +10,8 @@ DEVICE bool arrives_last(u32* counter, u32 expected) {
   return before == expected - 1;
 }
 
-// Gives the count before this thread's, which wraps to 0 after `tickets`. What the earlier holders wrote before their
-// `release_for_tickets` is seen after `acquire_tickets`.
+// A ticket is the count before this thread's, which wraps to 0 after `tickets`. What the earlier holders wrote before
+// their `release_for_tickets` is seen after `acquire_tickets`.
 DEVICE u32 draw_ticket(u32* counter, u32 tickets) {
   u32 before;
   asm volatile("atom.relaxed.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(tickets - 1) : "memory");
@@ -21,7 +21,7 @@ DEVICE u32 draw_ticket(u32* counter, u32 tickets) {
 DEVICE void release_for_tickets() { asm volatile("fence.release.gpu;" ::: "memory"); }
 DEVICE void acquire_tickets() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
 
-// Each half of these 16 bytes is one access, which may race with another thread block's.
+// Each half of these 16 bytes is one access, which may race with another CTA's.
 DEVICE void store_relaxed(void* to, uint4 x) {
   asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(u64(x.y) << 32 | x.x),
                "l"(u64(x.w) << 32 | x.z)
@@ -36,20 +36,20 @@ DEVICE void load_relaxed_if(bool condition, const float4* from, float4& x) {
                : "memory");
 }
 
-DEVICE void count_in(u32* counter, u32 count) {
+DEVICE void add_release(u32* counter, u32 count) {
   asm volatile("red.release.gpu.add.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
 }
 
-// Hangs unless the thread blocks that make the count are known to be running.
-DEVICE void wait_for_count(const u32* counter, u32 least) {
+// Hangs unless the CTAs that make the count are known to be running.
+DEVICE void wait_for_count(const u32* counter, u32 target) {
   spin_until([&] {
     u32 count;
     asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
-    return count >= least;
+    return count >= target;
   });
 }
 
 // Adds one, and wraps to 0 at `end`. It neither waits nor publishes.
-DEVICE void count_out(u32* counter, u32 end) {
+DEVICE void increment_relaxed(u32* counter, u32 end) {
   asm volatile("red.relaxed.gpu.inc.u32 [%0], %1;" ::"l"(counter), "r"(end - 1) : "memory");
 }

@@ -1,4 +1,4 @@
-// Barriers in shared memory (mbarrier), and the hardware's numbered ones.
+// mbarriers, which lie in shared memory, and the hardware's named barriers.
 #pragma once
 #include "prelude.cuh"
 
@@ -35,13 +35,13 @@ class Barrier {
     __syncwarp();
   }
 
-  // Keeps the phase from ending until all of this thread's earlier `copy_16_bytes` have landed.
-  DEVICE void expect_copies() {
+  // Keeps the phase from ending until all of this thread's earlier cp.async have landed.
+  DEVICE void expect_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
-  // Arrives when all of this thread's earlier `copy_16_bytes` have landed.
-  DEVICE void arrive_after_copies() {
+  // Arrives when all of this thread's earlier cp.async have landed.
+  DEVICE void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
@@ -73,13 +73,13 @@ class Barrier {
   u64 state_;
 };
 
-// Shows newly initialised barriers to the copy engine.
-DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+// Makes newly initialised mbarriers visible to TMA.
+DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Number 0 belongs to __syncthreads. `threads` counts those that wait and those that only arrive.
-DEVICE void wait_at_numbered(int number, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+// Id 0 belongs to __syncthreads. `threads` counts those that wait and those that only arrive.
+DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-DEVICE void arrive_at_numbered(int number, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

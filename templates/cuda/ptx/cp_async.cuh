@@ -3,7 +3,7 @@
 #include "ptx/memory.cuh"
 
 // If not `wanted`, reads nothing and writes zeros.
-template <bool ONCE> DEVICE void copy_16_bytes(u32 to, const void* from, bool wanted) {
+template <bool ONCE> DEVICE void cp_async_16(u32 to, const void* from, bool wanted) {
   if constexpr (ONCE) {
     asm volatile(
         "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }" ::
@@ -17,8 +17,8 @@ template <bool ONCE> DEVICE void copy_16_bytes(u32 to, const void* from, bool wa
         : "memory");
   }
 }
-DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int STILL_RUNNING> DEVICE void wait_for_copy_groups() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
-DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -3,10 +3,10 @@
 #include "ptx/warp.cuh"
 
 // Keeps the compiler from moving these registers' reads and writes across a wgmma or its wait.
-template <int COUNT> DEVICE void pin(float* registers) {
+template <int COUNT> DEVICE void fence_operands(float* registers) {
   UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(registers[i])::"memory");
 }
-template <int COUNT> DEVICE void pin(u32* registers) {
+template <int COUNT> DEVICE void fence_operands(u32* registers) {
   UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(registers[i])::"memory");
 }
 

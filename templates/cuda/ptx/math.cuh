@@ -48,7 +48,7 @@ template <Type TYPE> DEVICE u32 pack(float low, float high) {
 }
 
 // Bytes 2 x half and 2 x half + 1 of four e4m3 numbers, as float16, which holds them exactly.
-DEVICE u32 widen_to_f16(u32 four, int half) {
+DEVICE u32 upcast_to_f16(u32 four, int half) {
   u32 pair;
   u16 halves[2];  // a shift would cost an instruction
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(four));
@@ -56,8 +56,8 @@ DEVICE u32 widen_to_f16(u32 four, int half) {
   return pair;
 }
 
-template <Type TYPE> DEVICE u32 widen_to(u32 four, int half) {
-  const u32 pair = widen_to_f16(four, half);
+template <Type TYPE> DEVICE u32 upcast_to(u32 four, int half) {
+  const u32 pair = upcast_to_f16(four, half);
   if constexpr (TYPE == Type::f16) return pair;
   float low, high;  // no instruction goes from e4m3 to bfloat16
   asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"

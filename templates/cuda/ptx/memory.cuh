@@ -32,20 +32,20 @@ DEVICE void store_chunk(u32 to, uint4 x) {
 }
 
 // Four 8 x 8 matrices of 16-bit numbers. Lane 8m + r gives the address of row r of matrix m.
-DEVICE void store_matrices(u32 row_address, u32 m0, u32 m1, u32 m2, u32 m3) {
+DEVICE void stmatrix(u32 row_address, u32 m0, u32 m1, u32 m2, u32 m3) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m0), "r"(m1),
                "r"(m2), "r"(m3)
                : "memory");
 }
 
-DEVICE void load_matrices(u32 (&m)[4], u32 row_address) {
+DEVICE void ldmatrix(u32 (&m)[4], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(row_address)
                : "memory");
 }
 
-DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row_address) {
+DEVICE void ldmatrix_trans(u32 (&m)[4], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(row_address)

@@ -3,7 +3,7 @@
 #include "prelude.cuh"
 
 // d (16 x 8) += a (16 x 16) b (16 x 8). Lane 4g + t holds rows g and g + 8 of a and d, column g of b, and columns 2t
-// and 2t + 1 of d. It holds the depths 2t and 2t + 1 in a[0], a[1] and b[0], and those 8 further on in
+// and 2t + 1 of d. Along K, it holds 2t and 2t + 1 in a[0], a[1] and b[0], and those 8 further on in
 // a[2], a[3] and b[1].
 template <Type TYPE> DEVICE void mma(float (&d)[4], const u32* a, const u32* b) {
 #define MMA(type)                                                       \
@@ -17,8 +17,8 @@ template <Type TYPE> DEVICE void mma(float (&d)[4], const u32* a, const u32* b) 
 #undef MMA
 }
 
-// An 8 x 8 matrix of 16-bit numbers, two to a lane.
-DEVICE u32 transposed(u32 matrix) {
+// Transposes an 8 x 8 matrix of 16-bit numbers, two to a lane.
+DEVICE u32 movmatrix_trans(u32 matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
 }

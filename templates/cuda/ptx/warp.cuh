@@ -1,4 +1,4 @@
-// Talk among the threads of a warp, and control of warps and grids.
+// Shuffles, votes and reductions within a warp, register reallocation, and programmatic dependent launch (PDL).
 #pragma once
 #include "prelude.cuh"
 
@@ -6,11 +6,11 @@ constexpr u32 ALL_LANES = 0xffffffff;
 
 DEVICE int lane() { return threadIdx.x % WARP; }
 
-template <class T> DEVICE T from_lane(T value, int source) { return __shfl_sync(ALL_LANES, value, source); }
+template <class T> DEVICE T shuffle(T value, int source) { return __shfl_sync(ALL_LANES, value, source); }
 
 // Tells ptxas that all lanes agree on a value. It then keeps what follows from it, such as wgmma's descriptors, in
 // uniform registers.
-DEVICE int uniform(int value) { return from_lane(value, 0); }
+DEVICE int uniform(int value) { return shuffle(value, 0); }
 
 DEVICE bool any_lane(bool condition) { return __any_sync(ALL_LANES, condition); }
 DEVICE int warp_max(int value) { return __reduce_max_sync(ALL_LANES, value); }
@@ -27,7 +27,7 @@ template <int FIRST, int END> DEVICE float lanes_max(float value) {
 }
 
 // The sum over this lane and all below it, for the first LANES lanes.
-template <int LANES = WARP> DEVICE int running_sum(int value) {
+template <int LANES = WARP> DEVICE int prefix_sum(int value) {
   UNROLL for (int step = 1; step < LANES; step *= 2) {
     const int below = __shfl_up_sync(ALL_LANES, value, step);
     if (lane() >= step) value += below;
@@ -36,21 +36,19 @@ template <int LANES = WARP> DEVICE int running_sum(int value) {
 }
 
 // True in one lane. Unlike `lane() == 0`, it leaves ptxas sure that the warp's control flow stays uniform.
-DEVICE bool elected() {
+DEVICE bool elect_one() {
   u32 chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
 }
 
 // ptxas moves no instruction across this one, which only ticks a counter for profilers.
-DEVICE void keep_order() { asm volatile("pmevent 1;" ::: "memory"); }
+DEVICE void scheduling_barrier() { asm volatile("pmevent 1;" ::: "memory"); }
 
 // All four warps of a warpgroup must call these together.
-template <int COUNT> DEVICE void give_up_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // A kernel that is launched to overlap its predecessor may not touch global memory before this.
-DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void let_successor_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }

@@ -1,6 +1,6 @@
-// Three ways for a warp to bring a block of keys or values into shared memory.
+// Three ways to bring a block of keys or values into shared memory: by TMA, by TMA over pages, or by cp.async.
 //
-// Each works in three steps, so that only the last has to wait for a free stage: `look_up` asks for the page numbers,
+// Each works in three steps, so that only the last has to wait for an empty stage: `look_up` asks for the page numbers,
 // the constructor turns them into addresses, and `into` copies. `look_up_next` is a cheaper `look_up` for the block
 // that follows another. Rows past the end arrive as zeros, and their page-table entries are never read.
 #pragma once
@@ -17,10 +17,10 @@ struct BlockSource {
 
 // A kernel's parameters `k` and `v` are tensor maps for the first two loaders, and addresses for the third.
 DEVICE MappedTensor keys_in(const Params& p, const TensorMap& k) {
-  return {k, LOADER == Loader::page_boxes ? p.k_head_stride : p.k_batch_stride, p.k_row_stride};
+  return {k, LOADER == Loader::paged_tma ? p.k_head_stride : p.k_batch_stride, p.k_row_stride};
 }
 DEVICE MappedTensor values_in(const Params& p, const TensorMap& v) {
-  return {v, LOADER == Loader::page_boxes ? p.v_head_stride : p.v_batch_stride, p.v_row_stride};
+  return {v, LOADER == Loader::paged_tma ? p.v_head_stride : p.v_batch_stride, p.v_row_stride};
 }
 
 // What a lane knows of a block's pages: where its first slot lies, and the pages of that and every 32nd slot after it.
@@ -30,9 +30,9 @@ template <int COUNT> struct LanePages {
 };
 
 template <Loader KIND, int COLUMNS> class BlockLoader;
-template <int COLUMNS> using CachedBlock = Panels<BLOCK_KEYS, COLUMNS * bytes_of(CACHE)>;
+template <int COLUMNS> using CachedBlock = SmemTile<BLOCK_KEYS, COLUMNS * bytes_of(KV_TYPE)>;
 
-template <int COLUMNS> class BlockLoader<Loader::contiguous, COLUMNS> {
+template <int COLUMNS> class BlockLoader<Loader::tma, COLUMNS> {
  public:
   struct Pages {};
   DEVICE static Pages look_up(const Params&, const BlockSource&) { return {}; }
@@ -42,9 +42,9 @@ template <int COLUMNS> class BlockLoader<Loader::contiguous, COLUMNS> {
       : box_(cache, from.cache_row, from.kv_head, from.slots) {}
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
-    if (!elected()) return;
+    if (!elect_one()) return;
     full.arrive_and_expect(to.BYTES);
-    box_.load<CACHE, COLUMNS, READS_KEYS_ONCE>(to, 0, full);
+    box_.load<KV_TYPE, COLUMNS, READS_KEYS_ONCE>(to, 0, full);
   }
 
  private:
@@ -52,7 +52,7 @@ template <int COLUMNS> class BlockLoader<Loader::contiguous, COLUMNS> {
 };
 
 // A lane finds each box of BOX_KEYS rows, which lies within one page.
-template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
+template <int COLUMNS> class BlockLoader<Loader::paged_tma, COLUMNS> {
  public:
   using Pages = LanePages<1>;
   DEVICE static Pages look_up(const Params& p, const BlockSource& from) {
@@ -67,22 +67,22 @@ template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
     full.arrive_and_expect_if(lane() == 0, to.BYTES);
-    copy_panels<CachedBlock<COLUMNS>::COUNT>(to, 0, full);
+    copy_subtiles<CachedBlock<COLUMNS>::SUBTILES>(to, 0, full);
   }
 
-  template <int COUNT> DEVICE void copy_panels(CachedBlock<COLUMNS>& to, int first, Barrier& full) const {
+  template <int COUNT> DEVICE void copy_subtiles(CachedBlock<COLUMNS>& to, int first, Barrier& full) const {
     const auto copy = [&](const Box& box, int to_row) {
-      UNROLL for (int i = 0; i < COUNT; i++) box.load_panel<CACHE, READS_KEYS_ONCE>(to, first + i, to_row, full);
+      UNROLL for (int i = 0; i < COUNT; i++) box.load_subtile<KV_TYPE, READS_KEYS_ONCE>(to, first + i, to_row, full);
     };
     if (keys_ < BLOCK_KEYS) {
       const Range rows{row_, row_ + max(keys_ - first_row(), 0)};
       if (lane() < BOXES) copy(Box(pool_, head_, page_, rows), first_row());
       return;
     }
-    // If each lane asked for its own box, ptxas would loop over them once for each panel.
+    // If each lane asked for its own box, ptxas would loop over them once for each subtile.
     ROLLED for (int i = 0; i < BOXES; i++) {
-      const Box box(pool_, head_, from_lane(page_, i), from_lane(row_, i));
-      if (elected()) copy(box, i * BOX_KEYS);
+      const Box box(pool_, head_, shuffle(page_, i), shuffle(row_, i));
+      if (elect_one()) copy(box, i * BOX_KEYS);
     }
   }
 
@@ -98,12 +98,12 @@ template <int COLUMNS> class BlockLoader<Loader::page_boxes, COLUMNS> {
   const int head_, keys_, page_, row_;
 };
 
-// Any page size. GATHERERS warps divide a block among them, and each lane finds one in 32 of its warp's rows.
+// cp.async, for any page size. GATHER_WARPS warps divide a block, and each lane finds one in 32 of its warp's rows.
 template <int COLUMNS> class BlockLoader<Loader::gather, COLUMNS> {
  public:
-  static constexpr int ROWS = BLOCK_KEYS / GATHERERS, EACH = ceil_div(ROWS, WARP);
+  static constexpr int ROWS = BLOCK_KEYS / GATHER_WARPS, ROWS_PER_LANE = ceil_div(ROWS, WARP);
 
-  using Pages = LanePages<EACH>;
+  using Pages = LanePages<ROWS_PER_LANE>;
   DEVICE static Pages look_up(const Params& p, const BlockSource& from) {
     return read(p, {p, from.cache_row, from.slots.begin + first_row() + lane()}, from);
   }
@@ -114,27 +114,27 @@ template <int COLUMNS> class BlockLoader<Loader::gather, COLUMNS> {
   DEVICE BlockLoader(const Params& p, const Pool& pool, const BlockSource& from, const Pages& pages)
       : count_(from.keys_left() - first_row()) {
     PageCursor cursor = pages.cursor;
-    UNROLL for (int i = 0; i < EACH; i++, cursor = cursor.after<WARP>(p)) {
+    UNROLL for (int i = 0; i < ROWS_PER_LANE; i++, cursor = cursor.after<WARP>(p)) {
       found_[i] = pool.row(pages.numbers[i], cursor.row(), from.kv_head);
     }
   }
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
     gather_rows<ROWS, READS_KEYS_ONCE>(to, first_row(), found_, 0, count_);
-    full.arrive_after_copies();
+    full.arrive_after_cp_async();
   }
 
  private:
-  DEVICE static int first_row() { return threadIdx.x / WARP % GATHERERS * ROWS; }
+  DEVICE static int first_row() { return threadIdx.x / WARP % GATHER_WARPS * ROWS; }
 
   DEVICE static Pages read(const Params& p, PageCursor cursor, const BlockSource& from) {
     Pages pages{cursor};
-    UNROLL for (int i = 0; i < EACH; i++, cursor = cursor.after<WARP>(p)) {
+    UNROLL for (int i = 0; i < ROWS_PER_LANE; i++, cursor = cursor.after<WARP>(p)) {
       pages.numbers[i] = cursor.page(first_row() + lane() < from.keys_left() - i * WARP);
     }
     return pages;
   }
 
   const int count_;
-  const char* found_[EACH];
+  const char* found_[ROWS_PER_LANE];
 };

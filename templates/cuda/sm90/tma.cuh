@@ -1,12 +1,13 @@
-// Copies between a request's rows in global memory and panels in shared memory, by the copy engine.
+// TMA copies between a request's rows in global memory and a tile in shared memory. See docs/design/tma.md.
 //
-// The engine clips at a tensor's end, but we must clip at a request's: a store would overwrite the next request, and a
-// load would bring values that may be NaN, which no weight of 0 cancels. So our tensor maps have the axes (column,
+// TMA clips at a tensor's end, but we must clip at a request's: a store would overwrite the next request, and a load
+// would bring values that may be NaN, which no probability of 0 cancels. So our tensor maps have the axes (column,
 // mapped, row, fine, coarse). The row axis is far longer than any request, and the last two axes add any offset to the
-// address, modulo 2^64. We pick the offset that makes the row axis end where the request does.
+// address, modulo 2^64. We pick the offset that makes the row axis end where the request does. That wrap-around, and
+// strides that do not nest, are observed behaviour which the manuals do not promise.
 //
 // The mapped axis counts heads, and the request goes into the offset. In a pool it counts pages, which spares the
-// loader a multiplication, and the head goes into the offset. jitattn/backends/cuda/maps.py makes these maps.
+// producer a multiplication, and the head goes into the offset. jitattn/families/sm90/tensor_maps.py makes these maps.
 #pragma once
 #include "common/smem_tile.cuh"
 #include "ptx/tma.cuh"
@@ -33,27 +34,27 @@ class Box {
       : map_(tensor.map), mapped_(mapped), row_(first_row), offset_(unmapped * tensor.unmapped_stride) {}
 
   template <Type TYPE, int COLUMNS, bool ONCE = false, class Buffer>
-  DEVICE void load(Buffer& to, int first_row, Barrier& landed) const {
-    UNROLL for (int i = 0; i < panels<TYPE, COLUMNS>(); i++) load_panel<TYPE, ONCE>(to, i, first_row, landed);
+  DEVICE void load(Buffer& to, int first_row, Barrier& full) const {
+    UNROLL for (int i = 0; i < subtiles<TYPE, COLUMNS>(); i++) load_subtile<TYPE, ONCE>(to, i, first_row, full);
   }
 
   template <Type TYPE, bool ONCE, class Buffer>
-  DEVICE void load_panel(Buffer& to, int index, int first_row, Barrier& landed) const {
-    load_box<ONCE>(to.panel(index) + first_row * PANEL_ROW_BYTES, map_, panel<TYPE>(index), landed);
+  DEVICE void load_subtile(Buffer& to, int index, int first_row, Barrier& full) const {
+    tma_load<ONCE>(to.subtile(index) + first_row * SWIZZLE_BYTES, map_, subtile<TYPE>(index), full);
   }
 
   template <Type TYPE, int COLUMNS, class Buffer> DEVICE void store(const Buffer& from) const {
-    UNROLL for (int i = 0; i < panels<TYPE, COLUMNS>(); i++) store_box(map_, panel<TYPE>(i), from.panel(i));
+    UNROLL for (int i = 0; i < subtiles<TYPE, COLUMNS>(); i++) tma_store(map_, subtile<TYPE>(i), from.subtile(i));
   }
 
  private:
-  template <Type TYPE, int COLUMNS> DEVICE static constexpr int panels() {
-    return ceil_div(COLUMNS * bytes_of(TYPE), PANEL_ROW_BYTES);
+  template <Type TYPE, int COLUMNS> DEVICE static constexpr int subtiles() {
+    return ceil_div(COLUMNS * bytes_of(TYPE), SWIZZLE_BYTES);
   }
 
-  template <Type TYPE> DEVICE Coordinates panel(int index) const {
+  template <Type TYPE> DEVICE Coordinates subtile(int index) const {
     const int fine = (offset_ >> FINE_BITS) % AXIS_SIZE, coarse = offset_ >> (FINE_BITS + AXIS_BITS);
-    return {{index * (PANEL_ROW_BYTES / bytes_of(TYPE)), mapped_, row_, fine, coarse}};
+    return {{index * (SWIZZLE_BYTES / bytes_of(TYPE)), mapped_, row_, fine, coarse}};
   }
 
   const TensorMap& map_;

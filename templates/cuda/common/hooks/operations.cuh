@@ -1,4 +1,5 @@
-// The operations of hooks/operations.py, with torch's meaning. Integers wrap, so they are worked on as unsigned ones.
+// The operations of jitattn/hooks/ir/operations.py, with torch's meaning.
+// Integers wrap, so they are worked on as unsigned ones.
 #pragma once
 #include "common/hooks/instructions.cuh"
 

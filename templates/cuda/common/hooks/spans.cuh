@@ -1,5 +1,5 @@
-// The values that an integer may take over a run of keys. If all of an index's lie inside its tensor, that run needs
-// no check. Every operation errs on the wide side.
+// Interval arithmetic: the values that an integer may take over a run of keys. If all of an index's lie inside its
+// tensor, that run needs no check. Every operation errs on the wide side.
 #pragma once
 #include "common/hooks/operations.cuh"
 

@@ -1,21 +1,21 @@
-// One warp's supply of keys and values, STAGES steps ahead of its arithmetic.
+// One warp's cp.async loads of keys and values, STAGES blocks ahead of its arithmetic.
 #pragma once
 #include "common/paged_kv.cuh"
 #include "common/stream_k.cuh"
 #include "sm90/decode/shared.cuh"
 
-static_assert(2 * STEP_KEYS == WARP, "half of the lanes find a step's keys, and half its values");
+static_assert(2 * BLOCK_KEYS == WARP, "half of the lanes find a block's keys, and half its values");
 
-class KeyStream {
+class KvLoader {
  public:
-  // This warp takes the steps that start at `first_key`, `first_key + stride` and so on.
-  DEVICE KeyStream(const Params& p, WarpMemory& memory, const Piece& piece, int kv_head, int first_key, int stride)
+  // This warp takes the blocks that start at `first_key`, `first_key + stride` and so on.
+  DEVICE KvLoader(const Params& p, WarpMemory& memory, const Split& split, int kv_head, int first_key, int stride)
       : p_(p),
         memory_(memory),
-        pool_(lane() < STEP_KEYS ? keys_in(p, p.k) : values_in(p, p.v)),
-        cache_row_(cache_row(p, piece.request_index)),
-        slot_(uniform(piece.request.k_start) + first_key),
-        end_slot_(uniform(piece.request.k_start) + piece.keys.end),
+        pool_(lane() < BLOCK_KEYS ? keys_in(p, p.k) : values_in(p, p.v)),
+        cache_row_(cache_row(p, split.request_index)),
+        slot_(uniform(split.request.k_start) + first_key),
+        end_slot_(uniform(split.request.k_start) + split.keys.end),
         stride_(stride) {
     pool_.base = pool_.row(0, 0, kv_head);
     int pages[STAGES];
@@ -25,13 +25,13 @@ class KeyStream {
   }
 
   DEVICE const auto& wait_for_keys() const {
-    wait_for_copy_groups<2 * STAGES - 1>();
+    cp_async_wait<2 * STAGES - 1>();
     __syncwarp();
     return memory_.stages[stage_].keys;
   }
 
   DEVICE const auto& wait_for_values() const {
-    wait_for_copy_groups<2 * STAGES - 2>();
+    cp_async_wait<2 * STAGES - 2>();
     __syncwarp();
     return memory_.stages[stage_].values;
   }
@@ -47,21 +47,21 @@ class KeyStream {
 
  private:
   DEVICE int look_up(int first_slot) const {
-    const int slot = first_slot + lane() % STEP_KEYS;
+    const int slot = first_slot + lane() % BLOCK_KEYS;
     return page_of(p_, cache_row_, slot, slot < end_slot_);
   }
 
   // Always two groups of copies, empty ones too, since the waits count groups.
   DEVICE void fetch(int stage, int page) {
     if (const int count = end_slot_ - slot_; count > 0) {
-      const char* const address = pool_.row(page, row_in_page(p_, slot_ + lane() % STEP_KEYS), 0);
-      gather_rows<STEP_KEYS, true>(memory_.stages[stage].keys, 0, &address, 0, count);
-      end_copy_group();
-      gather_rows<STEP_KEYS, true>(memory_.stages[stage].values, 0, &address, STEP_KEYS, count);
+      const char* const address = pool_.row(page, row_in_page(p_, slot_ + lane() % BLOCK_KEYS), 0);
+      gather_rows<BLOCK_KEYS, true>(memory_.stages[stage].keys, 0, &address, 0, count);
+      cp_async_commit();
+      gather_rows<BLOCK_KEYS, true>(memory_.stages[stage].values, 0, &address, BLOCK_KEYS, count);
     } else {
-      end_copy_group();
+      cp_async_commit();
     }
-    end_copy_group();
+    cp_async_commit();
     slot_ += stride_;
   }
 
@@ -69,7 +69,7 @@ class KeyStream {
   WarpMemory& memory_;
   Pool pool_;
   const int cache_row_;
-  int slot_;  // the first of the next step to fetch
+  int slot_;  // the first of the next block to fetch
   const int end_slot_, stride_;
   int next_page_, stage_ = 0;
 };

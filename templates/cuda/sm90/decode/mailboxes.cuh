@@ -1,8 +1,9 @@
-// Merges the pieces of one request in one round trip through L2, where `merge_in_scratch` takes three.
+// Merges the splits of one request in one round trip through L2, where `merge_in_scratch` takes three.
 //
-// Each thread block empties its mailbox and draws tickets before it starts. Each ticket stands for some of the rows,
-// which the last to draw it merges. That one knows that the others are running, so it may wait for their mail however
-// few multiprocessors are free. A cluster could not: it starts only where all its thread blocks fit at once.
+// A mailbox is the scratch for one CTA's partial rows, marked so that a reader can tell whether they have arrived. Each
+// CTA empties its mailbox and draws tickets before it starts. Each ticket stands for some of the rows, which the last
+// to draw it merges. That CTA knows that the others are running, so it may wait for their mail however few SMs are
+// free. A cluster could not: it starts only where all its CTAs fit at once.
 #pragma once
 #include "sm90/decode/merge.cuh"
 
@@ -10,13 +11,13 @@ class Mailboxes {
  public:
   // Reads no memory, so it can run before the predecessor ends.
   DEVICE explicit Mailboxes(const Params& p) : p_(p) {
-    const u32 unit = blockIdx.z * gridDim.x + blockIdx.x;
-    rows_ = static_cast<PartialRow*>(p.partials) + unit * p.scratch_rows * pieces();
+    const u32 tile = blockIdx.z * gridDim.x + blockIdx.x;
+    rows_ = static_cast<PartialRow*>(p.partials) + tile * p.scratch_rows * splits();
     const int tickets = min(ceil_div(p.scratch_rows * SLICES, THREADS), TICKETS);
-    // One thread block would take a round trip for each ticket's rows. Holding back one ticket each spreads them.
-    const bool holds_back = tickets > 1 && lane() % pieces() == blockIdx.y;
+    // One CTA would take a round trip for each ticket's rows. Holding back one ticket each spreads them.
+    const bool holds_back = tickets > 1 && lane() % splits() == blockIdx.y;
     draws_ = threadIdx.x < THREADS - WARP || lane() >= tickets ? NEVER : holds_back ? LATE : EARLY;
-    counter_ = p.counters + 1 + unit * TICKETS + lane();  // 0 is the prefill kernel's
+    counter_ = p.counters + 1 + tile * TICKETS + lane();  // 0 is the prefill kernel's
     asm volatile("" : "+l"(rows_), "+l"(counter_), "+r"(draws_));
   }
 
@@ -24,7 +25,7 @@ class Mailboxes {
   DEVICE void open() {
     constexpr uint4 NOTHING = {EMPTY, EMPTY, EMPTY, EMPTY};
     uint4* mine = reinterpret_cast<uint4*>(rows_ + blockIdx.y) + lane();
-    ROLLED for (int row = 0; row < p_.scratch_rows; row++, mine += pieces() * (SLICES + 1)) {
+    ROLLED for (int row = 0; row < p_.scratch_rows; row++, mine += splits() * (SLICES + 1)) {
       UNROLL for (int i = 0; i <= SLICES; i += WARP) if (i + lane() <= SLICES) store_relaxed(mine + i, NOTHING);
     }
     __syncwarp();
@@ -33,75 +34,76 @@ class Mailboxes {
   }
 
   // For the wait for the first keys, which is the only idle time that a short request has.
-  DEVICE void prepare(const Unit& unit) {
-    first_result_ = RowResult(p_, unit.row(threadIdx.x / SLICES));
-    first_result_.pin();
+  DEVICE void prepare(const QTile& tile) {
+    first_epilogue_ = RowEpilogue(p_, tile.row(threadIdx.x / SLICES));
+    first_epilogue_.precompute();
   }
 
-  // All the thread blocks of a request call it, even with no rows, to end the drawing.
+  // All the CTAs of a request call it, even with no rows, to end the drawing.
   // It has a barrier after its last read of the warps' memory.
-  DEVICE void merge(Shared& shared, const Piece& piece) {
+  DEVICE void merge(Shared& shared, const Split& split) {
     draw(LATE);
-    const Unit unit = unit_of_team(p_, piece, 0);
-    const int items = uniform(unit.rows) * SLICES;
+    const QTile tile = tile_of_cta(p_, split, 0);
+    const int items = uniform(tile.rows) * SLICES;
     __syncthreads();
     ROLLED for (int first = 0; first < items; first += THREADS) {
       const u32 item = first + threadIdx.x, row = item / SLICES, slice = item % SLICES;
       if (item < items) post(merged_warps(p_, shared.warps[0].results[row], slice), row, slice);
       __syncwarp();
     }
-    const u32 won = __ballot_sync(ALL_LANES, ticket_ == pieces() - 1);
+    const u32 won = __ballot_sync(ALL_LANES, ticket_ == splits() - 1);
     if (won) acquire_tickets();
     if (threadIdx.x == THREADS - 1) shared.tickets_won = won;
     __syncthreads();
-    merge_rows(unit, items, uniform(shared.tickets_won));
+    merge_rows(tile, items, uniform(shared.tickets_won));
   }
 
  private:
   static constexpr u32 EMPTY = 0xffffffff;  // a NaN. Each 8 bytes show for themselves whether they have arrived.
   static constexpr int TICKETS = 4, NEVER = 0, EARLY = 1, LATE = 2;
 
-  DEVICE static u32 pieces() { return gridDim.y; }
+  DEVICE static u32 splits() { return gridDim.y; }
 
   DEVICE void draw(int when) {
-    if (draws_ == when) ticket_ = draw_ticket(counter_, pieces());
+    if (draws_ == when) ticket_ = draw_ticket(counter_, splits());
     __syncwarp();
   }
 
   DEVICE void post(const PartialSlice& part, int row, int slice) const {
     const auto word = [](float x) { return __float_as_uint(x); };
     const auto marker = [](float x) { return min(__float_as_uint(x), EMPTY - 1); };
-    PartialRow& to = rows_[row * pieces() + blockIdx.y];
+    PartialRow& to = rows_[row * splits() + blockIdx.y];
     const float4 output = part.output;
     store_relaxed(&to.output[slice], {marker(output.x), word(output.y), marker(output.z), word(output.w)});
-    if (slice == 0) store_relaxed(&to.base_and_sum, {marker(part.base), word(part.sum), 0, 0});
+    if (slice == 0) store_relaxed(&to.max_and_sum, {marker(part.row_max), word(part.row_sum), 0, 0});
   }
 
   // Whole warps wait together. Else ptxas would guard every shuffle of the kernel against divergence.
-  DEVICE void merge_rows(const Unit& unit, int items, u32 won) const {
+  DEVICE void merge_rows(const QTile& tile, int items, u32 won) const {
     ROLLED for (int first = 0; won && first < items; first += THREADS) {
       if (!(won >> first / THREADS % TICKETS & 1)) continue;
       const u32 item = min(first + threadIdx.x, items - 1), row = item / SLICES, slice = item % SLICES;
-      const RowResult result = first ? RowResult(p_, unit.row(row)) : first_result_;
-      const PartialRow* const mail = rows_ + row * pieces();
-      const PartialSlice total = pieces() > 2 ? collect<MOST_PIECES>(mail, slice) : collect<2>(mail, slice);
-      if (first + threadIdx.x < items) result.store(p_, slice, total);
+      const RowEpilogue epilogue = first ? RowEpilogue(p_, tile.row(row)) : first_epilogue_;
+      const PartialRow* const mail = rows_ + row * splits();
+      const PartialSlice total = splits() > 2 ? collect<MAX_SPLITS>(mail, slice) : collect<2>(mail, slice);
+      if (first + threadIdx.x < items) epilogue.store(p_, slice, total);
       __syncwarp();
     }
   }
 
-  template <int MOST> DEVICE static PartialSlice collect(const PartialRow* mail, int slice) {
-    PartialSlice parts[MOST];
+  template <int MAX_COUNT> DEVICE static PartialSlice collect(const PartialRow* mail, int slice) {
+    PartialSlice parts[MAX_COUNT];
     spin_until([&] {
       u32 largest = 0;
-      UNROLL for (int i = 0; i < MOST; i++) {
-        float4 ends = {NO_KEY_YET};
-        load_relaxed_if(i < 2 || i < pieces(), &mail[i].base_and_sum, ends);
-        load_relaxed_if(i < 2 || i < pieces(), &mail[i].output[slice], parts[i].output);
-        parts[i].base = ends.x, parts[i].sum = ends.y;
+      UNROLL for (int i = 0; i < MAX_COUNT; i++) {
+        float4 stats = {INITIAL_MAX};
+        load_relaxed_if(i < 2 || i < splits(), &mail[i].max_and_sum, stats);
+        load_relaxed_if(i < 2 || i < splits(), &mail[i].output[slice], parts[i].output);
+        parts[i].row_max = stats.x, parts[i].row_sum = stats.y;
       }
-      UNROLL for (const auto& [output, base, sum] : parts) {
-        largest = max(largest, max(max(__float_as_uint(output.x), __float_as_uint(output.z)), __float_as_uint(base)));
+      UNROLL for (const auto& [output, row_max, row_sum] : parts) {
+        largest =
+            max(largest, max(max(__float_as_uint(output.x), __float_as_uint(output.z)), __float_as_uint(row_max)));
       }
       return !any_lane(largest == EMPTY);
     });
@@ -109,9 +111,9 @@ class Mailboxes {
   }
 
   const Params& p_;
-  PartialRow* rows_;  // by row, and then by piece
+  PartialRow* rows_;  // by row, and then by split
   u32* counter_;
   int draws_;
   u32 ticket_ = EMPTY;
-  RowResult first_result_;
+  RowEpilogue first_epilogue_;
 };

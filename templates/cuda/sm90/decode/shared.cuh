@@ -5,31 +5,31 @@
 #include "common/stream_k.cuh"
 
 constexpr int THREADS = WARPS * WARP;
-constexpr int KEY_BYTES = HEAD_DIM * bytes_of(CACHE), VALUE_BYTES = HEAD_DIM_V * bytes_of(CACHE);
+constexpr int KEY_BYTES = HEAD_DIM * bytes_of(KV_TYPE), VALUE_BYTES = HEAD_DIM_V * bytes_of(KV_TYPE);
 
-// What the tensor cores multiply. An fp8 cache is widened on its way into registers.
-constexpr Type OPERAND = CACHE == Type::e4m3 ? Type::f16 : CACHE;
+// What the tensor cores multiply. An fp8 cache is upcast on its way into registers.
+constexpr Type OPERAND = KV_TYPE == Type::e4m3 ? Type::f16 : KV_TYPE;
 
-// A team of warps serves one unit. A thread block's warps are dealt to its teams in turn.
-DEVICE int log2_teams(const Params& p) { return BALANCES ? p.log2_teams : 0; }
-DEVICE int teams(const Params& p) { return 1 << log2_teams(p); }
-DEVICE Unit unit_of_team(const Params& p, const Piece& piece, int team) {
-  return Unit(p, piece, blockIdx.x * teams(p) + team);
+// A CTA serves one Q tile or several, and its warps go round-robin to those.
+DEVICE int log2_tiles_per_cta(const Params& p) { return STREAM_K ? p.log2_tiles_per_cta : 0; }
+DEVICE int tiles_per_cta(const Params& p) { return 1 << log2_tiles_per_cta(p); }
+DEVICE QTile tile_of_cta(const Params& p, const Split& split, int local_tile) {
+  return QTile(p, split, blockIdx.x * tiles_per_cta(p) + local_tile);
 }
 
-// A warp streams keys and values through a ring of its own, and then leaves its results in the same place.
+// A warp streams keys and values through stages of its own, and then leaves its results in the same memory.
 union WarpMemory {
   struct {
-    Panels<STEP_KEYS, KEY_BYTES> keys;
-    Panels<STEP_KEYS, VALUE_BYTES> values;
+    SmemTile<BLOCK_KEYS, KEY_BYTES> keys;
+    SmemTile<BLOCK_KEYS, VALUE_BYTES> values;
   } stages[STAGES];
-  PartialRow results[UNIT_ROWS];
+  PartialRow results[TILE_ROWS];
 };
 
 struct Shared {
   WarpMemory warps[WARPS];
   union {
-    int survey[WARPS][WARP];
+    int partition[WARPS][WARP];
     u32 tickets_won;
     volatile int unread[THREADS];
   };

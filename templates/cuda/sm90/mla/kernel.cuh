@@ -1,8 +1,7 @@
-// Multi-head latent attention (MLA) with `qv`: the values are also most of the key.
-// docs/kernels.md explains the design.
+// Multi-head latent attention (MLA) with `qv`: the values are also most of the key. See docs/design/mla.md.
 //
-// With `p.balances` the grid is (units, shares), and sm90/mla/merge.cuh finishes the requests that are cut into pieces.
-// Otherwise it is (units, 1, requests).
+// With `p.stream_k` the grid is (Q tiles, work ranges), and merge.cuh finishes the requests that are split. Otherwise
+// it is (Q tiles, 1, requests).
 #pragma once
 #include "sm90/mla/pv_warpgroup.cuh"
 #include "sm90/mla/qk_warpgroup.cuh"
@@ -13,14 +12,14 @@ extern "C" __global__ __launch_bounds__(2 * WARPGROUP, 1) void mla(const __grid_
 
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == WARP) {
-    prefetch(p.k);
-    prefetch(p.v);
+    prefetch_tensor_map(p.k);
+    prefetch_tensor_map(p.v);
   }
   __syncthreads();
   fetch_parameters(p);
-  wait_for_predecessor();
-  let_successor_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
-  if (uniform(threadIdx.x / WARPGROUP) == 0) supply_and_accumulate(p, shared);
-  else score_jobs(p, shared);
+  if (uniform(threadIdx.x / WARPGROUP) == 0) run_pv_warpgroup(p, shared);
+  else run_qk_warpgroup(p, shared);
 }

@@ -1,31 +1,31 @@
-// The first warpgroup holds the output's columns that the scorer has no registers for. It waits most of the time, so it
-// also fills the ring.
+// The PV warpgroup holds the output's columns that the QK warpgroup has no registers for. It waits most of the time, so
+// it is also the producer.
 #pragma once
 #include "sm90/mla/output.cuh"
 #include "sm90/mla/producer.cuh"
 
-DEVICE void supply_and_accumulate(const Params& p, Shared& shared) {
-  Supplier supplier(p, shared);
+DEVICE void run_pv_warpgroup(const Params& p, Shared& shared) {
+  Producer producer(p, shared);
   const auto wait_for = [&](u32 item) {
-    supplier.fill_up_to(item + STAGES);
-    shared.wait_until_weighed(item);
+    producer.fill_up_to(item + STAGES);
+    shared.wait_for_probs(item);
   };
-  ROLLED for (u32 turn = 0, item = 0;; turn++) {
+  ROLLED for (u32 iter = 0, item = 0;; iter++) {
     wait_for(item);
-    const u32 last = item + uniform(shared.job(turn).steps);
+    const u32 last = item + uniform(shared.work(iter).blocks);
     if (last == item) return;
-    OutputColumns<SCORER_COLUMNS, HEAD_DIM_V - SCORER_COLUMNS> output;
+    OutputColumns<QK_GROUP_COLUMNS, HEAD_DIM_V - QK_GROUP_COLUMNS> output;
     output.clear();
     ROLLED do {
       shared.release(item++);
       wait_for(item);
-      output.shrink(shared.factors_of(item).before);
-      output.issue<PRODUCT_COLUMNS>(shared.block(item));
+      output.rescale(shared.factors_of(item).rescale);
+      output.issue_pv<WGMMA_COLUMNS>(shared.block(item));
       output.wait();
     }
     while (item != last);
-    if (!uniform(shared.job(turn).is_cut())) wait_at_numbered(factors_barrier(item), 2 * WARPGROUP);
-    output.store(p, shared.job(turn), shared.factors_of(item).after, shared.block(item));
+    if (!uniform(shared.work(iter).is_split())) named_barrier_sync(factors_barrier(item), 2 * WARPGROUP);
+    output.store(p, shared.work(iter), shared.factors_of(item).final_scale, shared.block(item));
     shared.release(item++);
   }
 }

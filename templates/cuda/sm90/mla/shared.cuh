@@ -1,7 +1,7 @@
-// The latent kernel's unit of work, and its shared memory.
+// The MLA kernel's work tiles, and its shared memory.
 //
-// One ring of blocks carries everything. A job takes one item for its queries, and then one for each step of keys.
-// The first warpgroup fills an item, the second weighs it, and both add it to their columns of the output.
+// One pipeline carries everything. A work tile takes one item for its queries, and then one for each block of keys. The
+// PV warpgroup fills a stage, the QK warpgroup computes its P, and both add P V to their columns of the output.
 #pragma once
 #include "common/scratch.cuh"
 #include "common/stream_k.cuh"
@@ -10,69 +10,70 @@
 #include "sm90/descriptors.cuh"
 #include "sm90/pipeline.cuh"
 
-static_assert(UNIT_ROWS == WGMMA_ROWS && STEP_KEYS == WGMMA_ROWS, "queries and keys share one layout and one loader");
-constexpr int STAGES = 3, WARPS_A_GROUP = WARPGROUP / WARP;
-static_assert(SCORER_COLUMNS % 64 == 0 && (HEAD_DIM_V - SCORER_COLUMNS) % PRODUCT_COLUMNS == 0,
-              "products take whole panels");
+static_assert(TILE_ROWS == WGMMA_ROWS && BLOCK_KEYS == WGMMA_ROWS, "queries and keys share one layout and one loader");
+constexpr int STAGES = 3, WARPS_PER_GROUP = WARPGROUP / WARP;
+static_assert(QK_GROUP_COLUMNS % 64 == 0 && (HEAD_DIM_V - QK_GROUP_COLUMNS) % WGMMA_COLUMNS == 0,
+              "a wgmma takes whole subtiles");
 
 // The address that a lane gives when its warp moves 16 columns of its 16 rows.
-DEVICE int matrix_row() { return threadIdx.x / WARP % WARPS_A_GROUP * 16 + lane() % 16; }
-template <class Buffer> DEVICE u32 matrices_of(const Buffer& buffer, int step) {
+DEVICE int matrix_row() { return threadIdx.x / WARP % WARPS_PER_GROUP * 16 + lane() % 16; }
+template <class Buffer> DEVICE u32 matrix_address(const Buffer& buffer, int step) {
   return buffer.chunk_of_step(matrix_row(), step, lane() / 16);
 }
 
-DEVICE void gather_warpgroup() { wait_at_numbered(1 + threadIdx.x / WARPGROUP, WARPGROUP); }
+DEVICE void sync_warpgroup() { named_barrier_sync(1 + threadIdx.x / WARPGROUP, WARPGROUP); }
 
-// Where the warpgroups meet once a job's last factors are written. Each stage has its own, as the scorer may be ahead.
+// Where the warpgroups meet once the final scales are written. One for each stage, as QK may be ahead of PV.
 DEVICE int factors_barrier(u32 item) { return 3 + item % STAGES; }
 
-// Rows of q and qv, or of k and v. Once a block has been scored, its weights take the place of its rotary part.
+// Rows of q and qv, or of k and v: the RoPE part, and the NoPE part that is also the value. Once a block has been
+// scored, its P overwrites its RoPE part.
 struct Block {
-  Panels<WGMMA_ROWS, 2 * HEAD_DIM> rotary;
-  Panels<WGMMA_ROWS, 2 * HEAD_DIM_V> latent;
+  SmemTile<WGMMA_ROWS, 2 * HEAD_DIM> rope;
+  SmemTile<WGMMA_ROWS, 2 * HEAD_DIM_V> nope;
 };
-static_assert(sizeof(Block::rotary) == WGMMA_ROWS * STEP_KEYS * 2, "the weights must fit");
+static_assert(sizeof(Block::rope) == WGMMA_ROWS * BLOCK_KEYS * 2, "P must fit");
 
-// A piece in which this thread block's unit has rows.
-struct Job {
-  Piece piece;
-  int steps;  // 0 says that there are no more jobs
+// A split in which this CTA's Q tile has rows.
+struct WorkTile {
+  Split split;
+  int blocks;  // 0 says that there is no more work
 
-  DEVICE Unit unit(const Params& p) const { return Unit(p, piece, blockIdx.x); }
-  DEVICE bool is_cut() const { return piece.shares.end - piece.shares.begin > 1; }
+  DEVICE QTile tile(const Params& p) const { return QTile(p, split, blockIdx.x); }
+  DEVICE bool is_split() const { return split.ranges.end - split.ranges.begin > 1; }
   DEVICE PartialRow& partial(const Params& p, int half) const {
-    return partial_row(p, piece.shares, blockIdx.y, blockIdx.x, fragment_row(half));
+    return partial_row(p, split.ranges, blockIdx.y, blockIdx.x, fragment_row(half));
   }
 };
 
-// What a thread multiplies its two rows of the output by: before it adds a block, and after the job's last.
+// What a thread multiplies its two rows of the output by: before it adds a block, and after the last.
 struct Factors {
-  float2 before, after;
+  float2 rescale, final_scale;
 };
 
 struct Shared {
   Block blocks[STAGES];
-  decltype(Block::rotary) rotary_queries;
+  decltype(Block::rope) q_rope;
   Factors factors[STAGES][WARPGROUP / 4];
-  Job jobs[2];  // each takes two items or more, so no more are in the ring
-  int survey[WARPS_A_GROUP][WARP];
+  WorkTile work_tiles[2];  // each takes two items or more, so no more are in the pipeline
+  int partition[WARPS_PER_GROUP][WARP];
   Pipeline<STAGES> pipe;
-  Barrier weighed[STAGES];
+  Barrier probs_ready[STAGES];
 
   DEVICE void init() {
-    pipe.init(WARPS_A_GROUP, 2 * WARPS_A_GROUP);
-    UNROLL for (Barrier& each : weighed) each.init(WARPS_A_GROUP);
-    publish_barriers();
+    pipe.init(WARPS_PER_GROUP, 2 * WARPS_PER_GROUP);
+    UNROLL for (Barrier& barrier : probs_ready) barrier.init(WARPS_PER_GROUP);
+    fence_barrier_init();
   }
 
   DEVICE Block& block(u32 item) { return blocks[item % STAGES]; }
-  DEVICE Job& job(u32 turn) { return jobs[turn % 2]; }
+  DEVICE WorkTile& work(u32 iter) { return work_tiles[iter % 2]; }
   DEVICE Factors& factors_of(u32 item) { return factors[item % STAGES][threadIdx.x % WARPGROUP / 4]; }
-  DEVICE void wait_until_weighed(u32 item) { weighed[item % STAGES].wait(item / STAGES % 2); }
+  DEVICE void wait_for_probs(u32 item) { probs_ready[item % STAGES].wait(item / STAGES % 2); }
 
   DEVICE void release(u32 item) {
     __syncwarp();
-    pipe.free(item).arrive_if(lane() == 0);
+    pipe.empty(item).arrive_if(lane() == 0);
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the recipe asks for too little shared memory");

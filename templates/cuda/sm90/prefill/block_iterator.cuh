@@ -1,12 +1,12 @@
-// The blocks of keys that a tile visits, in order. Each warp that needs them walks for itself, with all its lanes.
+// The blocks of keys that a tile visits, in order. Each warp that needs them iterates for itself, with all its lanes.
 #pragma once
 #include "common/hooks.cuh"
 #include "sm90/prefill/shared.cuh"
 
 // Every block from the tile's first key on.
-template <class P, bool SPARSE = BLOCK_MASK> class BlockWalk {
+template <class AnyParams, bool SPARSE = BLOCK_MASK> class BlockIterator {
  public:
-  DEVICE BlockWalk(const P& p, const Tile& tile, int first_key)
+  DEVICE BlockIterator(const AnyParams& p, const Tile& tile, int first_key)
       : key_(first_key), mask_start_(MASK_MOD ? uniform(mask_start(p, tile.request_index)) : 0) {}
 
   DEVICE int key() const { return key_; }
@@ -18,42 +18,43 @@ template <class P, bool SPARSE = BLOCK_MASK> class BlockWalk {
   const int mask_start_;
 };
 
-// Only those in which the block mask shows a visible pair. The lanes survey a stretch of 32 blocks at a time.
-template <class P> class BlockWalk<P, true> {
+// Only those in which the block mask shows a visible pair. The lanes scan a segment of 32 blocks at a time.
+template <class AnyParams> class BlockIterator<AnyParams, true> {
  public:
-  DEVICE BlockWalk(const P& p, const Tile& tile, int first_key) : p_(p), tile_(tile), stretch_(first_key - STRETCH) {
+  DEVICE BlockIterator(const AnyParams& p, const Tile& tile, int first_key)
+      : p_(p), tile_(tile), segment_(first_key - SEGMENT_KEYS) {
     seek();
   }
 
   // Past the last block, this is the end of the tile's keys.
   DEVICE int key() const { return key_; }
-  DEVICE bool needs_mask_hook() const { return hiding_ & live_ & -live_; }
+  DEVICE bool needs_mask_hook() const { return partial_ & nonempty_ & -nonempty_; }
 
   DEVICE void next() {
-    live_ &= live_ - 1;
+    nonempty_ &= nonempty_ - 1;
     seek();
   }
 
-  // Uses the walk up.
+  // Exhausts the iterator.
   DEVICE int count() {
     int blocks = 0;
-    ROLLED for (; live_; live_ = 0, seek()) blocks += __popc(live_);
+    ROLLED for (; nonempty_; nonempty_ = 0, seek()) blocks += __popc(nonempty_);
     return blocks;
   }
 
  private:
-  static constexpr int STRETCH = WARP * BLOCK_KEYS, SOME_VISIBLE = 1, SOME_HIDDEN = 2;
+  static constexpr int SEGMENT_KEYS = WARP * BLOCK_KEYS, SOME_VISIBLE = 1, SOME_HIDDEN = 2;
 
   DEVICE void seek() {
     const int end = uniform(tile_.keys.end);
-    ROLLED while (!live_ && stretch_ + STRETCH < end) {
-      stretch_ += STRETCH;
-      const int first = stretch_ + lane() * BLOCK_KEYS;
+    ROLLED while (!nonempty_ && segment_ + SEGMENT_KEYS < end) {
+      segment_ += SEGMENT_KEYS;
+      const int first = segment_ + lane() * BLOCK_KEYS;
       const int state = first < end ? state_of(first, min(first + BLOCK_KEYS, end) - 1) : 0;
-      live_ = __ballot_sync(ALL_LANES, state & SOME_VISIBLE);
-      hiding_ = __ballot_sync(ALL_LANES, state & SOME_HIDDEN);
+      nonempty_ = __ballot_sync(ALL_LANES, state & SOME_VISIBLE);
+      partial_ = __ballot_sync(ALL_LANES, state & SOME_HIDDEN);
     }
-    key_ = live_ ? stretch_ + (__ffs(live_) - 1) * BLOCK_KEYS : end;
+    key_ = nonempty_ ? segment_ + (__ffs(nonempty_) - 1) * BLOCK_KEYS : end;
   }
 
   // Joins the states of all the table's blocks that these keys and the tile's queries touch.
@@ -76,8 +77,8 @@ template <class P> class BlockWalk<P, true> {
 
   DEVICE int row_of(int position) const { return (position - p_.block_first_position) >> p_.block_row_shift; }
 
-  const P& p_;
+  const AnyParams& p_;
   const Tile& tile_;
-  int stretch_, key_;          // the first keys of the stretch and of the current block
-  u32 live_ = 0, hiding_ = 0;  // a bit for each block of the stretch; those already visited are not live
+  int segment_, key_;               // the first keys of the segment and of the current block
+  u32 nonempty_ = 0, partial_ = 0;  // a bit for each block of the segment; `next` clears those of `nonempty_`
 };

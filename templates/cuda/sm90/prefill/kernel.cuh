@@ -1,9 +1,9 @@
-// Attention for many queries a request, on Hopper's tensor cores. docs/kernels.md explains the design.
+// Attention for many queries a request, on wgmma. See docs/design/prefill.md.
 //
-// One thread block stays on each multiprocessor. Its first warpgroup has a warp for each kind of supply: tiles,
-// queries, keys and values. The others, the consumers, do the arithmetic with the registers that the first gives up.
-// Two jobs are too much for a warp, and bring in a helper warpgroup: widening an fp8 cache, or else gathering small
-// pages.
+// The kernel is persistent, with one CTA to an SM, and warp-specialised. The producer warpgroup has a warp each for
+// tiles, keys, values and queries. The other warpgroups, the consumers, do the arithmetic with the registers that it
+// gives up. Two jobs are too much for a warp, and bring in a second producer warpgroup: upcasting an fp8 cache, or else
+// gathering small pages.
 #pragma once
 #include "sm90/prefill/consumer.cuh"
 #include "sm90/prefill/kv_producer.cuh"
@@ -11,7 +11,8 @@
 #include "sm90/prefill/q_producer.cuh"
 #include "sm90/prefill/tile_scheduler.cuh"
 
-constexpr int HELPERS = CACHE == Type::e4m3 || GATHERERS > 1, THREADS = (1 + HELPERS + CONSUMERS) * WARPGROUP;
+constexpr int PRODUCERS = KV_TYPE == Type::e4m3 || GATHER_WARPS > 1 ? 2 : 1;
+constexpr int THREADS = (PRODUCERS + CONSUMERS) * WARPGROUP;
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
@@ -20,32 +21,32 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
 
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == WARP) {
-    prefetch(p.q);
-    prefetch(p.k);
-    prefetch(p.v);
-    prefetch(p.out_map);
+    prefetch_tensor_map(p.q);
+    prefetch_tensor_map(p.k);
+    prefetch_tensor_map(p.v);
+    prefetch_tensor_map(p.out_map);
   }
   __syncthreads();
   // In a mixed batch the predecessor is the decode kernel, which started us only once the inputs were ready. We run
   // beside it, and must only not end before it. The launcher lets no other kernel of ours come between the two.
-  if (!p.decode_tokens) wait_for_predecessor();
-  let_successor_start();
+  if (!p.decode_tokens) pdl_wait();
+  pdl_launch_dependents();
 
   if (warp < 4) {
-    give_up_registers<SUPPLIER_REGISTERS>();
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp == 0) schedule_tiles(p, shared);
-    else if (warp == 1 && GATHERERS == 1) stream_keys(p, shared);
-    else if (warp == 2 && GATHERERS == 1) stream_values(p, shared);
-    else if (warp == 3 && elected()) move_queries_and_outputs(p, shared);
-    if (warp == 0) wait_for_predecessor();
-  } else if (HELPERS && warp < 8) {
-    give_up_registers<SUPPLIER_REGISTERS>();
-    if constexpr (GATHERERS == 1) widen_blocks(shared);
-    else if (warp < 4 + GATHERERS) stream_keys(p, shared);
-    else stream_values(p, shared);
+    else if (warp == 1 && GATHER_WARPS == 1) produce_keys(p, shared);
+    else if (warp == 2 && GATHER_WARPS == 1) produce_values(p, shared);
+    else if (warp == 3 && elect_one()) load_queries_and_store_outputs(p, shared);
+    if (warp == 0) pdl_wait();
+  } else if (PRODUCERS == 2 && warp < 8) {
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    if constexpr (GATHER_WARPS == 1) upcast_blocks(shared);
+    else if (warp < 4 + GATHER_WARPS) produce_keys(p, shared);
+    else produce_values(p, shared);
   } else {
-    claim_registers<CONSUMER_REGISTERS>();
-    consume_tiles(p, shared, warp / 4 - 1 - HELPERS);
-    if constexpr (CAN_CUT) merge_pieces(p, shared.cuts, threadIdx.x - (1 + HELPERS) * WARPGROUP);
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
+    consume_tiles(p, shared, warp / 4 - PRODUCERS);
+    if constexpr (CAN_SPLIT) merge_splits(p, shared.tail, threadIdx.x - PRODUCERS * WARPGROUP);
   }
 }

@@ -1,29 +1,29 @@
-// What one piece of a tile leaves in scratch. L2 is slow to take part of a sector, so in this layout a warp writes
+// What one split of a tile leaves in scratch. L2 is slow to take part of a sector, so in this layout a warp writes
 // whole lines.
 #pragma once
 #include "common/partial.cuh"
 #include "sm90/prefill/shared.cuh"
 
-struct alignas(128) Place {
+struct alignas(128) PartialTile {
   float4 output[OUTPUT_COLUMNS / 8][TILE_ROWS][2];  // not yet divided by the sum
-  float2 base_and_sum[TILE_ROWS];
+  float2 max_and_sum[TILE_ROWS];
   Tile tile;
 
   // `fragment` is this thread's part of an accumulator, from the row's first number on.
-  DEVICE void store(int row, const float* fragment, float base, float sum) {
+  DEVICE void store(int row, const float* fragment, float row_max, float row_sum) {
     UNROLL for (int i = 0; i < OUTPUT_COLUMNS / 8; i++) {
       reinterpret_cast<float2*>(output[i][row])[lane() % 4] = {fragment[4 * i], fragment[4 * i + 1]};
     }
-    if (first_column() == 0) base_and_sum[row] = {base, sum};
+    if (first_column() == 0) max_and_sum[row] = {row_max, row_sum};
   }
 
   DEVICE PartialSlice read(int row, u32 slice) const {
-    const float2 ends = base_and_sum[row];
-    return {output[slice / 2][row][slice % 2], ends.x, ends.y};
+    const float2 stats = max_and_sum[row];
+    return {output[slice / 2][row][slice % 2], stats.x, stats.y};
   }
 };
-static_assert(sizeof(Place) == PLACE_BYTES, "the host must give scratch of the right size");
+static_assert(sizeof(PartialTile) == PARTIAL_TILE_BYTES, "the host must give scratch of the right size");
 
-DEVICE Place& place_of(const Params& p, u32 index) {
-  return reinterpret_cast<Place*>(p.partials + p.partials_start)[index];
+DEVICE PartialTile& partial_tile(const Params& p, u32 index) {
+  return reinterpret_cast<PartialTile*>(p.partials + p.partials_at)[index];
 }
