@@ -15,7 +15,7 @@ def load_table(table, wide, offsets, wanted):
     if wide:
         entries = tl.load(table.to(tl.pointer_type(tl.float32)) + offsets, wanted, other=0)
     else:
-        entries = widen(tl.load(table + offsets, wanted, other=0))
+        entries = upcast(tl.load(table + offsets, wanted, other=0))
     return entries
 
 
@@ -25,15 +25,15 @@ def rotate(rotary, rows, addresses, wanted, request, steps):
     channels = tl.arange(0, PADDED_DIM)[None, :]
     leads = tl.where(rotary.interleaved != 0, channels % 2 == 0, channels < rotary.pairs)
     pairs = tl.where(rotary.interleaved != 0, channels // 2, tl.where(leads, channels, channels - rotary.pairs))
-    gap = tl.where(rotary.interleaved != 0, 1, rotary.pairs)
-    turning = wanted[:, None] & (channels < 2 * rotary.pairs)
+    distance = tl.where(rotary.interleaved != 0, 1, rotary.pairs)
+    rotates = wanted[:, None] & (channels < 2 * rotary.pairs)
 
     positions = (tl.load(rotary.starts + request) + steps)[:, None]
-    cos = load_table(rotary.cos, rotary.wide, positions * rotary.cos_stride + pairs, turning)
-    sin = load_table(rotary.sin, rotary.wide, positions * rotary.sin_stride + pairs, turning)
-    partners = widen(tl.load(addresses[:, None] + channels + tl.where(leads, gap, -gap), turning, other=0))
-    turned = widen(rows) * cos + partners * tl.where(leads, -sin, sin)
-    return tl.where(turning, narrow(turned, rows.dtype), rows)
+    cos = load_table(rotary.cos, rotary.wide, positions * rotary.cos_stride + pairs, rotates)
+    sin = load_table(rotary.sin, rotary.wide, positions * rotary.sin_stride + pairs, rotates)
+    partners = upcast(tl.load(addresses[:, None] + channels + tl.where(leads, distance, -distance), rotates, other=0))
+    rotated = upcast(rows) * cos + partners * tl.where(leads, -sin, sin)
+    return tl.where(rotates, downcast(rotated, rows.dtype), rows)
 
 
 @triton.jit
@@ -42,8 +42,8 @@ def rows_of_tile(tiling, tile):
     request, first_row = find_tile(tiling, tile, BLOCK_ROWS)
     first_token, token_count = tokens_of(tiling, request)
     rows = first_row + tl.arange(0, BLOCK_ROWS)
-    real = (rows >= 0) & (rows < token_count * tiling.group)
-    return request, first_token, rows // tiling.group, rows % tiling.group, real
+    valid = (rows >= 0) & (rows < token_count * tiling.group)
+    return request, first_token, rows // tiling.group, rows % tiling.group, valid
 
 
 @triton.jit
@@ -74,32 +74,32 @@ def append(
         tl.store(new_seqlens + program, tl.load(cache_seqlens + program) + tokens_of(key_tiling, program)[1])
 
     if program < key_tiles:
-        request, first_token, tokens, row_heads, real = rows_of_tile(key_tiling, program)
+        request, first_token, tokens, row_heads, valid = rows_of_tile(key_tiling, program)
         sources = Strided(k, k_batch_stride, k_token_stride, k_head_stride)
         addresses = row_address(sources, request, first_token + tokens, row_heads)
-        keys = load_rows(addresses, real, HEAD_DIM, PADDED_DIM)
+        keys = load_rows(addresses, valid, HEAD_DIM, PADDED_DIM)
         if present(rotary_cos):
-            keys = rotate(rotary, keys, addresses, real, request, tokens)
+            keys = rotate(rotary, keys, addresses, valid, request, tokens)
         sources = Strided(v, v_batch_stride, v_token_stride, v_head_stride)
         values = load_rows(
-            row_address(sources, request, first_token + tokens, row_heads), real, HEAD_DIM_V, PADDED_DIM_V
+            row_address(sources, request, first_token + tokens, row_heads), valid, HEAD_DIM_V, PADDED_DIM_V
         )
 
         cache_row = load_or(cache_batch_idx, request, request)
-        page, place = tl.full([BLOCK_ROWS], cache_row, tl.int32), tl.load(cache_seqlens + request) + tokens
+        page, in_page = tl.full([BLOCK_ROWS], cache_row, tl.int32), tl.load(cache_seqlens + request) + tokens
         if present(page_table):
             pages = Pages(page_table + cache_row * page_table_stride, page_size, page_multiplier, page_shift)
-            page, place = find_slots(pages, place, real)
+            page, in_page = find_slots(pages, in_page, valid)
         cache = Strided(k_cache, k_cache_batch_stride, k_cache_token_stride, k_cache_head_stride)
-        store_rows(row_address(cache, page, place, row_heads), keys, real, HEAD_DIM)
+        store_rows(row_address(cache, page, in_page, row_heads), keys, valid, HEAD_DIM)
         cache = Strided(v_cache, v_cache_batch_stride, v_cache_token_stride, v_cache_head_stride)
-        store_rows(row_address(cache, page, place, row_heads), values, real, HEAD_DIM_V)
+        store_rows(row_address(cache, page, in_page, row_heads), values, valid, HEAD_DIM_V)
     elif program < key_tiles + query_tiles:
         tiling = Tiling(batch, seqlen_q, cu_seqlens_q, heads, query_tiles_per_request)
-        request, first_token, tokens, row_heads, real = rows_of_tile(tiling, program - key_tiles)
+        request, first_token, tokens, row_heads, valid = rows_of_tile(tiling, program - key_tiles)
         originals = Strided(q, q_batch_stride, q_token_stride, q_head_stride)
         origins = row_address(originals, request, first_token + tokens, row_heads)
-        queries = load_rows(origins, real, HEAD_DIM, PADDED_DIM)
-        queries = rotate(rotary, queries, origins, real, request, tokens * queries_advance)
+        queries = load_rows(origins, valid, HEAD_DIM, PADDED_DIM)
+        queries = rotate(rotary, queries, origins, valid, request, tokens * queries_advance)
         results = Strided(rotated_q, rotated_q_batch_stride, rotated_q_token_stride, rotated_q_head_stride)
-        store_rows(row_address(results, request, first_token + tokens, row_heads), queries, real, HEAD_DIM)
+        store_rows(row_address(results, request, first_token + tokens, row_heads), queries, valid, HEAD_DIM)

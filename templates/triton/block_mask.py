@@ -1,25 +1,25 @@
 # Which blocks of keys a block mask lets a tile skip, and which of the others need the mask hook.
-# A tile goes through its keys a stretch at a time, with one bit of a word for each block of the stretch.
+# A tile goes through its keys a segment at a time, with one bit of a word for each block of the segment.
 # ruff: noqa: F821
 from collections import namedtuple
 
 import triton
 import triton.language as tl
 
-STRETCH_BLOCKS = tl.constexpr(64)
-STRETCH_KEYS = tl.constexpr(STRETCH_BLOCKS.value * BLOCK_KEYS.value)
+SEGMENT_BLOCKS = tl.constexpr(64)
+SEGMENT_KEYS = tl.constexpr(SEGMENT_BLOCKS.value * BLOCK_KEYS.value)
 SOME_VISIBLE, SOME_HIDDEN = tl.constexpr(1), tl.constexpr(2)
 
-# One request's and head's table. jitattn/problem.py explains the fields.
+# One request's and head's table. jitattn/core/problem.py explains the fields.
 BlockGrid = namedtuple(
     "BlockGrid", "states row_stride first_position end_position end_key row_shift key_shift forced_state"
 )
 
 
 @triton.jit
-def survey_stretch(grid, first_position, last_position, start, end):
-    """The blocks to visit, as bits and as a count, and the bits of those in which the hook may hide a key."""
-    blocks = tl.arange(0, STRETCH_BLOCKS)
+def scan_segment(grid, first_position, last_position, start, end):
+    """The nonempty blocks, as bits and as a count, and the bits of the partial ones, which need the mask hook."""
+    blocks = tl.arange(0, SEGMENT_BLOCKS)
     first_keys = start + blocks * BLOCK_KEYS
     last_keys = tl.minimum(first_keys + BLOCK_KEYS, end) - 1
     wanted = first_keys < end
@@ -30,19 +30,19 @@ def survey_stretch(grid, first_position, last_position, start, end):
     states = tl.where(listed, grid.forced_state, SOME_VISIBLE | SOME_HIDDEN)
     first_row = (first_position - grid.first_position) >> grid.row_shift
     end_row = tl.where(covered, ((last_position - grid.first_position) >> grid.row_shift) + 1, first_row)
-    most_columns = (tl.full([], BLOCK_KEYS - 1, tl.int32) >> grid.key_shift) + 2
+    max_columns = (tl.full([], BLOCK_KEYS - 1, tl.int32) >> grid.key_shift) + 2
     for row in range(first_row, end_row):
-        for step in range(most_columns):
+        for step in range(max_columns):
             columns = tl.minimum((first_keys >> grid.key_shift) + step, last_keys >> grid.key_shift)
             states |= tl.load(grid.states + row * grid.row_stride + columns, listed, other=0).to(tl.int32)
 
-    live, bits = wanted & ((states & SOME_VISIBLE) != 0), 1 << blocks.to(tl.int64)
-    hiding = tl.sum(tl.where((states & SOME_HIDDEN) != 0, bits, 0))
-    return tl.sum(tl.where(live, bits, 0)), tl.sum(live.to(tl.int32)), hiding
+    nonempty, bits = wanted & ((states & SOME_VISIBLE) != 0), 1 << blocks.to(tl.int64)
+    partial_blocks = tl.sum(tl.where((states & SOME_HIDDEN) != 0, bits, 0))
+    return tl.sum(tl.where(nonempty, bits, 0)), tl.sum(nonempty.to(tl.int32)), partial_blocks
 
 
 @triton.jit
-def first_live_key(live, start, end):
+def first_nonempty_key(nonempty, start, end):
     """Where the block of the lowest bit starts. As a float, a power of two has the bit's number for its exponent."""
-    exponent = ((live & -live).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF
-    return tl.where(live == 0, end, start + (exponent - 127) * BLOCK_KEYS)
+    exponent = ((nonempty & -nonempty).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF
+    return tl.where(nonempty == 0, end, start + (exponent - 127) * BLOCK_KEYS)

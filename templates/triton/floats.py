@@ -36,7 +36,7 @@ def float32_to_e4m3(x):
 
 
 @triton.jit
-def widen(x):
+def upcast(x):
     if x.dtype == tl.uint8:
         value = e4m3_to_float16(x).to(tl.float32)
     elif INTERPRETED and x.dtype == tl.bfloat16:
@@ -47,7 +47,7 @@ def widen(x):
 
 
 @triton.jit
-def narrow(x, dtype: tl.constexpr):
+def downcast(x, dtype: tl.constexpr):
     if dtype == tl.uint8:
         value = float32_to_e4m3(x)
     elif INTERPRETED and dtype == tl.bfloat16:
@@ -59,14 +59,14 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def as_factor(x, dtype: tl.constexpr):
+def as_operand(x, dtype: tl.constexpr):
     """Stored numbers as an operand of `tl.dot`, with no rounding. `dtype` is the 16-bit type that it multiplies in."""
     if INTERPRETED:
-        value = widen(x)
+        value = upcast(x)
     elif x.dtype == tl.uint8:
         value = e4m3_to_float16(x).to(dtype)
-        if WIDEN_ONCE:
-            # Triton moves nothing across impure assembly. Left alone, it has each warp widen all that it multiplies.
+        if UPCAST_ONCE:
+            # Triton moves nothing across impure assembly. Left alone, it has each warp upcast all that it multiplies.
             value = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, is_pure=False, pack=2)
     else:
         value = x

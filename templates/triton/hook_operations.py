@@ -1,4 +1,4 @@
-# What generated hooks call: the operations of jitattn/hooks/operations.py with torch's meaning, and checked loads.
+# What generated hooks call: the operations of jitattn/hooks/ir/operations.py with torch's meaning, and checked loads.
 # ruff: noqa: F821
 import triton
 import triton.language as tl
@@ -49,7 +49,7 @@ def hook_pow(a, b):
 
 @triton.jit
 def hook_as_bfloat16(x):
-    return tl.where(x != x, x, widen(narrow(x, tl.bfloat16))) if INTERPRETED else x.to(tl.bfloat16).to(tl.float32)
+    return tl.where(x != x, x, upcast(downcast(x, tl.bfloat16))) if INTERPRETED else x.to(tl.bfloat16).to(tl.float32)
 
 
 @triton.jit
@@ -146,7 +146,7 @@ def hook_load(address, is_inside, dtype: tl.constexpr):
     elif dtype == tl.float32:
         value = load_integer(address, is_inside, tl.int32, 0x7FFFFFFF).to(dtype, bitcast=True)
     elif dtype == tl.float16 or dtype == tl.bfloat16:
-        value = widen(load_integer(address, is_inside, tl.int16, 0x7FFF).to(tl.int16).to(dtype, bitcast=True))
+        value = upcast(load_integer(address, is_inside, tl.int16, 0x7FFF).to(tl.int16).to(dtype, bitcast=True))
     else:
         value = load_integer(address, is_inside, dtype, 0)
     return value

@@ -13,7 +13,7 @@ Strided = namedtuple("Strided", "base batch_stride token_stride head_stride")
 Pages = namedtuple("Pages", "numbers size multiplier shift")
 
 # A batch of requests, of `seqlen` tokens each unless there is a `cu_seqlens`. Each token has `group` rows, and each
-# request's rows are cut into tiles. `tiles_per_request` is 0 if requests take only as many tiles as they fill.
+# request's rows are divided into tiles. `tiles_per_request` is 0 if requests take only as many tiles as they fill.
 Tiling = namedtuple("Tiling", "batch seqlen cu_seqlens group tiles_per_request")
 
 
@@ -54,7 +54,7 @@ def store_rows(addresses, rows, wanted, SIZE: tl.constexpr):
 
 @triton.jit
 def find_slots(pages, slots, wanted):
-    """Each slot's page, and its place there. Entries of the table that are not wanted may be stale."""
+    """Each slot's page, and its offset there. Entries of the table that are not wanted may be stale."""
     entries = tl.umulhi(2 * slots.to(tl.uint32), pages.multiplier.to(tl.uint32)) >> pages.shift.to(tl.uint32)
     return tl.load(pages.numbers + entries.to(tl.int32), wanted, other=0), slots - entries.to(tl.int32) * pages.size
 
@@ -70,24 +70,24 @@ def tokens_of(tiling, request):
 
 
 @triton.jit
-def last_to_start(tiling, place, unit, gap):
-    """The last request b for which `its first row // unit + gap * b` is at most `place`, or else 0."""
+def last_to_start(tiling, target, granule, padding):
+    """The last request b for which `its first row // granule + padding * b` is at most `target`, or else 0."""
     request, beyond = 0, tiling.batch
     while beyond - request > 1:
         middle = (request + beyond) // 2
-        reached = tl.load(tiling.cu_seqlens + middle) * tiling.group // unit + gap * middle <= place
+        reached = tl.load(tiling.cu_seqlens + middle) * tiling.group // granule + padding * middle <= target
         request, beyond = tl.where(reached, middle, request), tl.where(reached, beyond, middle)
     return request
 
 
 @triton.jit
-def find_spare_tile(tiling, spare, tile_rows):
+def find_extra_tile(tiling, extra, tile_rows):
     """As `find_tile`, for what requests have beyond `tiles_per_request`.
 
-    Such a tile is the spare one of number (its first row in the batch) // tile_rows.
+    Such a tile is the extra one of number (its first row in the batch) // tile_rows.
     """
-    request = last_to_start(tiling, spare * tile_rows, 1, 0)
-    tile = (spare * tile_rows - tl.load(tiling.cu_seqlens + request) * tiling.group + tile_rows - 1) // tile_rows
+    request = last_to_start(tiling, extra * tile_rows, 1, 0)
+    tile = (extra * tile_rows - tl.load(tiling.cu_seqlens + request) * tiling.group + tile_rows - 1) // tile_rows
     return request, tl.where(tile < tiling.tiles_per_request, -1, tile * tile_rows)
 
 

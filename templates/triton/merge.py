@@ -1,4 +1,4 @@
-# Joins the splits' results for one query row, always in the same order.
+# Merges the splits' results for one query row, always in the same order.
 # ruff: noqa: F821
 import triton
 import triton.language as tl
@@ -19,26 +19,26 @@ def merge(
     if (row < 0) | (row >= rows) | (tl.minimum(rows - first_row, tile_rows) > partial_rows):
         return
 
-    maximum = -INF
-    total = 0.0
+    row_max = -INF
+    row_sum = 0.0
     output = tl.full([PADDED_DIM_V], 0.0, tl.float32)
     for first_split in range(0, splits, BLOCK_SPLITS):
         split = first_split + tl.arange(0, BLOCK_SPLITS)
         partial = partial_address(partials, work * partial_rows + row_in_tile, split, splits)
-        maxima = tl.load(partial + HEAD_DIM_V, split < splits, other=-INF)
-        sums = tl.load(partial + HEAD_DIM_V + 1, split < splits, other=0)
+        split_max = tl.load(partial + HEAD_DIM_V, split < splits, other=-INF)
+        split_sum = tl.load(partial + HEAD_DIM_V + 1, split < splits, other=0)
         outputs = load_rows(partial, split < splits, HEAD_DIM_V, PADDED_DIM_V)
-        new_maximum = tl.maximum(maximum, tl.max(maxima))
-        base = tl.where(new_maximum == -INF, 0.0, new_maximum)
-        weights, shrink = sums * tl.exp2(maxima - base), tl.exp2(maximum - base)
-        maximum, total = new_maximum, total * shrink + tl.sum(weights)
-        output = output * shrink + tl.sum(outputs * weights[:, None], 0)
-    output *= tl.where(total == 0, 0.0, 1 / total)
+        new_max = tl.maximum(row_max, tl.max(split_max))
+        safe_max = tl.where(new_max == -INF, 0.0, new_max)
+        scales, rescale = split_sum * tl.exp2(split_max - safe_max), tl.exp2(row_max - safe_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(scales)
+        output = output * rescale + tl.sum(outputs * scales[:, None], 0)
+    output *= tl.where(row_sum == 0, 0.0, 1 / row_sum)
 
     token, head = first_query + row // group, work % kv_heads * group + row % group
     out = row_address(Strided(out, out_batch_stride, out_token_stride, out_head_stride), request, token, head)
     channels = tl.arange(0, PADDED_DIM_V)
-    tl.store(out + channels, narrow(output, out.dtype.element_ty), channels < HEAD_DIM_V)
+    tl.store(out + channels, downcast(output, out.dtype.element_ty), channels < HEAD_DIM_V)
     if present(lse):
         lse = row_address(Strided(lse, lse_batch_stride, lse_token_stride, lse_head_stride), request, token, head)
-        tl.store(lse, (maximum + tl.log2(total)) / LOG2_E)
+        tl.store(lse, (row_max + tl.log2(row_sum)) / LOG2_E)

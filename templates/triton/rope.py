@@ -8,8 +8,8 @@ import triton.language as tl
 
 
 @triton.jit
-def turn_steps(first_log2, log2_ratio):
-    """How far each pair turns from one position to the next. The arguments are the bits of two float64."""
+def rope_frequencies(first_log2, log2_ratio):
+    """In turns, how far each pair rotates from one position to the next. The arguments are the bits of two float64."""
     pairs = tl.arange(0, PADDED_PAIRS).to(tl.float64)
     turns = tl.exp2(first_log2.to(tl.float64, bitcast=True) + pairs * log2_ratio.to(tl.float64, bitcast=True))
     return (turns * 2.0**32 + 0.5).to(tl.int64).to(tl.int32)
@@ -26,9 +26,10 @@ def cos_and_sin(angles):
 
 
 @triton.jit
-def load_rotated(addresses, wanted, positions, steps, FACTOR: tl.constexpr):
+def load_rotated(addresses, wanted, positions, frequencies, OPERAND: tl.constexpr):
     """Both halves of some rows, as operands of `tl.dot`."""
-    x = widen(load_rows(addresses, wanted, HEAD_DIM // 2, PADDED_PAIRS))
-    y = widen(load_rows(addresses + HEAD_DIM // 2, wanted, HEAD_DIM // 2, PADDED_PAIRS))
-    cos, sin = cos_and_sin((positions[:, None] * steps[None, :]).to(tl.float32) * (6.283185307179586 / 2**32))
-    return as_factor(narrow(x * cos - y * sin, FACTOR), FACTOR), as_factor(narrow(x * sin + y * cos, FACTOR), FACTOR)
+    x = upcast(load_rows(addresses, wanted, HEAD_DIM // 2, PADDED_PAIRS))
+    y = upcast(load_rows(addresses + HEAD_DIM // 2, wanted, HEAD_DIM // 2, PADDED_PAIRS))
+    cos, sin = cos_and_sin((positions[:, None] * frequencies[None, :]).to(tl.float32) * (6.283185307179586 / 2**32))
+    first_half = as_operand(downcast(x * cos - y * sin, OPERAND), OPERAND)
+    return first_half, as_operand(downcast(x * sin + y * cos, OPERAND), OPERAND)

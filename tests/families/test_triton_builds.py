@@ -126,7 +126,7 @@ def test_a_kernel_too_large_for_its_target_is_refused():
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("tl.log2(total)", "tl.log2(missing)", "missing is not defined"),
+        ("tl.log2(row_sum)", "tl.log2(missing)", "missing is not defined"),
         ("splits, tile_rows,", "tile_rows, splits,", "the recipe's parameters are"),
         ("import triton\n", "import os; os.kill(os.getpid(), 9)\n", "killed by signal 9"),
     ],

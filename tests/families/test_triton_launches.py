@@ -75,19 +75,19 @@ def test_calls_use_exactly_the_listed_kernels_and_bounded_scratch(launches_of):
 
 
 def test_without_splits_every_call_takes_one_tile():
-    plans = [attention.schedule(problem.replace(num_splits=1)) for problem in random_problems()]
-    assert {(plan.role, plan.splits) for plan in plans} == {("prefill", 1)}
+    schedules = [attention.schedule(problem.replace(num_splits=1)) for problem in random_problems()]
+    assert {(schedule.role, schedule.splits) for schedule in schedules} == {("prefill", 1)}
 
 
 def test_an_inflated_bound_does_not_inflate_the_grid():
-    plan = attention.schedule(paged_problem(batch=256, total_q=8192, max_seqlen_q=2**20, capacity=8192))
-    assert plan.tiles <= 8192 * BASE.group_size // plan.tile_rows + 256
+    schedule = attention.schedule(paged_problem(batch=256, total_q=8192, max_seqlen_q=2**20, capacity=8192))
+    assert schedule.tiles <= 8192 * BASE.group_size // schedule.tile_rows + 256
 
 
 def test_a_lone_long_decode_fills_the_gpu():
-    plan = attention.schedule(paged_problem(batch=1, total_q=1, max_seqlen_q=1, capacity=32768))
-    assert plan.role == "decode"
-    assert plan.tiles * 8 * plan.splits >= 0.9 * H100.sms
+    schedule = attention.schedule(paged_problem(batch=1, total_q=1, max_seqlen_q=1, capacity=32768))
+    assert schedule.role == "decode"
+    assert schedule.tiles * 8 * schedule.splits >= 0.9 * H100.sms
 
 
 def test_kernels_are_shared_across_masks_groups_and_page_sizes():

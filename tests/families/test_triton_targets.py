@@ -67,7 +67,7 @@ def test_an_older_targets_code_is_right(backend, arch, case, monkeypatch):
     check(case, "cuda")
 
 
-def assert_widens_every_code(device):
+def assert_upcasts_every_code(device):
     codes = torch.arange(256, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn).view(1, 1, 2, 128)
     zeros = torch.zeros(codes.shape, dtype=torch.bfloat16, device=device)
     out = jitattn.flash_attn_func(zeros, zeros.to(codes.dtype), codes)
@@ -75,15 +75,15 @@ def assert_widens_every_code(device):
 
 
 @on_triton
-def test_every_fp8_code_is_widened_exactly(backend):
-    assert_widens_every_code(backend.device)
+def test_every_fp8_code_is_upcast_exactly(backend):
+    assert_upcasts_every_code(backend.device)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [TRITON], ids=["triton"], indirect=True)
-def test_every_fp8_code_is_widened_exactly_in_software(backend, monkeypatch):
+def test_every_fp8_code_is_upcast_exactly_in_software(backend, monkeypatch):
     run_as("sm_80", monkeypatch)
-    assert_widens_every_code("cuda")
+    assert_upcasts_every_code("cuda")
 
 
 @on_triton

@@ -13,22 +13,22 @@ from jitattn.families.triton.tiles import Role, tile_for
 from jitattn.runtime.launch import Launch
 
 _CTAS_PER_SM: dict[Role, int] = {"prefill": 1, "decode": 2}  # that it takes to keep the GPU busy
-_MOST_ROWS_PER_SM = 512  # of partial results; this bounds the scratch memory
-_MOST_SPLITS = 64
-_LEAST_KEYS = 128
+_MAX_ROWS_PER_SM = 512  # of partial results; this bounds the scratch memory
+_MAX_SPLITS = 64
+_MIN_SPLIT_KEYS = 128
 _INTERPRETER_SMS = 16  # so that it splits keys as a GPU would
 
 
 class Schedule(NamedTuple):
     role: Role
-    head_sets: int  # of query heads that share their tiles
+    head_packs: int  # of query heads that share their tiles
     tile_rows: int
     partial_rows: int  # the most that a tile fills, by max_seqlen_q
     tiles: int
-    spare_tiles: int  # for requests that exceed max_seqlen_q
+    extra_tiles: int  # for requests that exceed max_seqlen_q
     tiles_per_request: int
     splits: int
-    least_keys: int  # of a split, whatever the request's length turns out to be
+    min_split_keys: int  # whatever the request's length turns out to be
 
 
 def _splits(problem: Problem, role: Role, ctas: int, tile_rows: int) -> tuple[int, int]:
@@ -38,15 +38,15 @@ def _splits(problem: Problem, role: Role, ctas: int, tile_rows: int) -> tuple[in
     if problem.window_left >= 0 and problem.window_right >= 0:
         keys = min(keys, problem.window_left + problem.max_seqlen_q + problem.window_right)
     if problem.num_splits > 0:
-        wanted, least_keys = problem.num_splits, 0
+        wanted, min_keys = problem.num_splits, 0
     elif (wanted := _CTAS_PER_SM[role] * (sms // ctas)) > 1 or role == "prefill":
-        least_keys = _LEAST_KEYS
+        min_keys = _MIN_SPLIT_KEYS
     else:
         # The batch fills the GPU, but one long request among short ones would be left to finish alone.
-        wanted, least_keys = 4, 2048
-    useful = keys // least_keys if least_keys else wanted
-    affordable = _MOST_ROWS_PER_SM * sms // (ctas * tile_rows)
-    return max(min(wanted, useful, affordable, _MOST_SPLITS), 1), least_keys
+        wanted, min_keys = 4, 2048
+    useful = keys // min_keys if min_keys else wanted
+    affordable = _MAX_ROWS_PER_SM * sms // (ctas * tile_rows)
+    return max(min(wanted, useful, affordable, _MAX_SPLITS), 1), min_keys
 
 
 def schedule(problem: Problem) -> Schedule:
@@ -58,13 +58,13 @@ def schedule(problem: Problem) -> Schedule:
     role: Role = "decode" if few_rows and problem.num_splits != 1 else "prefill"
     rows = tile_for(role, variant, arch).rows
     tiles, tiles_per_request = count_tiles(q, problem.batch, group, rows)
-    head_sets = problem.heads // group
-    spare_tiles, expected = 0, ceil_div(tokens * group, rows)
+    head_packs = problem.heads // group
+    extra_tiles, expected = 0, ceil_div(tokens * group, rows)
     if role == "decode" and problem.batch * expected < tiles:  # a search for each tile's request would cost it 15%
-        tiles, tiles_per_request, spare_tiles = problem.batch * expected, expected, q.shape[0] * group // rows + 1
-    splits, least_keys = _splits(problem, role, tiles * head_sets, rows)
+        tiles, tiles_per_request, extra_tiles = problem.batch * expected, expected, q.shape[0] * group // rows + 1
+    splits, min_keys = _splits(problem, role, tiles * head_packs, rows)
     partial_rows = min(rows, tokens * group)
-    return Schedule(role, head_sets, rows, partial_rows, tiles, spare_tiles, tiles_per_request, splits, least_keys)
+    return Schedule(role, head_packs, rows, partial_rows, tiles, extra_tiles, tiles_per_request, splits, min_keys)
 
 
 def _per_head(name: str, layout: Layout | None) -> Values:
@@ -90,16 +90,16 @@ def _arguments(problem: Problem, tiling: Schedule) -> Values:
         "lse_token_stride": 4 * lse_token,
         "lse_head_stride": 4 * lse_head,
         "batch": problem.batch,
-        "kv_heads": tiling.head_sets,
-        "sets_a_kv_head": tiling.head_sets // problem.kv_heads,
-        "group": problem.heads // tiling.head_sets,
+        "kv_heads": tiling.head_packs,
+        "packs_per_kv_head": tiling.head_packs // problem.kv_heads,
+        "group": problem.heads // tiling.head_packs,
         "seqlen_q": layouts.q.shape[-3],
         "seqlen_k": problem.key_capacity,
         "tile_rows": tiling.tile_rows,
         "tiles_per_request": tiling.tiles_per_request,
         "partial_rows": tiling.partial_rows,
         "splits": tiling.splits,
-        "least_keys": tiling.least_keys,
+        "min_split_keys": tiling.min_split_keys,
         "sink_format": DTYPES[layouts.sinks.dtype].code if layouts.sinks else 0,
         "scale": problem.softmax_scale,
         "softcap": problem.softcap,
@@ -110,25 +110,18 @@ def _arguments(problem: Problem, tiling: Schedule) -> Values:
 
 
 def _rope_arguments(problem: Problem) -> Values:
-    first, ratio = (
-        -math.log2(math.tau * problem.rope_scale),
-        -2 * math.log2(problem.rope_theta) / problem.variant.head_dim,
-    )
-    return dict(
-        zip(("rope_first_log2", "rope_log2_ratio"), struct.unpack("2q", struct.pack("2d", first, ratio)), strict=True)
-    )
+    logs = -math.log2(math.tau * problem.rope_scale), -2 * math.log2(problem.rope_theta) / problem.variant.head_dim
+    first, ratio = struct.unpack("2q", struct.pack("2d", *logs))
+    return {"rope_first_log2": first, "rope_log2_ratio": ratio}
 
 
 def launches(problem: Problem) -> tuple[Launch, ...]:
     variant, arch, tiling = problem.variant, target_of(problem.device), schedule(problem)
-    ctas, arguments = tiling.tiles * tiling.head_sets, _arguments(problem, tiling)
+    ctas, arguments = tiling.tiles * tiling.head_packs, _arguments(problem, tiling)
     if variant.hooks or variant.rope:
-        arguments = {
-            **arguments,
-            **hook_parameters.values(problem),
-            **(_rope_arguments(problem) if variant.rope else {}),
-        }
-    grid = (ctas + tiling.spare_tiles * tiling.head_sets, tiling.splits, 1)
+        rope = _rope_arguments(problem) if variant.rope else {}
+        arguments = {**arguments, **hook_parameters.values(problem), **rope}
+    grid = (ctas + tiling.extra_tiles * tiling.head_packs, tiling.splits, 1)
     attend = Launch(recipes.attention(tiling.role, variant, arch), grid, arguments)
     if tiling.splits == 1:
         return (attend,)

@@ -32,7 +32,7 @@ def launches(problem: Problem) -> tuple[Launch]:
         "count": shape[1] if len(shape) == 4 else 1,
         "rows": tokens * heads,
         "heads": heads,
-        "octets": dim // 8,
+        "vectors": dim // 8,
         "mask_stride": layouts["mask"].strides[0] if "mask" in layouts else 0,
     }
     for name in ("v", "s", "v_other", "s_other", "v_out", "s_out"):

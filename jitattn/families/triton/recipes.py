@@ -85,7 +85,7 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
         *_strided("k", key),
         *_strided("v", key),
         *_results(variant),
-        *_scalars("i32", "least_keys", "seqlen_k"),
+        *_scalars("i32", "min_split_keys", "seqlen_k"),
         *_indices("cu_seqlens_k", "seqused_k", "cache_batch_idx", "cache_leftpad"),
         *_PAGE_TABLE,
         *_per_head("q_descale"),
@@ -99,7 +99,7 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
     ]
     parameters += hook_parameters.of_masks(variant, "i32", "u8")
     if variant.blocks != "none":
-        parameters += _scalars("i32", "sets_a_kv_head")
+        parameters += _scalars("i32", "packs_per_kv_head")
     if variant.rope:
         parameters += (*_indices("q_positions", "k_positions"), *_scalars("i64", "rope_first_log2", "rope_log2_ratio"))
     captures: tuple[Parameter, ...] = ()
@@ -118,7 +118,7 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
         "padded_pairs": padded(variant.head_dim // 2),
         "hook_parameters": len(captures),
         # In plain decode no two warps share a key. Blackwell's pipeliner rejects the assembly that this takes.
-        "widen_once": (variant.qv or role == "prefill") and GENERATIONS[arch] != "blackwell",
+        "upcast_once": (variant.qv or role == "prefill") and GENERATIONS[arch] != "blackwell",
     }
     name = f"{role}-{variant.formats}{tags}" + "-paged" * (variant.page_size > 0)
     recipe = _recipe(name, "attention", arch, [*parameters, *captures], tile.warps, tile.stages, **constants)
@@ -142,17 +142,9 @@ def states(dtype: DType, arch: str) -> Recipe:
         for parameter in (*_strided(f"v{role}", _ELEMENTS[dtype]), *_strided(f"s{role}", "fp32", aligned=False))
     ]
     parameters += [Parameter("mask", "pointer", "u8"), *_scalars("i64", "mask_stride")]
-    parameters += _scalars("i32", "count", "rows", "heads", "octets")
-    return _recipe(
-        f"states-{DTYPES[dtype].short_name}",
-        "states",
-        arch,
-        parameters,
-        4,
-        1,
-        block_rows=STATE_ROWS,
-        block_channels=128,
-    )
+    parameters += _scalars("i32", "count", "rows", "heads", "vectors")
+    name = f"states-{DTYPES[dtype].short_name}"
+    return _recipe(name, "states", arch, parameters, 4, 1, block_rows=STATE_ROWS, block_channels=128)
 
 
 @functools.lru_cache(maxsize=256)

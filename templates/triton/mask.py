@@ -1,4 +1,4 @@
-# The built-in mask and bias.
+# The built-in mask and ALiBi.
 # ruff: noqa: F821
 from collections import namedtuple
 
@@ -34,5 +34,5 @@ def within(starts, ends, block_start):
 
 
 @triton.jit
-def distance_bias(slopes, positions, block_start):
+def alibi_bias(slopes, positions, block_start):
     return slopes[:, None] * tl.abs(from_block(positions, block_start) - tl.arange(0, BLOCK_KEYS).to(tl.float32))
