@@ -8,7 +8,7 @@ struct Barrier {
   int16_t arrivals_due;
   uint16_t arrivals : 15, parity : 1;
 
-  static Barrier& at(Block& block, u32 address) { return *reinterpret_cast<Barrier*>(block.at(address, 8)); }
+  static Barrier& at(Cta& cta, u32 address) { return *reinterpret_cast<Barrier*>(cta.at(address, 8)); }
 
   void count(int arrived, int landed_bytes) {
     arrivals_due -= arrived, bytes_due -= landed_bytes;
@@ -20,7 +20,7 @@ struct Barrier {
 inline Step mbarrier_step(const Opcode& op) {
   const bool initialises = op.has("init");
   const auto barrier = [base = op.slot(!initialises), offset = op.slot(1 + !initialises)](Thread& t) -> Barrier& {
-    return Barrier::at(*t.block, t.r[base] + t.r[offset]);
+    return Barrier::at(*t.cta, t.r[base] + t.r[offset]);
   };
   const int d = op.slot(0), last = op.slots.back();
   if (initialises) return {[=](Thread& t) { barrier(t) = {0, int16_t(t.r[last]), uint16_t(t.r[last]), 0}; }};
@@ -33,34 +33,35 @@ inline Step mbarrier_step(const Opcode& op) {
   }};
 }
 
-inline void meet(Thread& t, int number, int threads, bool waits) {
-  Meeting& meeting = t.block->meetings[number];
-  if (waits) t.state = Thread::AT_MEETING, meeting.waiting.push_back(&t);
-  if (++meeting.arrived < threads) return;
-  for (Thread* each : meeting.waiting) each->state = Thread::RUNNING, each->r[each->vote_slot] = meeting.any;
-  for (Thread* each : meeting.waiting) each->vote_slot = DISCARDED;
-  meeting = {};
+inline void arrive_at(Thread& t, int number, int threads, bool waits) {
+  NamedBarrier& barrier = t.cta->named_barriers[number];
+  if (waits) t.state = Thread::AT_BARRIER, barrier.waiting.push_back(&t);
+  if (++barrier.arrived < threads) return;
+  for (Thread* each : barrier.waiting) each->state = Thread::RUNNING, each->r[each->vote_slot] = barrier.any;
+  for (Thread* each : barrier.waiting) each->vote_slot = DISCARDED;
+  barrier = {};
 }
 
 inline Step barrier_step(const Opcode& op) {
   const int a = op.slot(0), b = op.slot(1), c = op.slot(2);
   if (op.name() == "mbarrier") return mbarrier_step(op);
   if (op.starts("bar.sync") || op.starts("bar.arrive")) {
-    return {[=, waits = op.has("sync")](Thread& t) { meet(t, u32(t.r[a]), u32(t.r[b ? b : THREAD_COUNT]), waits); }};
+    return {
+        [=, waits = op.has("sync")](Thread& t) { arrive_at(t, u32(t.r[a]), u32(t.r[b ? b : THREAD_COUNT]), waits); }};
   }
   if (op.starts("bar.red.or")) {
     return {[=](Thread& t) {
-      t.vote_slot = a, t.block->meetings[t.r[b]].any |= t.r[c] != 0;
-      meet(t, t.r[b], t.r[THREAD_COUNT], true);
+      t.vote_slot = a, t.cta->named_barriers[t.r[b]].any |= t.r[c] != 0;
+      arrive_at(t, t.r[b], t.r[THREAD_COUNT], true);
     }};
   }
   // A product ends for all four warps at once.
   if (op.starts("wgmma.wait_group")) {
     return {[](Thread& t) {
       const int number = -1 - t.index / WARPGROUP;
-      const std::vector<Thread*>& others = t.block->meetings[number].waiting;
+      const std::vector<Thread*>& others = t.cta->named_barriers[number].waiting;
       require(others.empty() || others.front()->pc - 1 == t.pc, "a warpgroup's warps run different products");
-      meet(t, number, WARPGROUP, true);
+      arrive_at(t, number, WARPGROUP, true);
     }};
   }
   return {};

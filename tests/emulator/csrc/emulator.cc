@@ -1,4 +1,4 @@
-// Decodes a listing from assembler.py, and runs it a thread block at a time, with the warps in a random order.
+// Decodes a listing from assembler.py, and runs it a CTA at a time, with the warps in a random order.
 #include <memory>
 #include <random>
 #include <sstream>
@@ -49,12 +49,12 @@ Step step_for(const Opcode& op) {
 
 class Scheduler {
  public:
-  Scheduler(const Program& program, Block& block, Device& device, std::mt19937& random)
-      : code_(program.code), block_(block), device_(device), random_(random) {}
+  Scheduler(const Program& program, Cta& cta, Device& device, std::mt19937& random)
+      : code_(program.code), cta_(cta), device_(device), random_(random) {}
 
   void run() {
     std::vector<Thread*> warps;
-    for (size_t first = 0; first < block_.threads.size(); first += WARP) warps.push_back(&block_.threads[first]);
+    for (size_t first = 0; first < cta_.threads.size(); first += WARP) warps.push_back(&cta_.threads[first]);
     while (!warps.empty()) {
       std::shuffle(warps.begin(), warps.end(), random_);
       bool moved = false;
@@ -69,7 +69,7 @@ class Scheduler {
     }
   }
 
-  std::string place() const { return current_ ? describe(*current_) : ""; }
+  std::string location() const { return current_ ? describe(*current_) : ""; }
 
  private:
   static int count_in(Thread* warp, Thread::State state) {
@@ -123,7 +123,7 @@ class Scheduler {
   static constexpr int MOST_STEPS = 1 << 28;
 
   const std::vector<Instruction>& code_;
-  Block& block_;
+  Cta& cta_;
   Device& device_;
   std::mt19937& random_;
   Thread* current_ = nullptr;
@@ -134,18 +134,19 @@ struct Geometry {
 };
 
 // Registers keep whatever an earlier thread left there, and shared memory starts as poison.
-void start(Block& block, Device& device, const Program& program, const Geometry& geometry, std::array<u32, 3> place) {
+void start(Cta& cta, Device& device, const Program& program, const Geometry& geometry, std::array<u32, 3> cta_index) {
   thread_local std::vector<u64> registers;
   if (registers.size() < geometry.threads * program.slots) registers.resize(geometry.threads * program.slots);
-  std::memset(block.shared, POISON, block.shared_bytes);
-  device.memory.push_back({u64(block.shared), u64(block.shared + block.shared_bytes)});
-  block.threads.reserve(geometry.threads);
+  std::memset(cta.shared, POISON, cta.shared_bytes);
+  device.memory.push_back({u64(cta.shared), u64(cta.shared + cta.shared_bytes)});
+  cta.threads.reserve(geometry.threads);
   for (u32 index = 0; index < geometry.threads; index++) {
     u64* const r = &registers[index * program.slots];
     std::copy(program.constants.begin(), program.constants.end(), r);
     r[THREAD_INDEX] = index, r[THREAD_COUNT] = geometry.threads, r[LANE] = index % WARP;
-    for (int axis = 0; axis < 3; axis++) r[BLOCK_INDEX + axis] = place[axis], r[GRID_SIZE + axis] = geometry.grid[axis];
-    block.threads.push_back({r, &block, &device, int(index)});
+    for (int axis = 0; axis < 3; axis++)
+      r[BLOCK_INDEX + axis] = cta_index[axis], r[GRID_SIZE + axis] = geometry.grid[axis];
+    cta.threads.push_back({r, &cta, &device, int(index)});
   }
 }
 
@@ -181,22 +182,22 @@ extern "C" const char* launch(const Program* program, const Geometry* geometry, 
   thread_local std::vector<SharedMemory> shared(1);
   thread_local std::string fault;
   std::mt19937 random(seed);
-  std::vector<std::array<u32, 3>> places;
+  std::vector<std::array<u32, 3>> cta_indices;
   for (u32 z = 0; z < geometry->grid[2]; z++) {
     for (u32 y = 0; y < geometry->grid[1]; y++) {
-      for (u32 x = 0; x < geometry->grid[0]; x++) places.push_back({x, y, z});
+      for (u32 x = 0; x < geometry->grid[0]; x++) cta_indices.push_back({x, y, z});
     }
   }
-  std::shuffle(places.begin(), places.end(), random);
-  for (const auto& place : places) {
+  std::shuffle(cta_indices.begin(), cta_indices.end(), random);
+  for (const auto& cta_index : cta_indices) {
     Device device{parameters, {memory, memory + spans}};
-    Block block{shared[0].bytes, geometry->shared_bytes};
-    start(block, device, *program, *geometry, place);
-    Scheduler scheduler(*program, block, device, random);
+    Cta cta{shared[0].bytes, geometry->shared_bytes};
+    start(cta, device, *program, *geometry, cta_index);
+    Scheduler scheduler(*program, cta, device, random);
     try {
       scheduler.run();
     } catch (const std::exception& error) {
-      return (fault = error.what() + scheduler.place()).c_str();
+      return (fault = error.what() + scheduler.location()).c_str();
     }
   }
   return nullptr;

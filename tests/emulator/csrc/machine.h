@@ -33,21 +33,20 @@ template <class To, class From> To bit_cast(From from) {
 }
 
 struct Thread;
-struct Block;
+struct Cta;
 using Action = std::function<void()>;
 
 struct Span {
   u64 begin, end;
 };
 
-// Threads that meet at a barrier.
-struct Meeting {
+struct NamedBarrier {
   int arrived = 0;
   bool any = false;
   std::vector<Thread*> waiting;
 };
 
-// What a thread block sees beyond itself. One runs at a time.
+// What a CTA sees beyond itself. One runs at a time.
 struct Device {
   char* parameters;
   std::vector<Span> memory;      // all that global and generic addresses may point to
@@ -68,24 +67,24 @@ struct Device {
 };
 
 struct Thread {
-  enum State { RUNNING, POLLING, AT_WARP_STEP, AT_MEETING, EXITED };
+  enum State { RUNNING, POLLING, AT_WARP_STEP, AT_BARRIER, EXITED };
 
   u64* r;
-  Block* block;
+  Cta* cta;
   Device* device;
   int index, pc = 0;
   State state = RUNNING;
   int vote_slot = DISCARDED;
   std::deque<std::vector<Action>> copy_groups{1};  // the last is still open
-  std::vector<Action> box_stores;
+  std::vector<Action> tma_stores;
   std::array<char, 128> local;
 };
 
-struct Block {
+struct Cta {
   char* shared;
   u32 shared_bytes;
   std::vector<Thread> threads;
-  std::map<int, Meeting> meetings;
+  std::map<int, NamedBarrier> named_barriers;
 
   char* at(u32 address, u32 bytes) {
     require(address % std::min(bytes, 16u) == 0, "a shared address is misaligned");

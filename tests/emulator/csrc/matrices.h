@@ -36,7 +36,7 @@ inline void multiply(const Factors& factors, int columns, int depth, Thread* war
 
 // Calls `put(row or column, depth, value)` for an operand that a descriptor points to.
 template <class Put>
-void read_described(Block& block, u64 descriptor, Type type, bool transposed, int first, int count, Put put) {
+void read_described(Cta& cta, u64 descriptor, Type type, bool transposed, int first, int count, Put put) {
   const u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16,
             stride = (descriptor >> 32 & 0x3fff) * 16;
   const u32 width = std::array{16, 128, 64, 32}[descriptor >> 62], bytes = type.bits / 8, in_chunk = 16 / bytes;
@@ -46,7 +46,7 @@ void read_described(Block& block, u64 descriptor, Type type, bool transposed, in
       const u32 at = first + index;
       const u32 offset = transposed ? at * bytes / width * leading + at * bytes % width + k % 8 * width + k / 8 * stride
                                     : at / 8 * stride + at % 8 * width + k * bytes;
-      const u8* const chunk = reinterpret_cast<u8*>(block.at(swizzled(start + offset, width), 16));
+      const u8* const chunk = reinterpret_cast<u8*>(cta.at(swizzled(start + offset, width), 16));
       for (u32 i = 0; i < in_chunk; i++) {
         const u32 bits = bytes == 1 ? chunk[i] : chunk[2 * i] | chunk[2 * i + 1] << 8;
         put(index + transposed * i, k + !transposed * i, value_of(bits, type));
@@ -68,10 +68,10 @@ inline Step wgmma_step(const Opcode& op) {
             const bool transposes_b = type.bits == 16 && t.r[slots.back()];
             if (a_in_registers) read_a_fragment(factors, &t, a, type);
             else {
-              read_described(*t.block, t.r[*a], type, type.bits == 16 && t.r[b[4]], t.index % WARPGROUP / 2, 16,
+              read_described(*t.cta, t.r[*a], type, type.bits == 16 && t.r[b[4]], t.index % WARPGROUP / 2, 16,
                              [&](int row, int k, float value) { factors.a[row][k] = value; });
             }
-            read_described(*t.block, t.r[*b], type, transposes_b, 0, columns,
+            read_described(*t.cta, t.r[*b], type, transposes_b, 0, columns,
                            [&](int column, int k, float value) { factors.b[k][column] = value; });
             multiply(factors, columns, 256 / type.bits, &t, slots.data(), t.r[b[1]] ? slots.data() : nullptr);
           },
@@ -103,7 +103,7 @@ inline Step fragment_move(const Opcode& op) {
   const int count = op.slots.size() - 2, base = op.slot(loads ? count : 0), offset = op.slot(loads ? count + 1 : 1);
   return {[=, slots = op.slots, transposes = op.has("trans")](Thread& t) {
             char* rows[WARP];
-            for (int lane = 0; lane < 8 * count; lane++) rows[lane] = t.block->at((&t)[lane].r[base] + t.r[offset], 16);
+            for (int lane = 0; lane < 8 * count; lane++) rows[lane] = t.cta->at((&t)[lane].r[base] + t.r[offset], 16);
             for (int i = 0; i < 64 * count; i++) {
               const int row = i / 8 % 8, column = i % 8, slot = slots[i / 64 + (loads ? 0 : 2)];
               char* const held =

@@ -26,12 +26,12 @@ void for_each_chunk(Thread& t, const TensorMap& map, std::array<int, 5> corner, 
         inside &= u64(at[axis]) < map.sizes[axis];
         address += at[axis] * (axis ? map.byte_strides[axis - 1] : map.item_bytes);
       }
-      move(t.block->at(swizzled(shared, map.swizzle_bytes), 16), inside ? t.device->checked(address, 16) : nullptr);
+      move(t.cta->at(swizzled(shared, map.swizzle_bytes), 16), inside ? t.device->checked(address, 16) : nullptr);
     }
   }
 }
 
-inline Step box_step(const Opcode& op) {
+inline Step tma_step(const Opcode& op) {
   const bool loads = op.starts("cp.async.bulk.tensor.5d.shared");
   return {[loads, s = op.slots](Thread& t) {
     const int first = loads ? 2 : 0;
@@ -41,12 +41,12 @@ inline Step box_step(const Opcode& op) {
     const u32 shared = loads ? t.r[s[0]] + t.r[s[1]] : t.r[s[6]] + t.r[s[7]];
     if (!loads) {
       require(*std::min_element(corner.begin(), corner.end()) >= 0, "a box is stored at a negative coordinate");
-      return t.box_stores.push_back([=, &t] {
+      return t.tma_stores.push_back([=, &t] {
         for_each_chunk(t, map, corner, shared, [](char* from, char* to) { to&& std::memcpy(to, from, 16); });
       });
     }
     for_each_chunk(t, map, corner, shared, [](char* to, char*) { std::memset(to, POISON, 16); });
-    t.device->in_flight.push_back([=, &t, &landed = Barrier::at(*t.block, t.r[s[8]] + t.r[s[9]])] {
+    t.device->in_flight.push_back([=, &t, &landed = Barrier::at(*t.cta, t.r[s[8]] + t.r[s[9]])] {
       for_each_chunk(t, map, corner, shared,
                      [](char* to, char* from) { from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16); });
       landed.count(0, map.box[0] * map.box[1] * map.box[2] * map.item_bytes);
@@ -62,12 +62,12 @@ inline void end_copy_groups(Thread& t, size_t left_running) {
 
 inline Step copy_step(const Opcode& op) {
   const int a = op.slot(0), b = op.slot(1);
-  if (op.starts("cp.async.bulk.tensor.5d")) return box_step(op);
+  if (op.starts("cp.async.bulk.tensor.5d")) return tma_step(op);
   if (op.starts("cp.async.bulk.commit_group")) return {[](Thread&) {}};
   if (op.starts("cp.async.bulk.wait_group")) {
     return {[](Thread& t) {
-      for (const Action& store : t.box_stores) store();
-      t.box_stores.clear();
+      for (const Action& store : t.tma_stores) store();
+      t.tma_stores.clear();
     }};
   }
   if (op.has("commit_group")) return {[](Thread& t) { t.copy_groups.emplace_back(); }};
@@ -75,9 +75,9 @@ inline Step copy_step(const Opcode& op) {
   if (op.has("wait_all")) return {[](Thread& t) { t.copy_groups.emplace_back(), end_copy_groups(t, 0); }};
   if (op.starts("cp.async.mbarrier.arrive")) {
     return {[=, counts_itself_in = !op.has("noinc")](Thread& t) {
-      Barrier::at(*t.block, t.r[a] + t.r[b]).arrivals_due += counts_itself_in;
+      Barrier::at(*t.cta, t.r[a] + t.r[b]).arrivals_due += counts_itself_in;
       t.device->in_flight.push_back(
-          [copies = std::move(t.copy_groups.back()), &landed = Barrier::at(*t.block, t.r[a] + t.r[b])] {
+          [copies = std::move(t.copy_groups.back()), &landed = Barrier::at(*t.cta, t.r[a] + t.r[b])] {
             for (const Action& copy : copies) copy();
             landed.count(1, 0);
           });
@@ -87,7 +87,7 @@ inline Step copy_step(const Opcode& op) {
   if (!op.has("cg") && !op.has("ca")) return {};
   return {[s = op.slots, sized = op.has("sized")](Thread& t) {
     const u32 bytes = t.r[s[4]], last = s.size() > 5 ? t.r[s[5]] : bytes, read = sized ? last : last ? 0 : bytes;
-    char* const to = t.block->at(t.r[s[0]] + t.r[s[1]], bytes);
+    char* const to = t.cta->at(t.r[s[0]] + t.r[s[1]], bytes);
     const char* const from = read ? t.device->checked(t.r[s[2]] + t.r[s[3]], bytes) : to;
     std::memset(to, POISON, bytes);
     t.copy_groups.back().push_back([=] { std::memset(to, 0, bytes), std::memcpy(to, from, read); });
@@ -102,7 +102,7 @@ inline Step access_step(const Opcode& op) {
     const u64 address = t.r[s[loads ? count : 0]] + t.r[s[loads ? count + 1 : 1]];
     require(!local || address + count * bytes <= t.local.size(), "a local address is out of bounds");
     char* const place = local       ? &t.local[address]
-                        : shared    ? t.block->at(address, count * bytes)
+                        : shared    ? t.cta->at(address, count * bytes)
                         : parameter ? t.device->parameters + address
                                     : t.device->checked(address, count * bytes);
     for (int i = 0; i < count; i++) {
@@ -128,7 +128,7 @@ inline Step memory_step(const Opcode& op) {
   }
   if (op.name() == "cvta" && !op.has("local")) {
     return {[=, sign = op.has("to") ? -1 : 1, shared = op.has("shared"), parameter = op.has("param")](Thread& t) {
-      t.r[d] = t.r[a] + sign * i64(shared ? t.block->shared : parameter ? t.device->parameters : nullptr);
+      t.r[d] = t.r[a] + sign * i64(shared ? t.cta->shared : parameter ? t.device->parameters : nullptr);
     }};
   }
   return {};
