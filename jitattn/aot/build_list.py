@@ -10,7 +10,7 @@ from jitattn.core import config_files, devices, settings
 from jitattn.core.errors import InputError, JitAttnError
 from jitattn.core.variant import Variant
 from jitattn.families import registry
-from jitattn.store.lockfile import identity_of
+from jitattn.store.lockfile import Identity, identity_of
 
 MAX_KERNELS = 5000
 MAX_VARIANTS = 20_000
@@ -65,15 +65,15 @@ def recipes(entries: Iterable[Entry]) -> list[Recipe]:
                         f"The layers expand to more than the limit of {MAX_VARIANTS} variants, where one with long "
                         "hooks counts as several. Split them up."
                     )
-    found: set[Recipe] = set()
-    for (variant, arch), layer in wanted.items():
+    found: dict[Identity, Recipe] = {}
+    for variant, arch in wanted:
         try:
-            found.update(registry.recipes_for(variant, arch))
+            found |= {identity_of(recipe): recipe for recipe in registry.recipes_for(variant, arch)}
         except JitAttnError as error:
             raise JitAttnError(
-                f"The layer ({layer}) cannot be warmed up for {arch}. {error} Its calls run on the torch backend: "
-                "to warm up the other layers, list them in a warm-up file."
+                f"The layer ({wanted[variant, arch]}) cannot be warmed up for {arch}. {error} Its calls run on the "
+                "torch backend: to warm up the other layers, list them in a warm-up file."
             ) from None
         if len(found) > MAX_KERNELS:
             raise InputError(f"The layers need more than the limit of {MAX_KERNELS} kernels. Split them up.")
-    return sorted(found, key=identity_of)
+    return sorted(found.values(), key=identity_of)

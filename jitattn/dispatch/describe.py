@@ -54,7 +54,7 @@ def device_of(device: torch.device) -> Device:
 
 
 def needs_gradients(call: Call, names: Iterable[str]) -> bool:
-    return torch.is_grad_enabled() and True in [getattr(call[name], "requires_grad", None) for name in names]
+    return torch.is_grad_enabled() and True in [call[name].requires_grad for name in names]
 
 
 def describe(call: Call) -> Description:
@@ -107,7 +107,8 @@ def _variant_of(checker: Checker, problem: Problem) -> Variant:
 
 @functools.cache
 def _variant(in_use: frozenset[str], **fields: Any) -> Variant:
-    return Variant(**fields | {name: not OPTIONS[name].default for name in in_use})
+    fields.update({name: not OPTIONS[name].default for name in in_use})
+    return Variant(**fields)
 
 
 def _contiguous(shape: tuple[int, ...], dtype: Any) -> Layout:
