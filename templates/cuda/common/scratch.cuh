@@ -1,0 +1,22 @@
+// Where the splits of a stream-K partition leave their partial rows.
+#pragma once
+#include "common/q_tile.cuh"
+
+// A work range has at most two splits that are not whole requests: one of a request that began in an earlier range, and
+// one of a request that begins here.
+DEVICE PartialRow& partial_row(const Params& p, Range ranges, int range, int tile, int row) {
+  const int index = 2 * range + (range == ranges.begin);
+  return static_cast<PartialRow*>(p.partials)[(index * p.q_tiles + tile) * p.scratch_rows + row];
+}
+
+template <int AT_ONCE> DEVICE PartialSlice merged_splits(const Params& p, Range ranges, int tile, int row, int slice) {
+  const PartialSlice first = PartialSlice::of(partial_row(p, ranges, ranges.begin, tile, row), slice);
+  const u32 stride = 2 * p.q_tiles * p.scratch_rows * sizeof(PartialRow);
+  const PartialRow* const rest = &partial_row(p, ranges, ranges.begin + 1, tile, row);
+  return PartialSlice::merged<AT_ONCE>(rest, stride, ranges.end - ranges.begin - 1, slice, first);
+}
+
+// For a merge in a launch of its own. They follow the partial rows.
+template <class AnyParams> DEVICE Range* ranges_of_requests(const AnyParams& p) {
+  return reinterpret_cast<Range*>(static_cast<char*>(p.partials) + p.partial_bytes);
+}

@@ -1,0 +1,149 @@
+// The QK warpgroup computes the scores and the softmax, and the first columns of the output. It keeps the queries' NoPE
+// part in registers, which leaves shared memory the room for a third block, and halves what a wgmma reads from there.
+#pragma once
+#include "common/mask.cuh"
+#include "common/softmax.cuh"
+#include "sm90/mla/output.cuh"
+
+class QkWarpgroup {
+ public:
+  // `item` holds the work tile's queries.
+  DEVICE QkWarpgroup(const Params& p, Shared& shared, const WorkTile& work, u32 item)
+      : p_(p),
+        shared_(shared),
+        work_(work),
+        item_(item),
+        scale_(ScoreScale::of(p, positive(p.scale))),
+        softmax_(scale_.to_log2) {}
+
+  DEVICE void run(int blocks) {
+    read_queries();
+    const Range seen_by_all = work_.split.request.keys_seen_by_all(p_, work_.tile(p_).tokens());
+    const Range unmasked = {uniform(seen_by_all.begin), uniform(seen_by_all.end)};
+    const int first_key = uniform(work_.split.keys.begin);
+    output_.clear();
+    advance<false>(first_key, unmasked);
+    ROLLED for (int block = 1; block < blocks; block++) advance<true>(first_key + block * BLOCK_KEYS, unmasked);
+    issue_pv(item_);
+    output_.wait();
+    const float2 factors = finalize();
+    if (!uniform(work_.is_split())) named_barrier_arrive(factors_barrier(item_), 2 * WARPGROUP);
+    output_.store(p_, work_, factors, shared_.block(item_));
+    shared_.release(item_);
+  }
+
+ private:
+  static constexpr int NOPE_STEPS = HEAD_DIM_V / 16;
+
+  DEVICE void read_queries() {
+    const Block& block = shared_.block(item_);
+    UNROLL for (int step = 0; step < 4; step++) {
+      store_chunk(matrix_address(shared_.q_rope, step), load_chunk(matrix_address(block.rope, step)));
+    }
+    UNROLL for (int step = 0; step < NOPE_STEPS; step++) ldmatrix(q_nope_[step], matrix_address(block.nope, step));
+    fence_proxy_async();
+    sync_warpgroup();
+    publish(item_);
+    shared_.release(item_);
+  }
+
+  // Issues S = Q K^T for this block and O += P V for the block before it. The softmax runs beside the second.
+  template <bool HAS_BLOCK_BEFORE> DEVICE void advance(int first_key, Range unmasked) {
+    shared_.pipe.wait_full(++item_);
+    if constexpr (LOADER == Loader::gather) fence_proxy_async();
+    issue_qk();
+    if constexpr (HAS_BLOCK_BEFORE) issue_pv(item_ - 1);
+    wgmma_wait<HAS_BLOCK_BEFORE>();
+    fence_operands<BLOCK_KEYS / 2>(scores_);
+    UNROLL for (float& score : scores_) score = scale_.capped(score);
+    if (first_key < unmasked.begin || first_key + BLOCK_KEYS > unmasked.end) mask(first_key);
+
+    u32 probs[BLOCK_KEYS / 4];
+    const float2 rescale = softmax_.update_in_place<BLOCK_KEYS>(probs, scores_);
+    if (first_column() == 0) shared_.factors_of(item_).rescale = rescale;
+    UNROLL for (int step = 0; step < BLOCK_KEYS / 16; step++) {
+      const u32* const four = probs + 4 * step;
+      stmatrix(matrix_address(shared_.block(item_).rope, step), four[0], four[1], four[2], four[3]);
+    }
+    fence_proxy_async();
+    __syncwarp();
+    if constexpr (HAS_BLOCK_BEFORE) {
+      output_.wait();
+      shared_.release(item_ - 1);
+    }
+    output_.rescale(rescale);
+  }
+
+  // The RoPE part goes first: a warp that has its scores overwrites it with P, and waits for no other.
+  DEVICE void issue_qk() {
+    const Block& keys = shared_.block(item_);
+    wgmma_fence();
+    wgmma_ss<BLOCK_KEYS, false>(scores_, k_major(shared_.q_rope, 0), k_major(keys.rope, 0));
+    UNROLL for (int step = 1; step < ceil_div(HEAD_DIM, 16); step++) {
+      wgmma_ss<BLOCK_KEYS, true>(scores_, k_major(shared_.q_rope, step), k_major(keys.rope, step));
+    }
+    UNROLL for (int step = 0; step < NOPE_STEPS; step++) {
+      wgmma_rs<BLOCK_KEYS, Major::k>(scores_, q_nope_[step], k_major(keys.nope, step));
+    }
+    wgmma_commit();
+  }
+
+  DEVICE void mask(int first_key) {
+    Range visible[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      visible[half] = work_.split.request.visible_keys(p_, work_.tile(p_).row(fragment_row(half)).token);
+    }
+    apply_mask<BLOCK_KEYS>(scores_, visible, first_key);
+  }
+
+  // Also lets the PV warpgroup add the block.
+  DEVICE void issue_pv(u32 item) {
+    output_.issue_pv<QK_GROUP_COLUMNS>(shared_.block(item));
+    publish(item);
+  }
+
+  // Gives what the output is to be multiplied by.
+  DEVICE float2 finalize() {
+    const QTile tile = work_.tile(p_);
+    float factors[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      const QueryRow row = tile.row(fragment_row(half));
+      const float row_max = softmax_.row_max(half), row_sum = softmax_.row_sum(half);
+      const FinalScale scale = FinalScale::of(row_max, row_sum, sink_of(p_, row.head));
+      factors[half] = scale.factor;
+      if (first_column() != 0 || fragment_row(half) >= tile.rows) continue;
+      if (work_.is_split()) work_.partial(p_, half).max_and_sum = {row_max, row_sum};
+      else if (p_.lse) store_lse(p_, row.request, row.head, row.row, scale.lse);
+    }
+    if (first_column() == 0) shared_.factors_of(item_).final_scale = {factors[0], factors[1]};
+    // Tells the merge kernel where the request's splits are.
+    const bool is_first = blockIdx.x == 0 && blockIdx.y == work_.split.ranges.begin && work_.split.rows.begin == 0;
+    if (p_.stream_k && is_first && threadIdx.x % WARPGROUP == 0) {
+      ranges_of_requests(p_)[work_.split.request_index] = work_.split.ranges;
+    }
+    __syncwarp();
+    return {factors[0], factors[1]};
+  }
+
+  DEVICE void publish(u32 item) const { shared_.probs_ready[item % STAGES].arrive_if(lane() == 0); }
+
+  const Params& p_;
+  Shared& shared_;
+  const WorkTile& work_;
+  u32 item_;
+  const ScoreScale scale_;
+  OnlineSoftmax<Q_TYPE> softmax_;
+  u32 q_nope_[NOPE_STEPS][4];
+  float scores_[BLOCK_KEYS / 2];
+  OutputColumns<0, QK_GROUP_COLUMNS> output_;
+};
+
+DEVICE void run_qk_warpgroup(const Params& p, Shared& shared) {
+  for (u32 iter = 0, item = 0;; iter++) {
+    shared.pipe.wait_full(item);
+    const int blocks = uniform(shared.work(iter).blocks);
+    if (blocks == 0) return shared.probs_ready[item % STAGES].arrive_if(lane() == 0);
+    QkWarpgroup(p, shared, shared.work(iter), item).run(blocks);
+    item += 1 + blocks;
+  }
+}
