@@ -76,8 +76,8 @@ SCORES = (
     *(Option(f"{name}_descale", DESCALE, f"Multiplies `{name}` if that is fp8. It broadcasts.") for name in "qkv"),
     Option("score_mod", HOOK, "A function of `(score, b, h, q_idx, kv_idx)` that gives the new score."),
     Option("mask_mod", HOOK, "A function of `(b, h, q_idx, kv_idx)` that says whether the key is visible."),
-    Option("block_mask", HOOK, "A `BlockMask`, whose hidden blocks are never read."),
     Option("softmax", STRICT_FLAG, "If false, the scores are the weights.", True, tag="nosoftmax", file_key="softmax"),
+    Option("block_mask", HOOK, "A `BlockMask`, whose hidden blocks are never read."),
 )
 SCHEDULING = (
     Option("num_splits", SPLITS, "0 or less: jitattn chooses. 1: the keys are never split. More: a hint.", 1),

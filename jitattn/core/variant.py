@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from jitattn.core.dtypes import DTYPES, FP8, DType, out_dtype_for
-from jitattn.core.options import SPECIALISING, record
+from jitattn.core.options import OPTIONS, SPECIALISING, record
 
 if TYPE_CHECKING:
     from jitattn.hooks.ir.graph import Hooks
@@ -79,16 +79,16 @@ class Variant(record((each.name, bool(each.default)) for each in SPECIALISING)):
         values = f"-v{self.head_dim_v}" * (self.head_dim_v != self.head_dim)
         return f"{DTYPES[self.dtype].short_name}{keys}-d{self.head_dim}{values}"
 
-    @property
+    @cached_property
     def tags(self) -> str:
-        """Its middle: each option that changes the code."""
-        tags = "".join(f"-{each.tag}" for each in SPECIALISING if each.name in self.options)
-        hooks = f"-hooks{self.hooks.digest}" if self.hooks else ""
-        return tags + hooks + {"none": "", "shared": "-blocks", "per_head": "-headblocks"}[self.blocks]
+        """Its middle: each option that changes the code, in the order of the table. Lockfiles hold these names."""
+        tags = {each.name: each.tag for each in SPECIALISING if each.name in self.options}
+        tags["score_mod"] = f"hooks{self.hooks.digest}" if self.hooks else ""  # one graph holds both hooks
+        tags["block_mask"] = {"none": "", "shared": "blocks", "per_head": "headblocks"}[self.blocks]
+        return "".join(f"-{tags[name]}" for name in OPTIONS if tags.get(name))
 
     @property
     def name(self) -> str:
         """For example `bf16-d128-g4-causal-page16`. Distinct variants have distinct names."""
-        return f"{self.formats}-g{self.group_size}-{self.mask}{self.tags}" + f"-page{self.page_size}" * bool(
-            self.page_size
-        )
+        pages = f"-page{self.page_size}" if self.page_size else ""
+        return f"{self.formats}-g{self.group_size}-{self.mask}{self.tags}{pages}"

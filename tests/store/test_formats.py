@@ -34,12 +34,21 @@ def test_warm_up_file_with_hooks():
     """A kernel's name holds its graph's digest, so lockfiles rest on that too."""
     entries = build_list.read([str(FIXTURES / "1.hooks.toml")], {"arch": "sm_90a"})
     assert [str(entry.layer) for entry in entries] == [
-        "4/4 heads of 64, causal, no softmax, a block mask, hooks 2306e16f2e2d",
-        "4/4 heads of 64, not causal, RoPE, custom masks",
+        "4/4 heads of 64, causal, no softmax, block_mask shared, hooks 2306e16f2e2d",
+        "4/4 heads of 64, not causal, rope, custom_mask",
     ]
-    assert "prefill-bf16-d64-g1-causal-hooks2306e16f2e2d-nosoftmax-blocks" in {
-        each.name for each in build_list.recipes(entries)
+    assert {each.name for each in build_list.recipes(entries)} >= {
+        "prefill-bf16-d64-g1-causal-hooks2306e16f2e2d-nosoftmax-blocks",
+        "triton-prefill-bf16-d64-hooksfbd595926df8-rope",
     }
+
+
+def test_a_recording_of_every_other_key():
+    entries = build_list.read([str(FIXTURES / "1.recording.toml")], {"arch": "sm_90a"})
+    assert [entry.layer for entry in entries] == [
+        Layer(4, 4, 64, 64, window=(7, 0), chunk=32, softcap=30.0, sinks=True, alibi=True),
+        Layer(4, 1, 576, 512, causal=False, qv=True),
+    ]
 
 
 def test_kernel_file():
