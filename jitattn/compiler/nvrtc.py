@@ -88,17 +88,4 @@ def compile_source(source: Source) -> Build:
     if not binary:
         cause = next((line for line in log.splitlines() if "error" in line), "it gave no binary")
         raise CompileError(f"{name()} cannot compile {recipe.name} for {recipe.arch}: {cause}", log)
-    artifact = Artifact(
-        name=recipe.name,
-        key=source.key,
-        language=recipe.language,
-        arch=recipe.arch,
-        compiler=name(),
-        cuda_major=version()[0],
-        entry=recipe.entry,
-        threads=recipe.threads,
-        shared_bytes=recipe.shared_bytes,
-        parameters=recipe.parameters,
-        binary=binary,
-    )
-    return Build(artifact, log)
+    return Build(Artifact.of(recipe, key=source.key, compiler=name(), cuda_major=version()[0], binary=binary), log)

@@ -1,8 +1,8 @@
 """One kernel to build, and what comes of building it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeAlias
 
 # Part of every key. Raise it when the launcher would run an older binary wrongly.
 LAUNCHER_ABI = 1
@@ -72,6 +72,11 @@ class Artifact:
     shared_bytes: int
     parameters: tuple[Parameter, ...]
     binary: bytes
+
+    @classmethod
+    def of(cls, recipe: Recipe, **built: Any) -> "Artifact":
+        """Whatever the compiler does not say is as the recipe has it."""
+        return cls(**{each.name: getattr(recipe, each.name) for each in fields(cls) if each.name not in built}, **built)
 
 
 @dataclass(frozen=True, slots=True)

@@ -104,17 +104,5 @@ def compile_source(recipe: Recipe, source_text: str, key: str) -> Build:
     output = run_compiler(recipe, source_text)
     if obstacle := _obstacle(recipe, output):
         raise CompileError(f"{recipe.name}, as {output.compiler} compiles it, {obstacle}.", output.log)
-    artifact = Artifact(
-        name=recipe.name,
-        key=key,
-        language=recipe.language,
-        arch=recipe.arch,
-        compiler=output.compiler,
-        cuda_major=output.cuda_major,
-        entry=recipe.entry,
-        threads=output.threads,
-        shared_bytes=output.shared_bytes,
-        parameters=recipe.parameters,
-        binary=output.cubin,
-    )
-    return Build(artifact, output.log)
+    built = {name: getattr(output, name) for name in ("compiler", "cuda_major", "threads", "shared_bytes")}
+    return Build(Artifact.of(recipe, key=key, binary=output.cubin, **built), output.log)

@@ -47,11 +47,6 @@ def path_of(key: str, sha256: str) -> str:
     return f"{folder_of(key)}/{sha256}.kernel"
 
 
-def preference(compiler: str, cuda_major: int, driver_major: int | None) -> tuple[bool, list[int]]:
-    """Of a key's builds, the greatest serves: the newest that the driver loads."""
-    return cuda_major <= (driver_major or cuda_major), [int(part) for part in re.findall(r"\d{1,9}", compiler)]
-
-
 def pack(recipe: Recipe, artifact: Artifact) -> KernelFile:
     header = {name: getattr(artifact, name) for name in _BUILT} | {"recipe": dataclasses.asdict(recipe)}
     data = f"jitattn kernel {FORMAT}\n{json.dumps(header, sort_keys=True)}\n".encode() + artifact.binary
@@ -73,7 +68,7 @@ def _decode(header: dict[str, Any], binary: bytes) -> tuple[Recipe, Artifact]:
     recipe = _known(Recipe, described | tuples)
     if not all(type(header[name]) is kind for name, kind in _BUILT.items()):
         raise TypeError
-    return recipe, _known(Artifact, described | tuples | header | {"binary": binary})
+    return recipe, Artifact.of(recipe, binary=binary, **{name: header[name] for name in _BUILT})
 
 
 def unpack(data: bytes, key: str, sha256: str) -> KernelFile:

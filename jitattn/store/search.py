@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 
 from jitattn import compiler
 from jitattn.compiler import Source
-from jitattn.compiler.recipe import Recipe
+from jitattn.compiler.recipe import Artifact, Recipe
 from jitattn.core import counts, devices
 from jitattn.core.errors import CompileError, InputError, NotBuiltError, StoreError
 from jitattn.core.log import logger, rank, warn_once
@@ -24,7 +25,7 @@ from jitattn.store.kernel_file import KernelFile
 
 if TYPE_CHECKING:  # a hit in the cache imports none of these
     from jitattn.store.bundle import Bundle
-    from jitattn.store.hub import Hub
+    from jitattn.store.hub import Hub, Offer
     from jitattn.store.lockfile import Lockfile, Pin
 
 # Says which entry of a warm-up file covers the call that is being prepared. The store itself knows only recipes.
@@ -57,8 +58,13 @@ def _open_prebuilt(path: Path) -> "Cache | Bundle":
         raise InputError(f"JITATTN_PREBUILT: {error}") from None
 
 
-def _preference(kernel: KernelFile) -> tuple[bool, list[int]]:
-    return kernel_file.preference(kernel.artifact.compiler, kernel.artifact.cuda_major, devices.driver_cuda_major())
+def _loads(build: "Artifact | Offer") -> bool:
+    return build.cuda_major <= (devices.driver_cuda_major() or build.cuda_major)
+
+
+def _preference(build: "Artifact | Offer") -> tuple[bool, list[int]]:
+    """Of a key's builds, the greatest serves: the newest that the driver loads."""
+    return _loads(build), [int(part) for part in re.findall(r"\d{1,9}", build.compiler)]
 
 
 class Store:
@@ -103,23 +109,21 @@ class Store:
 
     def _builds(self, key: str) -> Iterator[Found]:
         for place in self.places:
-            builds = sorted(place.builds(key), key=lambda build: _preference(build[0]), reverse=True)
+            builds = sorted(place.builds(key), key=lambda build: _preference(build[0].artifact), reverse=True)
             yield from (Found(kernel, "cache", path) for kernel, path in builds)
 
     def _stored(self, key: str, pin: "Pin | None") -> Found | None:
         if pin:
             return next((found for found in self._builds(key) if found.kernel.sha256 == pin.sha256), None)
-        return next((found for found in self._builds(key) if _preference(found.kernel)[0]), None)
+        return next((found for found in self._builds(key) if _loads(found.kernel.artifact)), None)
 
     def _offered(self, key: str, pin: "Pin | None") -> str | None:
         """The checksum of the build to fetch, if the hub has one that would serve."""
         offers = self.hub.index().get(key, []) if self.hub else []
         if pin:
             return pin.sha256 if any(offer.sha256 == pin.sha256 for offer in offers) else None
-        driver = devices.driver_cuda_major()
-        ranked = [(*kernel_file.preference(offer.compiler, offer.cuda_major, driver), offer.sha256) for offer in offers]
-        loads, _, sha256 = max(ranked, default=(False, None, None))
-        return sha256 if loads else None
+        best = max(filter(_loads, offers), key=lambda offer: (_preference(offer), offer.sha256), default=None)
+        return best.sha256 if best else None
 
     def _produce(self, source: Source, key: str, pin: "Pin | None") -> Found:
         offered = self._offered(key, pin)  # before the lock, so that ranks wait for a dead hub together and not in turn
