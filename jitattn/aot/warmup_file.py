@@ -37,7 +37,7 @@ def _layer(chosen: dict[str, Any]) -> Layer:
         raise InputError(f"With qv, head_dim counts the values too, so it must exceed head_dim_v, {layer.head_dim_v}.")
     if layer.rope and layer.qv:
         raise InputError("rope is true, but absorbed MLA (qv) is never rotated as it is read.")
-    if layer.block_mask != "none" and not ((graph := layer.graph) and graph.hides_keys):
+    if layer.block_mask != "none" and not ((graph := layer.graph) and "mask_mod" in graph.results):
         raise InputError(f"block_mask is {layer.block_mask}, but hooks has no mask_mod. JITATTN_RECORD writes both.")
     return layer
 

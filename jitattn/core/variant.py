@@ -49,11 +49,9 @@ class Variant(record((each.name, bool(each.default)) for each in SPECIALISING)):
     @cached_property
     def switches(self) -> dict[str, bool]:
         """The constants that every attention kernel gets, under the names of their options."""
-        return {each.name: getattr(self, each.name) for each in SPECIALISING} | {
-            "score_mod": self.hooks is not None and self.hooks.modifies_scores,
-            "mask_mod": self.hooks is not None and self.hooks.hides_keys,
-            "block_mask": self.blocks != "none",
-        }
+        hooks = {name: bool(self.hooks and name in self.hooks.results) for name in ("score_mod", "mask_mod")}
+        tagged = {each.name: getattr(self, each.name) for each in SPECIALISING}
+        return tagged | hooks | {"block_mask": self.blocks != "none"}
 
     @cached_property
     def options(self) -> frozenset[str]:

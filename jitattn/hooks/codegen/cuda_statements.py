@@ -6,7 +6,7 @@ import struct
 from jitattn.hooks.codegen.emitter import Emitted, Emitter, Flag, Step
 from jitattn.hooks.ir import analysis
 from jitattn.hooks.ir.graph import Hooks, Node
-from jitattn.hooks.ir.operations import CARRIERS, Operation, Type
+from jitattn.hooks.ir.operations import CARRIERS, Type
 
 CUDA_TYPES: dict[Type, str] = {"bool": "bool", "int32": "int", "int64": "i64", "float32": "float"}
 
@@ -14,16 +14,16 @@ CUDA_TYPES: dict[Type, str] = {"bool": "bool", "int32": "int", "int64": "i64", "
 class CudaEmitter(Emitter):
     """The key is `first_key + offset`, where kernels pass a constant as the offset."""
 
+    language = 0
+    statement = "[[maybe_unused]] const auto {} = {};".format
+    parameter = "p.{}".format
+    where = "{} ? {} : {}".format
+    helper_prefix = "hook::"
+
     def __init__(self, hooks: Hooks) -> None:
         super().__init__(hooks)
         self._slopes = analysis.slopes(hooks)
         self._per_pair = self._per_key & analysis.depending_on(hooks, "score", "h", "q_idx")
-
-    def statement(self, variable: str, expression: str) -> str:
-        return f"[[maybe_unused]] const auto {variable} = {expression};"
-
-    def parameter(self, name: str) -> str:
-        return f"p.{name}"
 
     def constant(self, node: Node) -> str:
         if node.type != "float32":  # C++ has no literal for the least integer
@@ -33,17 +33,8 @@ class CudaEmitter(Emitter):
             return f"{node.literal}f"
         return f"__uint_as_float({struct.unpack('I', struct.pack('f', float(node.literal or 0)))[0]:#x})"
 
-    def form(self, operation: Operation, exact: bool) -> str:
-        return operation.exact[0] if exact and operation.exact else operation.cuda
-
     def cast(self, value: str, type: Type) -> str:
         return f"{CUDA_TYPES[type]}({value})"
-
-    def where(self, condition: str, chosen: str, otherwise: str) -> str:
-        return f"{condition} ? {chosen} : {otherwise}"
-
-    def helper(self, name: str, *arguments: str) -> str:
-        return f"hook::{name}({', '.join(arguments)})"
 
     def load(self, index: int, steps: list[Step], is_inside: Flag) -> str:
         address, dtype = self._tensor(index)

@@ -6,12 +6,13 @@ flag is needed. Compilers drop the flags that nothing uses.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from jitattn.hooks.codegen import captures
 from jitattn.hooks.ir import analysis
 from jitattn.hooks.ir.graph import Hooks, Node, constant
-from jitattn.hooks.ir.operations import ARGUMENTS, OPERATIONS, Operation, Type
+from jitattn.hooks.ir.operations import ARGUMENTS, OPERATIONS, Type
 
 Flag: TypeAlias = str | None  # a variable, or None for one that is always true
 
@@ -38,28 +39,18 @@ class Function(NamedTuple):
 class Emitter(ABC):
     """Each instance writes one function."""
 
-    @abstractmethod
-    def statement(self, variable: str, expression: str) -> str: ...
-
-    @abstractmethod
-    def parameter(self, name: str) -> str: ...
+    language: int  # its place among an operation's forms: CUDA's come first
+    statement: Callable[[str, str], str]  # of a variable and an expression
+    parameter: Callable[[str], str]
+    where: Callable[[str, str, str], str]  # of a condition, and the values for true and for false
+    helper_prefix: str
 
     @abstractmethod
     def constant(self, node: Node) -> str: ...
 
     @abstractmethod
-    def form(self, operation: Operation, exact: bool) -> str: ...
-
-    @abstractmethod
     def cast(self, value: str, type: Type) -> str:
         """To a type other than bool."""
-
-    @abstractmethod
-    def where(self, condition: str, chosen: str, otherwise: str) -> str: ...
-
-    @abstractmethod
-    def helper(self, name: str, *arguments: str) -> str:
-        """A call of a function of the language's templates. All have `wrapped` and `is_inside`."""
 
     @abstractmethod
     def load(self, index: int, steps: list[Step], is_inside: Flag) -> str:
@@ -79,6 +70,10 @@ class Emitter(ABC):
             score = self._let(self.where(score, "score", self._literal(float("-inf"), "float32")))
         return self._function(self._or_nan(score, sound))
 
+    def helper(self, name: str, *arguments: str) -> str:
+        """A call of a function of the language's templates. All have `wrapped` and `is_inside`."""
+        return f"{self.helper_prefix}{name}({', '.join(arguments)})"
+
     def _function(self, result: str) -> Function:
         return Function([self.statement(variable, text) for text, variable in self._variables.items()], result)
 
@@ -96,7 +91,9 @@ class Emitter(ABC):
         return self._let(self.constant(constant(value, type)))
 
     def _apply(self, name: str, *operands: str, exact: bool = False) -> str:
-        return self._let(self.form(OPERATIONS[name], exact).format(*operands))
+        operation = OPERATIONS[name]
+        forms = operation.exact if exact and operation.exact else (operation.cuda, operation.triton)
+        return self._let(forms[self.language].format(*operands))
 
     def _all(self, *flags: Flag) -> Flag:
         result = None

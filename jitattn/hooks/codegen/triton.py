@@ -8,7 +8,7 @@ from jitattn.compiler.recipe import Parameter
 from jitattn.hooks.codegen import captures
 from jitattn.hooks.codegen.emitter import Emitter, Flag, Step
 from jitattn.hooks.ir.graph import Hooks, Node
-from jitattn.hooks.ir.operations import ARGUMENTS, Operation, Type
+from jitattn.hooks.ir.operations import ARGUMENTS, Type
 
 
 def _dtype(name: str) -> str:
@@ -16,11 +16,11 @@ def _dtype(name: str) -> str:
 
 
 class _TritonEmitter(Emitter):
-    def statement(self, variable: str, expression: str) -> str:
-        return f"{variable} = {expression}"
-
-    def parameter(self, name: str) -> str:
-        return name
+    language = 1
+    statement = "{} = {}".format
+    parameter = "{}".format
+    where = "tl.where({}, {}, {})".format
+    helper_prefix = "hook_"
 
     def constant(self, node: Node) -> str:
         """A bare number would take the other operand's type, and `tl.full` drops the sign of -0.0."""
@@ -29,17 +29,8 @@ class _TritonEmitter(Emitter):
             return f"tl.full([], {bits}, tl.int32).to(tl.float32, bitcast=True)"
         return f"tl.full([], {node.literal}, {_dtype(node.type)})"
 
-    def form(self, operation: Operation, exact: bool) -> str:
-        return operation.exact[1] if exact and operation.exact else operation.triton
-
     def cast(self, value: str, type: Type) -> str:
         return f"{value}.to({_dtype(type)})"
-
-    def where(self, condition: str, chosen: str, otherwise: str) -> str:
-        return f"tl.where({condition}, {chosen}, {otherwise})"
-
-    def helper(self, name: str, *arguments: str) -> str:
-        return f"hook_{name}({', '.join(arguments)})"
 
     def load(self, index: int, steps: list[Step], is_inside: Flag) -> str:
         tensor, dtype = self._tensor(index)

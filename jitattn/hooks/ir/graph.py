@@ -69,14 +69,6 @@ class Hooks:
         return f"Hooks({self.digest})"
 
     @property
-    def modifies_scores(self) -> bool:
-        return self.score is not None
-
-    @property
-    def hides_keys(self) -> bool:
-        return self.mask is not None
-
-    @property
     def results(self) -> dict[str, int]:
         """The last node of each hook that is there."""
         both = {"score_mod": self.score, "mask_mod": self.mask}
@@ -183,7 +175,7 @@ def _check(hooks: Hooks) -> None:
         )
         sees_score.append(node.operation == "score" or any(sees_score[operand] for operand in node.operands))
 
-    _require(hooks.modifies_scores or hooks.hides_keys, "it has neither a score nor a mask")
+    _require(hooks.results, "it has neither a score nor a mask")
     for name, result, type in (("score", hooks.score, "float32"), ("mask", hooks.mask, "bool")):
         if result is not None:
             fits = _is_index(result, len(hooks.nodes)) and hooks.nodes[result].type == type

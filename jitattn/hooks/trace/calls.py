@@ -9,7 +9,6 @@ import dis
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves
 
-from jitattn.hooks.trace.proxies import Traced, Tracer
+from jitattn.hooks.trace.proxies import Rows, Traced, Tracer
 from jitattn.hooks.trace.reader import Reader, Untraceable
 from jitattn.hooks.trace.stand_ins import Captured, Watcher
 
@@ -50,7 +49,7 @@ class Follower(Watcher):
         self._tracer = tracer
 
     def tensor(self, captured: Captured) -> Proxy:
-        return self._tracer.tensor(captured)
+        return Traced(Rows(captured, ()), self._tracer)
 
     def call(self, callee: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _, variable, function, label = callee._seen_
@@ -179,9 +178,7 @@ def _inspect(code: CodeType, outer: frozenset[str]) -> bool:
         if step.opname in ("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"):
             raise Untraceable(f"matches a pattern in {code.co_name}, which cannot be traced. Use if.")
         compares |= step.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None)
-    nested = [_inspect(inner, outer & set(inner.co_freevars)) for inner in _nested_in(code)]
+    nested = [
+        _inspect(inner, outer & set(inner.co_freevars)) for inner in code.co_consts if isinstance(inner, CodeType)
+    ]
     return compares or any(nested)
-
-
-def _nested_in(code: CodeType) -> Iterator[CodeType]:
-    return (constant for constant in code.co_consts if isinstance(constant, CodeType))

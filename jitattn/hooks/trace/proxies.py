@@ -155,9 +155,6 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         value = self.builder.argument(name)
         return Traced(Scalar(value, getattr(torch, value.type)), self)
 
-    def tensor(self, captured: Captured) -> Traced:
-        return Traced(Rows(captured, ()), self)
-
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
         is_method = kind == "call_method"
         name = target if is_method else target.__name__.rstrip("_" if target.__module__ == "_operator" else "")
