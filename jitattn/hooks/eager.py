@@ -6,13 +6,14 @@ outside a tensor, and on a GPU such a read ends the process.
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
 from jitattn.hooks.trace.stand_ins import number_type
+from jitattn.hooks.trace.tracer import Bound
 
 _METADATA = {"__get__", "size", "dim", "numel", "__len__", "__repr__", "__format__"}
 _MAKERS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
@@ -54,6 +55,43 @@ def run(hook: Callable[..., Any], *arguments: Tensor) -> tuple[Tensor, Tensor | 
     if isinstance(result, _Pairs):
         return result.each, result.outside
     return _tensor(result, arguments[0].device), None
+
+
+class TileHooks(NamedTuple):
+    """The hooks on a tile of pairs. Where one reads outside a tensor for a visible pair, that pair's score is NaN."""
+
+    bound: Bound
+    indices: tuple[Tensor, ...]  # b, h, q_idx and kv_idx, which broadcast to the tile
+    raises: bool  # for such a read, as on a CPU. Elsewhere that would take a wait.
+
+    def narrowed(self, visible: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The pairs that the masks leave visible too. Also gives those for which one read outside a tensor."""
+        spoilt = None
+        for mask_mod in self.bound.mask_mods:
+            kept, outside = run(mask_mod, *self.indices)
+            visible, spoilt = visible & (kept if outside is None else kept | outside), _any((spoilt, outside))
+        return visible, self._that_counts("mask_mod", spoilt, visible)
+
+    def modified(self, scores: Tensor, visible: Tensor, spoilt: Tensor | None) -> Tensor:
+        if self.bound.score_mod is not None:
+            # Hidden pairs get a harmless score, or their NaN would reach the gradients.
+            changed, outside = run(self.bound.score_mod, scores.where(visible, 1), *self.indices)
+            scores = changed.float().expand_as(scores).clone()
+            spoilt = _any((spoilt, self._that_counts("score_mod", outside, visible)))
+        return scores if spoilt is None else scores.masked_fill_(spoilt, torch.nan)
+
+    def _that_counts(self, name: str, outside: Tensor | None, visible: Tensor) -> Tensor | None:
+        if outside is None:
+            return None
+        outside = outside & visible
+        if self.raises and outside.any():
+            outside, *indices = torch.broadcast_tensors(outside, *self.indices)  # type: ignore[no-untyped-call]
+            b, h, q_idx, kv_idx = (int(index[outside][0]) for index in indices)
+            raise IndexError(
+                f"{name} reads outside a tensor at {b=}, {h=}, {q_idx=}, {kv_idx=}. Make the tensor cover every "
+                "visible pair, or clamp the index. q_idx is the query's position among the keys."
+            )
+        return None if self.raises else outside
 
 
 def _pairs(each: Tensor, outside: Tensor | None, indexed: tuple[Any, ...] = ()) -> _Pairs:

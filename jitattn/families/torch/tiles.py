@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 from jitattn.core.problem import Arguments, Problem
 from jitattn.families.torch.addressing import Spans, address, check_pages, read, write
-from jitattn.families.torch.tile_hooks import TileHooks, rotated
 
 QUERIES, KEYS = 256, 512
 
@@ -87,7 +86,7 @@ def _attend_tile(
     q, first_key_turn = read(operands.q, at, live), torch.zeros_like(keys.length)
     if problem.rope:
         q_positions, k_positions = operands.q_positions, operands.k_positions
-        q = rotated(q, position if q_positions is None else q_positions[at[1]], problem)
+        q = _rotated(q, position if q_positions is None else q_positions[at[1]], problem)
         first_key_turn = first_key_turn if k_positions is None else k_positions[requests, None]
     q = _grouped(q, kv_heads) * (scale * per_head(operands.k_descale))
     qv = None if operands.qv is None else _grouped(read(operands.qv, at, live), kv_heads) * (scale * v_descale)
@@ -99,22 +98,22 @@ def _attend_tile(
         maximum = maximum.maximum(sinks.detach())
         total = (sinks - maximum).exp()
 
-    hooks = TileHooks(problem, operands.hooks, requests, position, keys.length)
     count = _keys_in_reach(problem, first, last)
     if has_fixed_shapes(problem):
         count += -count % KEYS
     for start in range(0, count, KEYS):
         key = first[:, :1] + torch.arange(start, min(start + KEYS, count), device=q.device)
         visible = (first[..., None] <= key[:, None]) & (key[:, None] <= last[..., None])
-        needed = visible.any(1)
-        visible, spoilt = hooks.narrowed(visible[:, None, None], key)
+        needed, visible = visible.any(1), visible[:, None, None]
+        if hooks := operands.hooks and _hooks(problem, operands.hooks, requests, position, key, keys.length):
+            visible, spoilt = hooks.narrowed(visible)
         if "mask_mod" in problem.variant.options and problem.device.kind == "cpu" and not visible.any():
             continue
         at = address(keys.row, keys.start + key, needed, operands.page_table, page_size)
         if page_size and problem.device.kind == "cpu":
             check_pages(at[0], operands.k)
         k, v = read(operands.k, at, needed), read(operands.v, at, needed).transpose(1, 2)
-        k = (rotated(k, first_key_turn + key, problem) if problem.rope else k).transpose(1, 2)
+        k = (_rotated(k, first_key_turn + key, problem) if problem.rope else k).transpose(1, 2)
 
         scores = _product(q, k.mT) if qv is None else _product(q, k.mT) + _product(qv, v.mT)
         if problem.softcap:
@@ -122,7 +121,7 @@ def _attend_tile(
         if operands.alibi_slopes is not None:
             distance = (position[..., None] - key[:, None]).abs()[:, None, None]
             scores = scores - per_head(operands.alibi_slopes, problem.heads) * distance
-        scores = hooks.modified(scores, visible, spoilt, key).masked_fill_(~visible, -torch.inf)
+        scores = (hooks.modified(scores, visible, spoilt) if hooks else scores).masked_fill_(~visible, -torch.inf)
         if not problem.variant.softmax:
             out = out + _product(scores.masked_fill(scores == -torch.inf, 0), v)
             continue
@@ -137,6 +136,27 @@ def _attend_tile(
     empty = total == 0
     total = total.masked_fill(empty, 1)
     return out * (v_descale / total), (maximum + total.log()).masked_fill(empty, -torch.inf)
+
+
+def _rotated(tokens: Tensor, positions: Tensor, problem: Problem) -> Tensor:
+    """Takes (requests, tokens, heads, dim). At long lengths, an angle in float32 would be off by a hundredth."""
+    pairs, theta, scale = tokens.shape[-1] // 2, problem.rope_theta, problem.rope_scale
+    frequencies = theta ** (torch.arange(pairs, dtype=torch.float64, device=tokens.device) / -pairs) / scale
+    angles = positions[..., None, None] * frequencies
+    cos, sin = angles.cos().float(), angles.sin().float()
+    x, y = tokens.chunk(2, dim=-1)
+    return torch.cat((x * cos - y * sin, x * sin + y * cos), dim=-1)
+
+
+def _hooks(problem: Problem, bound: Any, requests: slice, position: Tensor, key: Tensor, keys: Tensor) -> Any:
+    from jitattn.hooks.eager import TileHooks  # ordinary calls need not import the tracer
+
+    b, h = (torch.arange(count, dtype=torch.int32, device=key.device) for count in (problem.batch, problem.heads))
+    # Padding stands in for the request's last query or key, so that a hook meets no index that is not real.
+    q_idx = position.minimum(keys - 1).int()[:, None, None, :, None]
+    kv_idx = key.minimum(keys - 1).clamp(min=0).int()[:, None, None, None]
+    indices = b[requests].view(-1, 1, 1, 1, 1), h.view(1, problem.kv_heads, -1, 1, 1), q_idx, kv_idx
+    return TileHooks(bound, indices, raises=problem.device.kind == "cpu")
 
 
 def _visible_range(problem: Problem, position: Tensor, keys: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:

@@ -55,19 +55,12 @@ class UserVariant(NamedTuple):
         from jitattn.hooks import eager
         from jitattn.hooks.trace import tracer  # a model with no hooks need not import the tracer
 
-        tracer.bind(self.score_mod, () if self.mask_mod is None else (self.mask_mod,))  # refuses what kernels do
+        bound = tracer.bind(self.score_mod, () if self.mask_mod is None else (self.mask_mod,))  # refuses as kernels do
         b, h = (torch.arange(count, dtype=torch.int32, device=scores.device) for count in scores.shape[:2])
         indices = b.view(-1, 1, 1, 1), h.view(-1, 1, 1), queries.int()[:, None, :, None], keys.int()[:, None, None]
-        spoilt = torch.zeros_like(visible)
-        if self.mask_mod is not None:
-            kept, outside = eager.run(self.mask_mod, *indices)
-            spoilt = _visible_among("mask_mod", outside, visible)
-            visible = (visible & kept) | spoilt
-        if self.score_mod is not None:
-            # Hidden pairs get a harmless score, or their NaN would reach the gradients.
-            changed, outside = eager.run(self.score_mod, scores.where(visible, 1), *indices)
-            scores, spoilt = changed.float().expand_as(scores), spoilt | _visible_among("score_mod", outside, visible)
-        return scores.masked_fill(spoilt, torch.nan).where(visible, -torch.inf)
+        hooks = eager.TileHooks(bound, indices, raises=scores.is_cpu)
+        visible, spoilt = hooks.narrowed(visible)
+        return hooks.modified(scores, visible, spoilt).where(visible, -torch.inf)
 
 
 def _placed(places: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> tuple[Tensor, ...]:
@@ -75,18 +68,6 @@ def _placed(places: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor)
     last = places[b, LAST]
     q_idx = torch.minimum(q_idx + places[b, QUERY_SHIFT], last).clamp(min=0)
     return places[b, ROW], h, q_idx, torch.minimum(kv_idx + places[b, KEY_SHIFT], last)
-
-
-def _visible_among(name: str, outside: Tensor | None, visible: Tensor) -> Tensor:
-    """As in a kernel, a read outside a tensor raises on a CPU. Elsewhere that would take a wait, so it gives NaN."""
-    if outside is None:
-        return torch.zeros_like(visible)
-    outside = outside & visible
-    if outside.is_cpu and outside.any():
-        raise IndexError(
-            f"{name} reads outside a tensor. Make the tensor cover every visible pair, or clamp the index."
-        )
-    return outside
 
 
 def _unknown_positions(
