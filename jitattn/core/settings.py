@@ -33,11 +33,6 @@ class Settings:
     record: Path | None = None
 
     @property
-    def watches_calls(self) -> bool:
-        """Whether `aot.recording.note` has anything to do."""
-        return bool(self.record or self.lockfile or self.compile != "allow")
-
-    @property
     def paged_decode(self) -> Switch:
         """Unlike the rest, read at every use: the servers that call the gate flip it as they run."""
         return cast(Switch, _read("paged_decode", _overrides) or "on")

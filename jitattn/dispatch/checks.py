@@ -1,12 +1,12 @@
 """Checks of a call's arguments. They read metadata alone, and each error names the argument, its value and the fix."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitattn.core import options
-from jitattn.core.dtypes import FP8, ITEM_BYTES, DType, out_dtype_for
+from jitattn.core.dtypes import FP8, ITEM_BYTES, out_dtype_for
 from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST
 from jitattn.core.problem import Call, Layout, Problem
 from jitattn.core.scalars import LARGEST_LIMIT
@@ -21,13 +21,6 @@ _INDEXES = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES))
 _named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
 
 
-class Sizes(NamedTuple):
-    batch: int
-    heads: int
-    kv_heads: int
-    capacity: int  # the most keys that a request can have
-
-
 class Checker:
     """`layouts` describes the tensors that are present, by the names of their options.
 
@@ -38,37 +31,30 @@ class Checker:
         self.names = NAMES[call.get("entry", PLAIN)]
         self.layouts: dict[str, Layout] = {}
         self.device, self.options = self._read(call)
-        self.q = (
-            "qv" if self.options.only_qv and call.get("q") is None else "q"
-        )  # the tensor that gives the queries' shape
+        # The tensors that give the shapes of queries and of keys.
+        self.q = "qv" if self.options.only_qv and call.get("q") is None else "q"
         self.k = "v" if self.options.only_qv and call.get("k") is None else "k"
         if self.options.only_qv and "qv" not in self.layouts:
             raise ValueError("only_qv is True, but qv is None. Pass qv.")
         for field in (self.q, self.k, "v"):
             if field not in self.layouts:
-                raise TypeError(f"{self.name(field)} is None, but must be a torch.Tensor.")
+                raise TypeError(f"{self.names[field]} is None, but must be a torch.Tensor.")
         self.out_shape = (*self.layouts[self.q].shape[:-1], *self.layouts["v"].shape[-1:])
+        self.out_dtype = out_dtype_for(self.layouts[self.q].dtype)
 
-    def check(self) -> Sizes:
-        batch = self._batch()
+    def check(self) -> None:
+        """Adds the numbers of requests and heads to `options`."""
+        self.batch = self.options.batch = self._batch()
         self._check_dtypes()
-        heads, kv_heads = self._heads()
-        sizes = Sizes(batch, heads, kv_heads, self._capacity(batch))
-        self._check_kinds(sizes)
-        self._check_per_head(sizes)
-        self._check_append(sizes)
+        self.options.heads, self.options.kv_heads = self._heads()
+        self.capacity = self._capacity()  # the most keys that a request can have
+        self._check_kinds()
+        self._check_per_head()
+        self._check_append()
         if "rotary_cos" in self.layouts or "rotary_sin" in self.layouts:
             self._check_rotary()
         if self.options.rope or not self.options.softmax:
             self._check_scoring()
-        return sizes
-
-    def name(self, field: str) -> str:
-        return self.names[field]
-
-    @property
-    def out_dtype(self) -> DType:
-        return out_dtype_for(self.layouts[self.q].dtype)
 
     def _read(self, call: Call) -> tuple[Any, Problem]:
         device, first, layouts, scalars = None, "", self.layouts, {}
@@ -83,15 +69,15 @@ class Checker:
             elif field in _TENSORS:
                 if not isinstance(value, Tensor):
                     raise TypeError(
-                        f"{self.name(field)} has type {type(value).__name__}, but must be a torch.Tensor on q's device."
+                        f"{self.names[field]} has type {type(value).__name__}, but must be a torch.Tensor on q's device."
                     )
                 if value.layout is not torch.strided or value.is_nested or value.is_meta:
-                    raise TypeError(f"{self.name(field)} is a sparse, nested or meta tensor, but must be a plain one.")
+                    raise TypeError(f"{self.names[field]} is a sparse, nested or meta tensor, but must be a plain one.")
                 if device is None:
                     device, first = value.device, field
                 elif value.device != device:
                     raise ValueError(
-                        f"{self.name(field)} is on {value.device}, but {self.name(first)} is on {device}. "
+                        f"{self.names[field]} is on {value.device}, but {self.names[first]} is on {device}. "
                         "Move all tensors to one device."
                     )
                 dtype = _DTYPE_NAMES.get(value.dtype) or str(value.dtype).removeprefix("torch.")
@@ -99,10 +85,10 @@ class Checker:
         return device, Problem(**scalars)
 
     def _bad_shape(self, field: str, wanted: object, fix: str = "") -> ValueError:
-        return ValueError(f"{self.name(field)} has shape {self.layouts[field].shape}, but must be {wanted}.{fix}")
+        return ValueError(f"{self.names[field]} has shape {self.layouts[field].shape}, but must be {wanted}.{fix}")
 
     def _bad_dtype(self, field: str, wanted: str, example: str) -> TypeError:
-        name, dtype = self.name(field), self.layouts[field].dtype
+        name, dtype = self.names[field], self.layouts[field].dtype
         return TypeError(f"{name} has dtype torch.{dtype}, but must be {wanted}. Pass {name}.to(torch.{example}).")
 
     def _check_rank(self, field: str, offsets: str) -> None:
@@ -129,10 +115,10 @@ class Checker:
         if dtype not in ITEM_BYTES:
             raise self._bad_dtype(self.q, "bfloat16, float16, float32 or float8_e4m3fn", "bfloat16")
         if kv_dtype not in (dtype, FP8):
-            raise self._bad_dtype(self.k, f"{self.name(self.q)}'s torch.{dtype}, or float8_e4m3fn", dtype)
+            raise self._bad_dtype(self.k, f"{self.names[self.q]}'s torch.{dtype}, or float8_e4m3fn", dtype)
         for field, like in (("v", self.k), ("qv", self.q), ("k_new", self.k), ("v_new", "v")):
             if field in layouts and layouts[field].dtype != (wanted := layouts[like].dtype):
-                raise self._bad_dtype(field, f"{self.name(like)}'s torch.{wanted}", wanted)
+                raise self._bad_dtype(field, f"{self.names[like]}'s torch.{wanted}", wanted)
         if "out" in layouts and layouts["out"].dtype != self.out_dtype:
             raise TypeError(f"out has dtype torch.{layouts['out'].dtype}, but the result has torch.{self.out_dtype}.")
 
@@ -141,30 +127,32 @@ class Checker:
         q, k, v = layouts[self.q].shape, layouts[self.k].shape, layouts["v"].shape
         if "page_table" in layouts:
             if len(k) != 4 or not k[1]:
-                raise self._bad_shape(self.k, f"(pages, page_size, heads, dim), as {self.name('page_table')} is given")
+                raise self._bad_shape(self.k, f"(pages, page_size, heads, dim), as {self.names['page_table']} is given")
         elif self.options.entry in (PLAIN, PLANNED):
             self._check_rank(self.k, "cu_seqlens_k")
         elif len(k) != 4:
             raise self._bad_shape(self.k, "(batch, capacity, heads, dim)")
         if v[:-1] != k[:-1]:
-            raise self._bad_shape("v", f"that of {self.name('k')}, {k}, but for its last size")
+            raise self._bad_shape("v", f"that of {self.names['k']}, {k}, but for its last size")
         for field in (self.q, self.k, "v"):
             if 0 in layouts[field].shape[-2:]:
                 raise self._bad_shape(field, "of at least one head and one channel")
         if q[-2] % k[-2]:
             raise ValueError(
-                f"{self.name(self.q)} has {q[-2]} heads, which is not a multiple of {self.name(self.k)}'s {k[-2]}. "
+                f"{self.names[self.q]} has {q[-2]} heads, which is not a multiple of {self.names[self.k]}'s {k[-2]}. "
                 "If your tensors are (batch, heads, tokens, dim), pass them with .transpose(1, 2)."
             )
         if q[-1] != k[-1] and "q" in layouts and "k" in layouts:
-            raise ValueError(f"{self.name('k')} has head size {k[-1]}, but must have {self.name('q')}'s, {q[-1]}.")
+            raise ValueError(f"{self.names['k']} has head size {k[-1]}, but must have {self.names['q']}'s, {q[-1]}.")
         for field in ("qv", "out"):
             if field in layouts and layouts[field].shape != self.out_shape:
-                raise self._bad_shape(field, f"{self.out_shape}: {self.name('q')}'s, with {self.name('v')}'s head size")
+                raise self._bad_shape(
+                    field, f"{self.out_shape}: {self.names['q']}'s, with {self.names['v']}'s head size"
+                )
         return q[-2], k[-2]
 
-    def _capacity(self, batch: int) -> int:
-        layouts = self.layouts
+    def _capacity(self) -> int:
+        layouts, batch = self.layouts, self.batch
         k, table = layouts[self.k].shape, layouts.get("page_table")
         if table is None and "cu_seqlens_k" in layouts:
             return k[0]
@@ -177,33 +165,33 @@ class Checker:
         chosen_by_index = rows > 0 and "cache_batch_idx" in layouts
         if batch and rows != batch and not chosen_by_index:
             fix = " Cut it to the batch, or choose rows with cache_batch_idx." * (self.options.entry == KVCACHE)
-            raise ValueError(f"{self.name(field)} has {rows} rows, but there are {batch} requests.{fix}")
+            raise ValueError(f"{self.names[field]} has {rows} rows, but there are {batch} requests.{fix}")
         if not k[0]:
             return 0
         return k[1] if table is None else k[1] * table.shape[1]
 
-    def _check_kinds(self, sizes: Sizes) -> None:
+    def _check_kinds(self) -> None:
         for field, layout in self.layouts.items():
             kind = _TENSORS[field]
             if field in _INDEXES and layout.dtype != "int32":  # type: ignore[comparison-overlap]
                 raise self._bad_dtype(field, "torch.int32", "int32")
-            if kind is PER_REQUEST and layout.shape != (sizes.batch,):
-                raise self._bad_shape(field, f"({sizes.batch},): one entry for each request")
-            if kind is OFFSETS and layout.shape != (sizes.batch + 1,):
-                raise self._bad_shape(field, f"({sizes.batch + 1},): one entry for each request, and one more")
+            if kind is PER_REQUEST and layout.shape != (self.batch,):
+                raise self._bad_shape(field, f"({self.batch},): one entry for each request")
+            if kind is OFFSETS and layout.shape != (self.batch + 1,):
+                raise self._bad_shape(field, f"({self.batch + 1},): one entry for each request, and one more")
             if kind is DESCALE:
-                self._check_descale(field, (sizes.batch, sizes.kv_heads))
+                self._check_descale(field, (self.batch, self.options.kv_heads))
 
-    def _check_per_head(self, sizes: Sizes) -> None:
-        layouts = self.layouts
+    def _check_per_head(self) -> None:
+        layouts, heads = self.layouts, self.options.heads
         if "alibi_slopes" in layouts:
-            if layouts["alibi_slopes"].shape not in ((sizes.heads,), (sizes.batch, sizes.heads), (1, sizes.heads)):
-                raise self._bad_shape("alibi_slopes", f"({sizes.heads},) or {(sizes.batch, sizes.heads)}")
+            if layouts["alibi_slopes"].shape not in ((heads,), (self.batch, heads), (1, heads)):
+                raise self._bad_shape("alibi_slopes", f"({heads},) or {(self.batch, heads)}")
             if layouts["alibi_slopes"].dtype != "float32":
                 raise self._bad_dtype("alibi_slopes", "torch.float32", "float32")
         if "sinks" in layouts:
-            if layouts["sinks"].shape != (sizes.heads,):
-                raise self._bad_shape("sinks", f"({sizes.heads},): one logit for each query head")
+            if layouts["sinks"].shape != (heads,):
+                raise self._bad_shape("sinks", f"({heads},): one logit for each query head")
             if layouts["sinks"].dtype not in ("bfloat16", "float16", "float32"):
                 raise self._bad_dtype("sinks", "bfloat16, float16 or float32", "float32")
 
@@ -219,9 +207,9 @@ class Checker:
     def _check_both_or_neither(self, first: str, second: str) -> None:
         if (first in self.layouts) != (second in self.layouts):
             given, missing = (first, second) if first in self.layouts else (second, first)
-            raise ValueError(f"{self.name(given)} is given, but {self.name(missing)} is None. Pass both or neither.")
+            raise ValueError(f"{self.names[given]} is given, but {self.names[missing]} is None. Pass both or neither.")
 
-    def _check_append(self, sizes: Sizes) -> None:
+    def _check_append(self) -> None:
         layouts, filled = self.layouts, self.options.cache_seqlen
         self._check_both_or_neither("k_new", "v_new")
         tokens = 0
@@ -234,13 +222,13 @@ class Checker:
             rows = layouts["k_new"].shape[:1]
             if "cu_seqlens_k_new" not in layouts:
                 tokens = layouts["k_new"].shape[1]
-                rows = (sizes.batch, tokens)
+                rows = (self.batch, tokens)
             for field, cache in (("k_new", "k"), ("v_new", "v")):
                 if layouts[field].shape != (wanted := (*rows, *layouts[cache].shape[2:])):
-                    raise self._bad_shape(field, f"{wanted}, to be appended to {self.name(cache)}")
-        if sizes.batch and (filled or 0) + tokens > sizes.capacity:
+                    raise self._bad_shape(field, f"{wanted}, to be appended to {self.names[cache]}")
+        if self.batch and (filled or 0) + tokens > self.capacity:
             facts = [f"cache_seqlens is {filled}"] * bool(filled) + [f"k has {tokens} new tokens"] * bool(tokens)
-            raise ValueError(f"{' and '.join(facts)}, but a request has {sizes.capacity} slots. Use a larger cache.")
+            raise ValueError(f"{' and '.join(facts)}, but a request has {self.capacity} slots. Use a larger cache.")
 
     def _check_rotary(self) -> None:
         layouts = self.layouts

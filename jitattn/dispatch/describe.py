@@ -16,7 +16,7 @@ from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST
 from jitattn.core.problem import Arguments, Call, Device, Layout, Problem
 from jitattn.core.variant import Variant, mask_for
 from jitattn.dispatch import bound_hooks
-from jitattn.dispatch.checks import Checker, Sizes
+from jitattn.dispatch.checks import Checker
 from jitattn.dispatch.spellings import PLAIN, PLANNED
 
 Maker: TypeAlias = Callable[[Call], Tensor]
@@ -60,8 +60,8 @@ def needs_gradients(call: Call, names: Iterable[str]) -> bool:
 def describe(call: Call) -> Description:
     """Checks the call, and works out how its tensors become operands that keep the promises of `Problem`."""
     checker = Checker(call)
-    sizes, layouts, problem = checker.check(), checker.layouts, checker.options
-    problem.batch, problem.heads, problem.kv_heads, _ = sizes
+    checker.check()
+    layouts, problem = checker.layouts, checker.options
     if problem.causal:
         problem.window_right = 0
     variant = problem.variant = _variant_of(checker, problem)
@@ -71,16 +71,16 @@ def describe(call: Call) -> Description:
         problem.softmax_scale = channels**-0.5
 
     floats = [name for name, layout in layouts.items() if layout.dtype in ITEM_BYTES]
-    makers = _copies(checker, call, variant) + _lengths(checker, sizes)
+    makers = _copies(checker, call, variant) + _lengths(checker)
     description = Description(problem, checker.device, floats, makers, {Op.FORWARD: {}})
     if not _BROADCAST.isdisjoint(layouts):
-        _broadcast(checker, sizes)
+        _broadcast(checker)
     if "k_new" in layouts:
         description = description._replace(append=_append(checker, description))
     if problem.only_qv:
         _without_qk(layouts, description)
     _lay_out_results(checker, call, description)
-    problem.max_seqlen_q, problem.max_seqlen_k = _bounds(checker, sizes, description.append is not None)
+    problem.max_seqlen_q, problem.max_seqlen_k = _bounds(checker, description.append is not None)
     problem.layouts = Arguments(**layouts)
     if "hooks" in call:
         bound_hooks.add_to(problem, call, checker.device)
@@ -158,7 +158,7 @@ def _copies(checker: Checker, call: Call, variant: Variant) -> list[tuple[str, M
             if not (fault := _layout_fault(call[field], layout, variant)):
                 continue
             if cached and field in ("k", "v"):
-                name = checker.name(field)
+                name = checker.names[field]
                 raise ValueError(f"{name} {fault}. A cache is never copied: allocate {name} with such a layout.")
         elif field not in _UNIT_STRIDE or layout.strides[-1] == 1 or layout.shape[-1] <= 1:
             continue
@@ -167,9 +167,9 @@ def _copies(checker: Checker, call: Call, variant: Variant) -> list[tuple[str, M
     return copies
 
 
-def _lengths(checker: Checker, sizes: Sizes) -> list[tuple[str, Maker]]:
+def _lengths(checker: Checker) -> list[tuple[str, Maker]]:
     """Kernels take the lengths of cached keys as `seqused_k` alone."""
-    layouts, filled, shape = checker.layouts, checker.options.cache_seqlen, (sizes.batch,)
+    layouts, filled, shape = checker.layouts, checker.options.cache_seqlen, (checker.batch,)
     if filled is not None:
         layouts["seqused_k"] = _contiguous(shape, "int32")
         return [("seqused_k", lambda call: call["v"].new_full(shape, filled, dtype=torch.int32))]
@@ -179,14 +179,14 @@ def _lengths(checker: Checker, sizes: Sizes) -> list[tuple[str, Maker]]:
     return []
 
 
-def _broadcast(checker: Checker, sizes: Sizes) -> None:
+def _broadcast(checker: Checker) -> None:
     """Descales and slopes are broadcast in their layouts alone, which costs a repeated call nothing."""
-    layouts = checker.layouts
+    layouts, problem = checker.layouts, checker.options
     for field in [field for field in layouts if field in _BROADCAST]:
         (shape, strides, dtype), is_descale = layouts.pop(field), field != "alibi_slopes"
         if not is_descale or layouts[checker.q if field == "q_descale" else "v"].dtype == FP8:
             strides = (0, 0, *(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)))[-2:]
-            layouts[field] = Layout((sizes.batch, sizes.kv_heads if is_descale else sizes.heads), strides, dtype)
+            layouts[field] = Layout((checker.batch, problem.kv_heads if is_descale else problem.heads), strides, dtype)
 
 
 def _repeats(layout: Layout) -> bool:
@@ -227,7 +227,7 @@ def _append(checker: Checker, description: Description) -> Problem:
     for field in ("k", "v"):
         if _repeats(layouts[field]):
             raise ValueError(
-                f"{checker.name(field)} has strides {layouts[field].strides}, so its slots share memory and cannot be "
+                f"{checker.names[field]} has strides {layouts[field].strides}, so its slots share memory and cannot be "
                 "appended to. Use a cache that is not expanded."
             )
     renamed[Op.APPEND] = {"k": "k_new", "v": "v_new", "k_cache": "k", "v_cache": "v", "cache_seqlens": "seqused_k"}
@@ -246,10 +246,10 @@ def _append(checker: Checker, description: Description) -> Problem:
     return problem.replace(op=Op.APPEND, variant=variant, layouts=Arguments(**own))
 
 
-def _bounds(checker: Checker, sizes: Sizes, appends: bool) -> tuple[int, int]:
+def _bounds(checker: Checker, appends: bool) -> tuple[int, int]:
     """A stated bound counts only where the lengths are on the device, and never beyond what the tensors can hold."""
     layouts, options = checker.layouts, checker.options
-    queries, keys = layouts["out"].shape[-3], sizes.capacity
+    queries, keys = layouts["out"].shape[-3], checker.capacity
     if options.max_seqlen_q is not None and "cu_seqlens_q" in layouts:
         queries = min(queries, options.max_seqlen_q or 1)
     if not appends:

@@ -62,7 +62,8 @@ def prepare(description: Description) -> PreparedCall:
     if problem.op is Op.FORWARD:
         if selection.backend is Backend.TORCH and forced_backend(problem.backend) is None:
             _report_fallback(problem, selection)
-        if settings.current().watches_calls:
+        chosen = settings.current()
+        if chosen.record or chosen.lockfile or chosen.compile != "allow":
             from jitattn.aot import recording
 
             recording.note(problem)
