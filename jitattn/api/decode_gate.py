@@ -87,12 +87,17 @@ def can_use_paged_decode(**step: Any) -> bool:
     return paged_decode_refusal(**step) is None
 
 
+def one_token(name: str, tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} has type {type(tensor).__name__}, but must be a torch.Tensor.")
+    if tensor.ndim != 3:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be (batch, heads, dim).")
+    return tensor.unsqueeze(1)
+
+
 def prewarm_paged_decode(query: Tensor, max_seq_len: int) -> None:
     """Loads the launcher. No workspace needs preparing: each call takes its scratch from torch, under capture too."""
-    if not isinstance(query, Tensor):
-        raise TypeError(f"query has type {type(query).__name__}, but must be a torch.Tensor.")
-    if query.ndim != 3:
-        raise ValueError(f"query has shape {tuple(query.shape)}, but must be (batch, heads, dim).")
+    one_token("query", query)
     count("max_seq_len", max_seq_len)
     if error := load_error():
         raise JitAttnError(f"jitattn's launcher does not load: {error}") from error

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from jitattn.api.decode_gate import one_token
 from jitattn.core.errors import JitAttnError
 from jitattn.core.problem import Call
 from jitattn.core.scalars import count
@@ -27,7 +28,7 @@ def paged_decode(
 ) -> Tensor:
     """Attention of `query`, (batch, heads, dim), over each request's first `seq_lens` keys. Fills and returns `out`."""
     call = _call(query, key_cache, value_cache, block_table, seq_lens)
-    call.update(out=_one_token("out", out), softmax_scale=scale, num_splits=0, max_seqlen_k=max_seq_len)
+    call.update(out=one_token("out", out), softmax_scale=scale, num_splits=0, max_seqlen_k=max_seq_len)
     (trace if is_compiling() else dispatch)(call)
     return out
 
@@ -52,13 +53,5 @@ def refusal(
 def _call(query: Tensor, k: Tensor, v: Tensor, block_table: Tensor, seq_lens: Tensor) -> Call:
     if block_table is None or seq_lens is None:
         raise TypeError(f"{'block_table' if block_table is None else 'seq_lens'} is None, but must be a torch.Tensor.")
-    q = _one_token("query", query)
+    q = one_token("query", query)
     return {"entry": PAGED_DECODE, "q": q, "k": k, "v": v, "seqused_k": seq_lens, "page_table": block_table}
-
-
-def _one_token(name: str, tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} has type {type(tensor).__name__}, but must be a torch.Tensor.")
-    if tensor.ndim != 3:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be (batch, heads, dim).")
-    return tensor.unsqueeze(1)

@@ -1,8 +1,8 @@
 """The cases that stand for a model's layers."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -42,28 +42,22 @@ def parse_sizes(option: str, given: Sequence[str]) -> list[Size]:
 
 def _cases(entry: Entry, prefills: Sequence[Size], decodes: Sequence[Size]) -> Iterator[Case]:
     layer = entry.layer
-    base = Case(
-        "",
-        (),
-        (),
-        heads=layer.heads,
-        kv_heads=layer.kv_heads,
+    base = functools.partial(
+        Case,
+        **{
+            name: getattr(layer, name) for name in ("heads", "kv_heads", "causal", "chunk", "softcap", "sinks", "alibi")
+        },
         dim=layer.head_dim - layer.head_dim_v if layer.qv else layer.head_dim,
         dim_v=layer.head_dim_v,
-        causal=layer.causal,
         window=layer.window[0],
         lookahead=-1 if layer.causal else layer.window[1],
-        chunk=layer.chunk,
-        softcap=layer.softcap,
-        sinks=layer.sinks,
-        alibi=layer.alibi,
         fp8=entry.dtype == FP8,
         mla=layer.qv,
         dtype=torch.float16 if entry.dtype == "float16" else torch.bfloat16,
     )
     for size in prefills:
         lengths = (size.tokens,) * size.batch
-        yield replace(base, name=f"prefill {size}", q_lens=lengths, kv_lens=lengths)
+        yield base(name=f"prefill {size}", q_lens=lengths, kv_lens=lengths)
     if not layer.causal:  # an encoder keeps no cache
         return
     # Keys that no call reads would fill the memory before those that are read outgrow L2. Servers free them too.
@@ -73,7 +67,7 @@ def _cases(entry: Entry, prefills: Sequence[Size], decodes: Sequence[Size]) -> I
         for page in entry.page_size or (0,):
             name = f"decode {size}" + f" page{page}" * bool(page) + " fp8" * fp8
             lengths = (size.tokens,) * size.batch
-            yield replace(base, name=name, q_lens=(1,) * size.batch, kv_lens=lengths, page=page, fp8=fp8)
+            yield base(name=name, q_lens=(1,) * size.batch, kv_lens=lengths, page=page, fp8=fp8)
 
 
 def cases_by_layer(

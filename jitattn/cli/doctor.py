@@ -1,6 +1,5 @@
 import dataclasses
 import os
-from collections.abc import Callable
 from typing import Any
 
 import typer
@@ -148,25 +147,13 @@ def _call() -> str:
     return f"{where}, within {error:.1e} of float32"
 
 
-_CHECKS: dict[str, Callable[[], str]] = {
-    "settings": _settings,
-    "driver": _driver,
-    "gpu": _gpu,
-    "nvrtc": _nvrtc,
-    "triton": _triton,
-    "cache": _cache,
-    "prebuilt": _prebuilt,
-    "lockfile": _lockfile,
-    "hub": _hub,
-    "tma": _tma,
-    "call": _call,
-}
+_CHECKS = (_settings, _driver, _gpu, _nvrtc, _triton, _cache, _prebuilt, _lockfile, _hub, _tma, _call)
 
 
 def doctor() -> None:
     """Check the GPU, compilers, cache, lockfile and hub, then TMA and one call against float32."""
     failed = False
-    for name, check in _CHECKS.items():
+    for check in _CHECKS:
         try:
             verdict, detail = "ok", check()
         except _Notice as notice:
@@ -175,6 +162,6 @@ def doctor() -> None:
             verdict, detail = "note", "not run: JITATTN_COMPILE is forbid, and a kernel for 32/8 heads of 128 is absent"
         except Exception as error:  # whatever is broken, the other checks still have something to tell
             verdict, detail, failed = "FAIL", str(error), True
-        print(f"{verdict:5}{name:10}{detail}", flush=True)
+        print(f"{verdict:5}{check.__name__[1:]:10}{detail}", flush=True)
     if failed:
         raise typer.Exit(1)
