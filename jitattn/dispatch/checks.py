@@ -68,9 +68,8 @@ class Checker:
                     scalars[field] = value
             elif field in _TENSORS:
                 if not isinstance(value, Tensor):
-                    raise TypeError(
-                        f"{self.names[field]} has type {type(value).__name__}, but must be a torch.Tensor on q's device."
-                    )
+                    name, kind = self.names[field], type(value).__name__
+                    raise TypeError(f"{name} has type {kind}, but must be a torch.Tensor on q's device.")
                 if value.layout is not torch.strided or value.is_nested or value.is_meta:
                     raise TypeError(f"{self.names[field]} is a sparse, nested or meta tensor, but must be a plain one.")
                 if device is None:

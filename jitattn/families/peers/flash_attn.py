@@ -79,41 +79,20 @@ def _run(build: Any, problem: Problem, operands: Arguments) -> None:
     for name in DESCALES:
         if layout := getattr(problem.layouts, name):
             keywords[name] = getattr(operands, name).as_strided(layout.shape, layout.strides)
-    out, lse, *_scratch = (_varlen if _needs_varlen(problem) else _with_cache)(build, problem, operands, keywords)
+    if _needs_varlen(problem):
+        function = build.module.flash_attn_varlen_func
+        keywords |= {name: getattr(operands, name) for name in ("cu_seqlens_k", "seqused_q", "seqused_k")}
+        keywords |= {"max_seqlen_k": problem.key_capacity, build.varlen_lse_keyword: True}
+    else:
+        function = build.module.flash_attn_with_kvcache
+        keywords |= {name: getattr(operands, name) for name in _CACHE_ONLY}
+        if operands.page_table is not None:  # it loads whole tiles, so it follows entries left of a window
+            keywords["page_table"] = operands.page_table.clamp(0, len(operands.k) - 1)
+        if (lengths := operands.seqused_k) is None:  # SGLang's builds have only the kernels that read lengths
+            lengths = operands.k.new_full((problem.batch,), problem.key_capacity, dtype=torch.int32)
+        keywords |= {"cache_seqlens": lengths, "return_softmax_lse": True}
+    out, lse, *_scratch = function(operands.q, operands.k, operands.v, **keywords)
     results.deliver(operands, out, lse.transpose(-1, -2))
-
-
-def _varlen(build: Build, problem: Problem, operands: Arguments, keywords: dict[str, Any]) -> Any:
-    return build.module.flash_attn_varlen_func(
-        operands.q,
-        operands.k,
-        operands.v,
-        cu_seqlens_k=operands.cu_seqlens_k,
-        max_seqlen_k=problem.key_capacity,
-        seqused_q=operands.seqused_q,
-        seqused_k=operands.seqused_k,
-        **{build.varlen_lse_keyword: True},
-        **keywords,
-    )
-
-
-def _with_cache(build: Build, problem: Problem, operands: Arguments, keywords: dict[str, Any]) -> Any:
-    table, lengths = operands.page_table, operands.seqused_k
-    if table is not None:
-        table = table.clamp(0, len(operands.k) - 1)  # it loads whole tiles, so it follows entries left of a window
-    if lengths is None:  # SGLang's builds have only the kernels that read lengths
-        lengths = torch.full((problem.batch,), problem.key_capacity, dtype=torch.int32, device=operands.k.device)
-    return build.module.flash_attn_with_kvcache(
-        operands.q,
-        operands.k,
-        operands.v,
-        cache_seqlens=lengths,
-        cache_batch_idx=operands.cache_batch_idx,
-        cache_leftpad=operands.cache_leftpad,
-        page_table=table,
-        return_softmax_lse=True,
-        **keywords,
-    )
 
 
 FAMILIES = (

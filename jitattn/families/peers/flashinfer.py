@@ -55,7 +55,7 @@ def _attend(problem: Problem, operands: Arguments, q: Tensor, requests: list[Req
     k_descale, v_descale = (_number(descale) for descale in (operands.k_descale, operands.v_descale))
     scale, counts = problem.softmax_scale * k_descale, [len(request.queries.slots) for request in requests]
 
-    # It splits keys only so far as to fill each multiprocessor twice, with tiles of float32 results.
+    # It splits keys only so far as to fill each SM twice, with tiles of float32 results.
     tiles = 2 * problem.device.sms * variant.group_size if problem.num_splits != 1 else 0
     workspace = q.new_empty(2**20 + tiles * _MOST_TILE_ROWS * (variant.head_dim + 1) * 4, dtype=torch.uint8)
     # Never "auto", which from 0.7 on can mean cuDNN, with other needs of layout and workspace.

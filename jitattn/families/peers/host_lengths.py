@@ -1,10 +1,9 @@
-"""For libraries that plan on the host. They are given only rows that see a key, and keys that a row sees.
+"""For libraries that read lengths on the host. They are given only rows that see a key, and keys that a row sees.
 
 So nothing rests on how they treat padding, empty requests, more queries than keys, or pages that a server has freed.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -52,35 +51,22 @@ def addresses(spans: Sequence[Span], tensor: Tensor) -> tuple[Tensor, ...]:
     return tuple(axis.to(tensor.device) for axis in (rows[span], slots)[4 - tensor.ndim :])
 
 
-def _spans(batch: int, capacity: int, offsets: Tensor | None, lengths: Tensor | None) -> list[Span]:
-    if offsets is None:
-        spans = [Span(row, range(capacity)) for row in range(batch)]
-    else:
-        spans = [Span(0, range(start, stop)) for start, stop in pairwise(offsets.tolist())]
-    if lengths is None:
-        return spans
-    return [
-        Span(row, range(slots.start, slots.start + length))
-        for (row, slots), length in zip(spans, lengths.tolist(), strict=True)
-    ]
-
-
-def _key_spans(problem: Problem, operands: Arguments) -> list[Span]:
-    spans = _spans(problem.batch, problem.key_capacity, operands.cu_seqlens_k, operands.seqused_k)
-    if operands.cache_batch_idx is not None:
-        spans = [Span(row, span.slots) for span, row in zip(spans, operands.cache_batch_idx.tolist(), strict=True)]
-    if operands.cache_leftpad is not None:
-        spans = [
-            Span(row, slots[pad:]) for (row, slots), pad in zip(spans, operands.cache_leftpad.tolist(), strict=True)
-        ]
-    return spans
+def _spans(batch: int, capacity: int, *tensors: Tensor | None) -> Iterator[Span]:
+    """Takes the offsets, the lengths, the rows and the left padding."""
+    offsets, lengths, rows, padding = (tensor if tensor is None else tensor.tolist() for tensor in tensors)
+    for b in range(batch):
+        row, start, stop = (0, offsets[b], offsets[b + 1]) if offsets else (b, 0, capacity)
+        slots = range(start, start + lengths[b] if lengths else stop)
+        yield Span(rows[b] if rows else row, slots[padding[b] :] if padding else slots)
 
 
 def _requests(problem: Problem, operands: Arguments) -> list[Request]:
     """The diagonal ends at the last query and the last key, so cutting off the first of either does not move it."""
     requests = []
-    query_spans = _spans(problem.batch, operands.q.shape[-3], operands.cu_seqlens_q, operands.seqused_q)
-    for (query_row, queries), (key_row, keys) in zip(query_spans, _key_spans(problem, operands), strict=True):
+    query_spans = _spans(problem.batch, operands.q.shape[-3], operands.cu_seqlens_q, operands.seqused_q, None, None)
+    of_keys = operands.cu_seqlens_k, operands.seqused_k, operands.cache_batch_idx, operands.cache_leftpad
+    key_spans = _spans(problem.batch, problem.key_capacity, *of_keys)
+    for (query_row, queries), (key_row, keys) in zip(query_spans, key_spans, strict=True):
         if not queries or not keys:
             continue
         if problem.window_right >= 0:

@@ -47,14 +47,9 @@ def run(problem: Problem, given: Arguments) -> None:
 
 def _in_rows(operands: Arguments) -> Arguments:
     """Every tensor of tokens as (rows, slots, heads, dim), which for lse is a single channel."""
-    return operands.replace(
-        q=as_rows(operands.q),
-        k=as_rows(operands.k),
-        v=as_rows(operands.v),
-        out=as_rows(operands.out),
-        lse=None if operands.lse is None else as_rows(operands.lse.mT[..., None]),
-        qv=None if operands.qv is None else as_rows(operands.qv),
-    )
+    tokens = {name: getattr(operands, name) for name in ("q", "k", "v", "qv", "out")}
+    tokens["lse"] = None if operands.lse is None else operands.lse.mT[..., None]
+    return operands.replace(**{name: as_rows(tensor) for name, tensor in tokens.items() if tensor is not None})
 
 
 def _capacity(operands: Arguments) -> int:
