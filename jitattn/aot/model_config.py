@@ -37,7 +37,7 @@ _NOT_PLAIN = re.compile(
 )
 _HARMLESS = ("quantization_config", "compression_config", "max_window_layers", "num_local_experts")
 _MAX_DEPTH = 1000
-_SURVEY_SECONDS = 300
+_ASKING_SECONDS = 300
 _FETCH_SECONDS = 10.0
 _WRITE_IT = "Describe its layers in a warm-up file, or let JITATTN_RECORD write one during a run."
 
@@ -112,10 +112,10 @@ def ask_transformers(configs: list[Table]) -> list[Table]:
     question = json.dumps(configs)
     try:
         child = subprocess.run(
-            command, input=question, env=environment, capture_output=True, text=True, timeout=_SURVEY_SECONDS
+            command, input=question, env=environment, capture_output=True, text=True, timeout=_ASKING_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise JitAttnError(f"transformers did not describe the model in {_SURVEY_SECONDS} s. {_WRITE_IT}") from None
+        raise JitAttnError(f"transformers did not describe the model in {_ASKING_SECONDS} s. {_WRITE_IT}") from None
     if child.returncode:
         cause = child.stderr.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
         raise JitAttnError(f"transformers failed ({cause}). Run `pip install -U 'jitattn[transformers]'`.")

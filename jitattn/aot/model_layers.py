@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-NAME = "jitattn_survey"
+NAME = "jitattn_layers"
 TOKENS = 8
 
 # These could fetch or run code from elsewhere, and none changes the shape of attention.
@@ -242,7 +242,7 @@ def _layers_of(model: Any, notes: list[str]) -> Iterator[Table]:
             yield from _with_absorbed_form(module, layer | {"alibi": _has_alibi(module, config)})
 
 
-def survey(described: Table) -> Table:
+def answer_for(described: Table) -> Table:
     """Has `layers` and `notes`, or an `error`, or nothing if transformers does not know the family."""
     family, classes, notes = str(described.get("model_type")), _named_classes(described), []
     if family in transformers.CONFIG_MAPPING:
@@ -274,7 +274,7 @@ def main() -> None:
     with contextlib.redirect_stdout(sys.stderr):
         for described in json.load(sys.stdin):
             try:
-                answers.append(survey(described))
+                answers.append(answer_for(described))
             except UnknownLayerError as error:
                 answers.append({"error": str(error)})
             except Exception as error:

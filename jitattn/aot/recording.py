@@ -12,7 +12,7 @@ from jitattn.core import config_files, settings
 from jitattn.core.dtypes import FP8
 from jitattn.core.errors import JitAttnError
 from jitattn.core.log import warn_once
-from jitattn.core.options import IN_FILES, Option
+from jitattn.core.options import IN_FILES
 from jitattn.core.problem import Problem
 from jitattn.hooks.ir.custom_mask import with_custom_mask
 from jitattn.store import files, search
@@ -28,15 +28,12 @@ def note(problem: Problem) -> None:
         _record(entry_of(problem), chosen.record)
 
 
-def _recorded(option: Option, problem: Problem) -> object:
-    return option.name in vars(problem.layouts) if option.is_tensor else getattr(problem, option.name)
-
-
 def entry_of(problem: Problem) -> Entry:
     variant, arch = problem.variant, problem.device.arch
     causal = problem.window_right == 0
     is_custom = (problem.window_right, problem.attention_chunk, variant.blocks) == (-1, 0, "none")
     is_custom = is_custom and variant.hooks == with_custom_mask(None)
+    recorded = vars(problem) | dict.fromkeys(vars(problem.layouts), True)  # of a tensor, only that there is one
     layer = Layer(
         heads=problem.heads,
         kv_heads=problem.kv_heads,
@@ -44,7 +41,7 @@ def entry_of(problem: Problem) -> Entry:
         head_dim_v=variant.head_dim_v,
         causal=causal,
         window=(-1, -1) if causal and problem.window_left < 0 else (problem.window_left, problem.window_right),
-        **{each.file_key: _recorded(each, problem) for each in IN_FILES},
+        **{each.file_key: recorded[each.name] for each in IN_FILES if each.name in recorded},
         custom_mask=is_custom,
         block_mask=variant.blocks,
         hooks=variant.hooks.to_json() if variant.hooks and not is_custom else "",

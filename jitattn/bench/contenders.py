@@ -110,11 +110,7 @@ def _sdpa(case: Case, layout: Layout, backend: SDPBackend | None) -> Call | None
         k, v = (tensor[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for tensor in (k, v))
         return scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
 
-    def on_backend(x: Inputs) -> Tensor:
-        with sdpa_kernel(backend or []):
-            return call(x)
-
-    return call if backend is None else on_backend
+    return call if backend is None else sdpa_kernel(backend)(call)
 
 
 @taking("window", "lookahead", "chunk")

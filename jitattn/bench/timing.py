@@ -17,17 +17,14 @@ ROUNDS, REST_SECONDS = 9, 0.02
 
 def recorded(steps: Sequence[Step], device: str) -> Replay:
     """On a GPU the steps become a CUDA graph, which leaves the host out. Run each kind once before, to load it."""
-    return _by_the_clock(steps) if device == "cpu" else _as_a_graph(steps)
 
-
-def _by_the_clock(steps: Sequence[Step]) -> Replay:
-    def replay() -> float:
+    def by_the_clock() -> float:
         began = time.perf_counter()
         for step in steps:
             step()
         return (time.perf_counter() - began) * 1e6 / len(steps)
 
-    return replay
+    return by_the_clock if device == "cpu" else _as_a_graph(steps)
 
 
 def _as_a_graph(steps: Sequence[Step]) -> Replay:

@@ -152,7 +152,7 @@ def create_block_mask(
     for row in range(0, states.shape[2], rows_at_once):
         first = grid.first_position + (row << grid.row_shift)
         positions = range(first, min(first + (rows_at_once << grid.row_shift), keys))
-        states[:, :, row : row + rows_at_once] = _survey(mask_mod, (batch, heads), positions, grid, device)
+        states[:, :, row : row + rows_at_once] = _states_at(mask_mod, (batch, heads), positions, grid, device)
     return BlockMask(mask_mod, states, grid)
 
 
@@ -178,7 +178,7 @@ def strided_block_mask(
     return BlockMask.from_blocks((behind >= 0) & ((behind < local) | vertical), block_size)
 
 
-def _survey(
+def _states_at(
     mask_mod: Callable[..., Any], leading: tuple[int, int], positions: range, grid: BlockGrid, device: torch.device
 ) -> Tensor:
     """The states of the rows of blocks that hold these positions."""
@@ -215,12 +215,8 @@ def _positive(name: str, value: object) -> int:
 
 def shifts_of(name: str, block_size: object) -> tuple[int, int]:
     sides = block_size if isinstance(block_size, Sequence) else (block_size, block_size)
-    sizes = [int(side) for side in sides if isinstance(side, numbers.Integral)]
-    if (
-        len(sizes) != 2
-        or len(sides) != 2
-        or any(size & (size - 1) or not _LEAST_BLOCK <= size < 2**30 for size in sizes)
-    ):
+    sizes = [int(side) if isinstance(side, numbers.Integral) else 0 for side in sides]
+    if len(sizes) != 2 or any(size & (size - 1) or not _LEAST_BLOCK <= size < 2**30 for size in sizes):
         raise ValueError(
             f"{name} is {block_size!r}, but must be a power of two from {_LEAST_BLOCK} on, or a pair of them."
         )

@@ -13,7 +13,6 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 
 import torch
-from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves
 
 from jitattn.hooks.trace.proxies import Rows, Traced, Tracer
@@ -45,11 +44,8 @@ class ComparesIdentity(BaseException):
 
 class Follower(Watcher):
     def __init__(self, reader: Reader, tracer: Tracer, keeps_identity: bool) -> None:
-        super().__init__(reader, keeps_identity)
+        super().__init__(reader, keeps_identity, lambda tensor: Traced(Rows(tensor, ()), tracer))
         self._tracer = tracer
-
-    def tensor(self, captured: Captured) -> Proxy:
-        return Traced(Rows(captured, ()), self._tracer)
 
     def call(self, callee: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _, variable, function, label = callee._seen_

@@ -137,16 +137,13 @@ def number_type(value: object) -> type | None:
 class Watcher(ABC):
     """`is` cannot be overloaded. With `keeps_identity`, stand-ins are identical exactly where their values are."""
 
-    def __init__(self, reader: Reader, keeps_identity: bool) -> None:
-        self.reader, self.keeps_identity = reader, keeps_identity
+    def __init__(self, reader: Reader, keeps_identity: bool, traced: Callable[[Captured], Proxy]) -> None:
+        self.reader, self.keeps_identity, self._traced = reader, keeps_identity, traced
         self._stand_ins: dict[str, Any] = {}
         self._first_variables: dict[int, str] = {}
 
     @abstractmethod
     def call(self, callee: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-
-    @abstractmethod
-    def tensor(self, captured: Captured) -> Proxy: ...
 
     def watch(self, expression: str, label: str) -> Any:
         """What the hook gets in place of the expression's value."""
@@ -170,7 +167,7 @@ class Watcher(ABC):
         tensor, dtype = self.reader.constant(Tensor), self.reader.constant(value.dtype)
         self.reader.require(f"isinstance({variable}, {tensor}) and {variable}.dtype is {dtype}")
         self.reader.require(f"{variable}.ndim == {value.ndim}")
-        return self.tensor(Captured(seen))
+        return self._traced(Captured(seen))
 
     def settle(self, expression: str) -> Any:
         """The value itself. The trace then holds only while it stays the same."""

@@ -73,7 +73,7 @@ def attend(
             wants_weights=wants_weights,
         )
 
-    # Only with num_splits=0 may a decode step split its keys among multiprocessors.
+    # Only with num_splits=0 may a decode step split its keys among SMs.
     options = {"softmax_scale": scaling, "softcap": softcap, "sinks": s_aux, "window_size": window, "num_splits": 0}
     if _variant:
         options |= _variant.for_kernel(mask, packing, query, key)

@@ -27,12 +27,7 @@ _IS_LOCAL = {
 }
 
 
-class _Queue(threading.local):
-    def __init__(self) -> None:
-        self.masks: list[weakref.ref[Mask]] = []  # weak, as some models make masks that no layer uses
-
-
-_queue = _Queue()
+_queue = threading.local()  # its `masks` are weak references, as some models make masks that no layer uses
 
 
 def _field(config: Any, name: str) -> Any:
@@ -107,7 +102,7 @@ _complete_outside_graph = torch.compiler.disable(  # type: ignore[no-untyped-cal
 
 
 def _queued_for(config: Any) -> list[Mask]:
-    masks = (reference() for reference in _queue.masks)
+    masks = (reference() for reference in getattr(_queue, "masks", ()))
     return [mask for mask in masks if mask and mask.arguments.get("config") is config]
 
 

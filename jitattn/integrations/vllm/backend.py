@@ -93,7 +93,7 @@ class JitAttnBackend(AttentionBackend):
 
 
 class JitAttnMetadataBuilder(AttentionMetadataBuilder):
-    """Kernels schedule themselves from the lengths on the device, so there is nothing to plan or to update."""
+    """Kernels schedule themselves from the lengths on the device, so there is nothing to prepare or to update."""
 
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_update_block_table = supports_draft_decode_metadata_update = True
