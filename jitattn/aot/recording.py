@@ -47,7 +47,7 @@ def entry_of(problem: Problem) -> Entry:
         hooks=variant.hooks.to_json() if variant.hooks and not is_custom else "",
     )
     pages = (variant.page_size,) if variant.page_size else ()
-    return Entry(layer, (arch,) if arch else (), variant.dtype, variant.kv_dtype, pages)
+    return Entry(layer, arch=(arch,) if arch else (), dtype=variant.dtype, kv_dtype=variant.kv_dtype, page_size=pages)
 
 
 @settings.remembered

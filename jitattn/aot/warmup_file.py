@@ -51,7 +51,8 @@ def _entry(chosen: dict[str, Any], arch: tuple[str, ...], page_size: tuple[int, 
         dtype, kv_dtype = "bfloat16", "auto" if kv_dtype == "float32" else kv_dtype
     if kv_dtype not in ("auto", dtype, FP8):
         raise InputError(f"kv_dtype is {kv_dtype}, but must be auto, {FP8} or the queries' dtype, {dtype}.")
-    return Entry(_layer(chosen).shard(ranks), arch, dtype, dtype if kv_dtype == "auto" else kv_dtype, page_size)
+    kv_dtype = dtype if kv_dtype == "auto" else kv_dtype
+    return Entry(_layer(chosen).shard(ranks), arch=arch, dtype=dtype, kv_dtype=kv_dtype, page_size=page_size)
 
 
 def _expand(choices: Choices, origin: str, place: str) -> Iterator[Entry]:

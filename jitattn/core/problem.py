@@ -26,7 +26,7 @@ class BlockGrid(NamedTuple):
     end_key: int
     row_shift: int  # a block has 2**row_shift positions and 2**key_shift keys
     key_shift: int
-    forced_state: int  # bits that count as set in every block
+    forced_state: int = 0  # bits that count as set in every block
 
 
 class Layout(NamedTuple):

@@ -72,7 +72,7 @@ def describe(call: Call) -> Description:
 
     floats = [name for name, layout in layouts.items() if layout.dtype in ITEM_BYTES]
     makers = _copies(checker, call, variant) + _lengths(checker)
-    description = Description(problem, checker.device, floats, makers, {Op.FORWARD: {}})
+    description = Description(problem, checker.device, differentiable=floats, makers=makers, renamed={Op.FORWARD: {}})
     if not _BROADCAST.isdisjoint(layouts):
         _broadcast(checker)
     if "k_new" in layouts:

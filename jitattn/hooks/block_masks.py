@@ -46,13 +46,13 @@ class BlockMask:
             raise TypeError(f"blocks has {found}, but must be a tensor of torch.bool.")
         if not 2 <= blocks.ndim <= 4 or not blocks.numel():
             raise ValueError(f"blocks has shape {tuple(blocks.shape)}, but must be ([[batch,] heads,] rows, columns).")
-        (rows, columns), (row_shift, key_shift) = blocks.shape[-2:], shifts_of("block_size", block_size)
+        (rows, columns), shifts = blocks.shape[-2:], shifts_of("block_size", block_size)
         if seq_lengths is None:
-            seq_lengths = (min(rows << row_shift, columns << key_shift),) * 2
+            seq_lengths = (min(rows << shifts[0], columns << shifts[1]),) * 2
         if not isinstance(seq_lengths, Sequence) or len(seq_lengths) != 2:
             raise TypeError(f"seq_lengths is {seq_lengths!r}, but must be a pair: (queries, keys).")
         queries, keys = (_positive("seq_lengths", length) for length in seq_lengths)
-        grid = BlockGrid(keys - queries, keys, keys, row_shift, key_shift, 0)
+        grid = grid_of(queries, keys, *shifts)
         if (rows, columns) != _table_shape(grid):
             raise ValueError(
                 f"blocks has {rows} rows and {columns} columns, but {queries} queries and {keys} keys take "
@@ -141,7 +141,7 @@ def create_block_mask(
     batch, heads = _positive("B", 1 if B is None else B), _positive("H", 1 if H is None else H)
     batch, heads = batch if bound.hooks.reads("b") else 1, heads if bound.hooks.reads("h") else 1
     queries, keys = _positive("Q_LEN", Q_LEN), _positive("KV_LEN", KV_LEN)
-    grid = BlockGrid(keys - queries, keys, keys, *shifts_of("BLOCK_SIZE", BLOCK_SIZE), 0)
+    grid = grid_of(queries, keys, *shifts_of("BLOCK_SIZE", BLOCK_SIZE))
     device = _device(bound.tensors[0].device if device is None and bound.tensors else device)
     for name, tensor in zip(bound.names, bound.tensors, strict=True):
         if tensor.device != device:
@@ -201,6 +201,11 @@ def _any_in_block(pairs: Tensor, grid: BlockGrid) -> Tensor:
 
 def _states_of(some_visible: Tensor, some_hidden: Tensor) -> Tensor:
     return some_visible.to(torch.uint8) * SOME_VISIBLE + some_hidden.to(torch.uint8) * SOME_HIDDEN
+
+
+def grid_of(queries: int, keys: int, row_shift: int, key_shift: int) -> BlockGrid:
+    start = keys - queries
+    return BlockGrid(first_position=start, end_position=keys, end_key=keys, row_shift=row_shift, key_shift=key_shift)
 
 
 def _table_shape(grid: BlockGrid) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jitattn.core.problem import SOME_HIDDEN, SOME_VISIBLE, BlockGrid
-from jitattn.hooks.block_masks import BlockLookup, BlockMask, shifts_of
+from jitattn.hooks.block_masks import BlockLookup, BlockMask, grid_of, shifts_of
 
 _tables: weakref.WeakKeyDictionary[Any, tuple[object, Tensor]] = weakref.WeakKeyDictionary()
 
@@ -58,7 +58,6 @@ def converted(mask: Any, queries: int, keys: int) -> BlockMask:
         raise ValueError(
             f"block_mask is for {mask.seq_lengths} queries and keys, but the call has {(queries, keys)}. Make it again."
         )
-    row_shift, key_shift = shifts_of("BLOCK_SIZE", mask.BLOCK_SIZE)
-    grid = BlockGrid(keys - queries, keys, keys, row_shift, key_shift, 0)
-    states = _states(mask, -(-keys >> key_shift))
+    grid = grid_of(queries, keys, *shifts_of("BLOCK_SIZE", mask.BLOCK_SIZE))
+    states = _states(mask, -(-keys >> grid.key_shift))
     return BlockMask(_FlexLookup(states, grid, mask.mask_mod), states, grid)

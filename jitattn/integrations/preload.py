@@ -20,7 +20,8 @@ from jitattn.runtime import kernel
 
 
 def entry_for(layer: Layer, dtype: torch.dtype, kv_dtype: torch.dtype, page_sizes: Iterable[int]) -> Entry:
-    return Entry(layer, (), parse_dtype(dtype), parse_dtype(kv_dtype), tuple(sorted(set(page_sizes))))
+    pages = tuple(sorted(set(page_sizes)))
+    return Entry(layer, arch=(), dtype=parse_dtype(dtype), kv_dtype=parse_dtype(kv_dtype), page_size=pages)
 
 
 def kernel_refusal(

@@ -63,5 +63,6 @@ def _layer(layer: Any) -> Layer:
     causal = layer.attn_type == AttentionType.DECODER and not layer.is_cross_attention
     left = layer.sliding_window_size  # already without the query's own token
     window = (-1, -1) if left < 0 else (left, 0 if causal else left)
-    sizes = layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, layer.v_head_dim
-    return Layer(*sizes, causal=causal, window=window, softcap=layer.logit_cap or 0.0)
+    heads = {"heads": layer.tp_q_head_num, "kv_heads": layer.tp_k_head_num}
+    dims = {"head_dim": layer.head_dim, "head_dim_v": layer.v_head_dim}
+    return Layer(**heads, **dims, causal=causal, window=window, softcap=layer.logit_cap or 0.0)

@@ -162,8 +162,9 @@ class JitAttnImpl(AttentionImpl):
 
     def entry(self, dtype: torch.dtype, block_size: int) -> Entry:
         causal = self.attn_type == AttentionType.DECODER
-        sizes = self.num_heads, self.num_kv_heads, self.head_size, self.head_size
-        layer = Layer(*sizes, causal=causal, window=self._window(causal), softcap=self.logits_soft_cap)
+        dim = self.head_size
+        sizes: dict[str, Any] = {"heads": self.num_heads, "kv_heads": self.num_kv_heads, "head_dim": dim}
+        layer = Layer(**sizes, head_dim_v=dim, causal=causal, window=self._window(causal), softcap=self.logits_soft_cap)
         return entry_for(layer, dtype, torch.float8_e4m3fn if self._fp8 else dtype, [block_size] * self._has_cache)
 
     def _window(self, causal: bool) -> tuple[int, int]:
