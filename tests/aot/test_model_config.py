@@ -109,8 +109,8 @@ def test_a_model_with_no_attention_says_so(answer_to):
 
 @pytest.mark.parametrize("config", PLAIN, ids=lambda config: config["model_type"])
 def test_the_short_cut_for_plain_families_agrees_with_transformers(answer_to, no_transformers, config):
-    surveyed = warmup_file.entries({"layer": answer_to(config)["layers"]}, {}, "")
-    assert layers(config) == [entry.layer for entry in surveyed]
+    asked = warmup_file.entries({"layer": answer_to(config)["layers"]}, {}, "")
+    assert layers(config) == [entry.layer for entry in asked]
 
 
 @pytest.mark.parametrize("name", EXPECTED)

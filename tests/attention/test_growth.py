@@ -14,7 +14,7 @@ from tests.support.case import PAGED, Case, decodes
 from tests.support.check import verify
 from tests.support.processes import in_a_new_process
 
-STEPS = 2500  # of two calls each, which overflow the table of 4,096 plans
+STEPS = 2500  # of two calls each, which overflow the table of 4,096 prepared calls
 
 
 def held():
@@ -50,4 +50,4 @@ def test_new_shapes_take_no_more_memory_and_no_more_kernels(backend, case):
         "spawn", meet_new_shapes, case, backend.device
     )
     assert later_rest == rest
-    assert later_resident - resident < 20 * 2**20  # keeping every plan would take 30 MiB
+    assert later_resident - resident < 20 * 2**20  # keeping every prepared call would take 30 MiB

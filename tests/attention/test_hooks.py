@@ -77,11 +77,11 @@ BLOCK_CASES = [
             {"blocks": "per_request", "block_size": (64, 32), "window": (200, 0), **PAGED},
             {"blocks": "per_head", "block_size": (32, 256), "kv_heads": 1, "group": 3},
             {"blocks": "shared", "block_size": (64, 64), "mask_mod": "stripes", "score_mod": "relative"},
-            {"blocks": "surveyed", "block_size": (32, 32), "mask_mod": "documents"},
-            {"blocks": "surveyed", "block_size": (16, 16), "mask_mod": "stripes", "kv_heads": 1},
+            {"blocks": "of_mask_mod", "block_size": (32, 32), "mask_mod": "documents"},
+            {"blocks": "of_mask_mod", "block_size": (16, 16), "mask_mod": "stripes", "kv_heads": 1},
         )
     ),
-    # More keys than one survey of the table covers.
+    # More keys than one read of the table covers.
     Case(((40, 9000),), blocks="shared", block_size=(128, 256), kv_heads=1, group=1),
     Case(((130, 9000),), blocks="shared", block_size=(128, 4096), function="kvcache", page_size=1, leftpad=(3,)),
     Case(decodes(500, 90), blocks="per_head", block_size=(64, 64), kv_heads=1, **PAGED),

@@ -20,7 +20,7 @@ from tests.support.check import assert_same_bits, check, verify
 from tests.support.graphs import delay
 from tests.support.processes import in_a_new_process
 
-# Like a collective, it holds its multiprocessors until another stream says so. It gives up after four seconds.
+# Like a collective, it holds its SMs until another stream says so. It gives up after four seconds.
 HOG = """
 extern "C" __global__ void hog(volatile int* flags) {
   for (const long long start = clock64(); !flags[0];) {
@@ -55,12 +55,12 @@ def test_threads_on_one_stream(backend, case, cases):
     in_a_new_process("spawn", hammer_one_stream, cases)
 
 
-def run_in_a_green_context(multiprocessors, on_its_stream):
+def run_in_a_green_context(sms, on_its_stream):
     from torch.cuda.green_contexts import GreenContext
 
     calls = [prepare(case, "cuda") for case in EACH_KIND]
     wanted = [check(call.case, "cuda") for call in calls]
-    green = GreenContext.create(num_sms=multiprocessors, device_id=0)
+    green = GreenContext.create(num_sms=sms, device_id=0)
     torch.cuda.synchronize()
     if on_its_stream:
         torch.cuda.set_stream(green.Stream())
@@ -86,10 +86,10 @@ def run_in_a_green_context(multiprocessors, on_its_stream):
     assert torch.stack(means).tolist() == [3.5, 0.5, 1.5, 2.5]
 
 
-@pytest.mark.parametrize(("multiprocessors", "on_its_stream"), [(12, False), (16, False), (16, True)])
+@pytest.mark.parametrize(("sms", "on_its_stream"), [(12, False), (16, False), (16, True)])
 @for_cases([MIXED], COMPILED)
-def test_a_green_context(backend, case, multiprocessors, on_its_stream):
-    in_a_new_process("spawn", run_in_a_green_context, multiprocessors, on_its_stream)
+def test_a_green_context(backend, case, sms, on_its_stream):
+    in_a_new_process("spawn", run_in_a_green_context, sms, on_its_stream)
 
 
 def run_beside_a_hog():
@@ -122,7 +122,7 @@ def run_beside_a_hog():
         assert not driver.cuLaunchKernel(hog, *sizes, ctypes.c_void_p(theirs.cuda_stream), arguments, None)
         time.sleep(0.2)
         results = run_all()
-        assert not flags[1], f"with {held} multiprocessors held, a call waited for them"
+        assert not flags[1], f"with {held} SMs held, a call waited for them"
         for call, result in zip(calls, results, strict=True):
             verify(call, result)
 

@@ -20,9 +20,9 @@ def test_warmup_reports_each_kernel(host):
     for source in ("compiled", "cache"):
         report = host.json(WARMUP)
         assert report["layers"] == dry["layers"]
-        for planned, kernel in zip(dry["kernels"], report["kernels"], strict=True):
+        for listed, kernel in zip(dry["kernels"], report["kernels"], strict=True):
             checksum = hashlib.sha256(Path(kernel["path"]).read_bytes()).hexdigest()
-            assert kernel.items() >= (planned | {"source": source, "sha256": checksum}).items()
+            assert kernel.items() >= (listed | {"source": source, "sha256": checksum}).items()
             assert kernel["seconds"] >= 0
 
 

@@ -136,7 +136,7 @@ def named(rows):
 )
 def test_a_bad_argument_raises_before_any_backend_is_prepared(error, call, changes, message, pretend):
     prepared = pretend()
-    call()()  # a plan of the good call must not let the bad one through
+    call()()  # what was prepared for the good call must not let the bad one through
     prepared.clear()
     with pytest.raises(error, match=message):
         call(**changes)()

@@ -48,7 +48,7 @@ def test_the_first_backend_that_serves_a_call_gets_it(arch, call, backend, reaso
     assert all(reason in text for text in selection.reasons.values())
     call()
     assert [name for name, _ in prepared] == ([] if backend is Backend.TORCH else [selection.family])
-    assert jitattn.explain(call) == selection  # also once the call has a plan
+    assert jitattn.explain(call) == selection  # also once the call is prepared
 
 
 def test_a_backend_may_refuse_one_call_of_a_variant_that_it_serves(pretend, monkeypatch):

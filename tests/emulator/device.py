@@ -22,7 +22,7 @@ from jitattn.runtime import kernel
 from tests.emulator.assembler import Program
 
 SOURCES = Path(__file__).with_name("csrc")
-MULTIPROCESSORS = 20  # enough to split keys
+SMS = 20  # enough to split keys
 
 _POINTER, _TENSOR_MAP, _COUNTERS = range(3)
 _MAP_ADDRESS = 104  # where `struct TensorMap` of csrc/memory.h has it
@@ -125,7 +125,7 @@ def _launch(launches, *tensors):
 
 
 def install(monkeypatch, arch):
-    monkeypatch.setattr(describe, "device_of", lambda _: Device("cuda", 0, arch, MULTIPROCESSORS))
+    monkeypatch.setattr(describe, "device_of", lambda _: Device("cuda", 0, arch, SMS))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(store, "obtain", obtain)
     monkeypatch.setattr(kernel.launcher, "load", _load)

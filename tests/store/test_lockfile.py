@@ -44,7 +44,7 @@ def test_a_compiler_of_another_name_that_gives_the_same_binary_reproduces_a_pin(
     assert host.run(code, JITATTN_LOCKFILE="jitattn.lock")["result"] == host.run(JITATTN_CACHE_DIR="builder")["result"]
 
 
-def test_warming_up_from_a_lockfile_pins_its_kernels(host):
+def test_warm_up_from_a_lockfile_pins_its_kernels(host):
     host.cli(LOCK)
     kernels = host.json("warmup --lockfile jitattn.lock")["kernels"]
     pins = lockfile.read(host.folder / "jitattn.lock").pins.values()

@@ -31,7 +31,7 @@ class Case:
     score_mod: str = ""  # these two name a hook of tests/support/hooks.py
     mask_mod: str = ""
     softmax: bool = True
-    blocks: Literal["", "shared", "per_request", "per_head", "surveyed"] = ""  # random ones, or those of mask_mod
+    blocks: Literal["", "shared", "per_request", "per_head", "of_mask_mod"] = ""  # random ones, or those of mask_mod
     block_size: tuple[int, int] = (128, 128)
 
     kv_heads: int = 2

@@ -76,7 +76,7 @@ def arguments(case, device):
     score_mod, mask_mod = functions(case, torch.empty(0, device=device).device)
     given = {"score_mod": score_mod, "mask_mod": mask_mod, "softmax": None if case.softmax else False}
     length = _longest(case)
-    if case.blocks == "surveyed":
+    if case.blocks == "of_mask_mod":
         sizes = len(case.lengths), case.heads, length, length
         given["block_mask"] = jitattn.create_block_mask(given.pop("mask_mod"), *sizes, device, case.block_size)
     elif case.blocks:

@@ -70,7 +70,7 @@ def _hooked(case, request, scores, positions):
         scores = score_mod(scores, b, h, q_idx, kv_idx)
     if mask_mod:
         scores = scores.masked_fill(~mask_mod(b, h, q_idx, kv_idx), -torch.inf)
-    if case.blocks not in ("", "surveyed"):
+    if case.blocks not in ("", "of_mask_mod"):
         kept = hooks.kept_blocks(case, device).expand(len(case.lengths), case.heads, -1, -1)
         scores = scores.masked_fill(~kept[b, h, q_idx // case.block_size[0], kv_idx // case.block_size[1]], -torch.inf)
     return scores

@@ -13,9 +13,9 @@ from jitattn.bench.measuring import measure
 from tests.bench.test_measuring import CASES, DECODE
 from tools.benchmark import peers
 
-LATENT = {"mla": True, "kv_heads": 1, "dim_v": 512, "page": 64}
+MLA = {"mla": True, "kv_heads": 1, "dim_v": 512, "page": 64}
 MLA_CASES = [
-    replace(DECODE, **LATENT, **changes)
+    replace(DECODE, **MLA, **changes)
     for changes in ({"name": "mla"}, {"name": "drafts", "q_lens": (2, 2)}, {"name": "fp8", "fp8": True})
 ]
 

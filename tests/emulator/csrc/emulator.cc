@@ -1,4 +1,4 @@
-// Decodes a listing from assembler.py, and runs it a thread block at a time, with the warps in a random order.
+// Decodes a listing from assembler.py, and runs it a CTA at a time, with the warps in a random order.
 #include <memory>
 #include <random>
 #include <sstream>

@@ -47,7 +47,7 @@ struct Meeting {
   std::vector<Thread*> waiting;
 };
 
-// What a thread block sees beyond itself. One runs at a time.
+// What a CTA sees beyond itself. One runs at a time.
 struct Device {
   char* parameters;
   std::vector<Span> memory;      // all that global and generic addresses may point to

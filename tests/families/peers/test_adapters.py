@@ -59,7 +59,7 @@ def test_flash_attn(case, libraries):
 
 
 @pytest.mark.parametrize("case", EITHER, ids=str)
-def test_libraries_that_plan_on_the_host_get_only_rows_and_keys_that_count(case, libraries, monkeypatch):
+def test_libraries_that_read_lengths_on_the_host_get_only_rows_and_keys_that_count(case, libraries, monkeypatch):
     def attend(problem, operands, q, requests):
         results = []
         for queries, request in zip(q.split([len(each.queries.slots) for each in requests]), requests, strict=True):
