@@ -37,7 +37,7 @@ def _layer(chosen: dict[str, Any]) -> Layer:
         raise InputError(f"With qv, head_dim counts the values too, so it must exceed head_dim_v, {layer.head_dim_v}.")
     if layer.rope and layer.qv:
         raise InputError("rope is true, but absorbed MLA (qv) is never rotated as it is read.")
-    if layer.block_mask != "none" and not ((graph := layer.graph) and graph.hides_keys):
+    if layer.block_mask != "none" and not ((graph := layer.graph) and "mask_mod" in graph.results):
         raise InputError(f"block_mask is {layer.block_mask}, but hooks has no mask_mod. JITATTN_RECORD writes both.")
     return layer
 
@@ -51,7 +51,8 @@ def _entry(chosen: dict[str, Any], arch: tuple[str, ...], page_size: tuple[int, 
         dtype, kv_dtype = "bfloat16", "auto" if kv_dtype == "float32" else kv_dtype
     if kv_dtype not in ("auto", dtype, FP8):
         raise InputError(f"kv_dtype is {kv_dtype}, but must be auto, {FP8} or the queries' dtype, {dtype}.")
-    return Entry(_layer(chosen).shard(ranks), arch, dtype, dtype if kv_dtype == "auto" else kv_dtype, page_size)
+    kv_dtype = dtype if kv_dtype == "auto" else kv_dtype
+    return Entry(_layer(chosen).shard(ranks), arch=arch, dtype=dtype, kv_dtype=kv_dtype, page_size=page_size)
 
 
 def _expand(choices: Choices, origin: str, place: str) -> Iterator[Entry]:

@@ -46,13 +46,13 @@ class BlockMask:
             raise TypeError(f"blocks has {found}, but must be a tensor of torch.bool.")
         if not 2 <= blocks.ndim <= 4 or not blocks.numel():
             raise ValueError(f"blocks has shape {tuple(blocks.shape)}, but must be ([[batch,] heads,] rows, columns).")
-        (rows, columns), (row_shift, key_shift) = blocks.shape[-2:], shifts_of("block_size", block_size)
+        (rows, columns), shifts = blocks.shape[-2:], shifts_of("block_size", block_size)
         if seq_lengths is None:
-            seq_lengths = (min(rows << row_shift, columns << key_shift),) * 2
+            seq_lengths = (min(rows << shifts[0], columns << shifts[1]),) * 2
         if not isinstance(seq_lengths, Sequence) or len(seq_lengths) != 2:
             raise TypeError(f"seq_lengths is {seq_lengths!r}, but must be a pair: (queries, keys).")
         queries, keys = (_positive("seq_lengths", length) for length in seq_lengths)
-        grid = BlockGrid(keys - queries, keys, keys, row_shift, key_shift, 0)
+        grid = grid_of(queries, keys, *shifts)
         if (rows, columns) != _table_shape(grid):
             raise ValueError(
                 f"blocks has {rows} rows and {columns} columns, but {queries} queries and {keys} keys take "
@@ -141,7 +141,7 @@ def create_block_mask(
     batch, heads = _positive("B", 1 if B is None else B), _positive("H", 1 if H is None else H)
     batch, heads = batch if bound.hooks.reads("b") else 1, heads if bound.hooks.reads("h") else 1
     queries, keys = _positive("Q_LEN", Q_LEN), _positive("KV_LEN", KV_LEN)
-    grid = BlockGrid(keys - queries, keys, keys, *shifts_of("BLOCK_SIZE", BLOCK_SIZE), 0)
+    grid = grid_of(queries, keys, *shifts_of("BLOCK_SIZE", BLOCK_SIZE))
     device = _device(bound.tensors[0].device if device is None and bound.tensors else device)
     for name, tensor in zip(bound.names, bound.tensors, strict=True):
         if tensor.device != device:
@@ -152,7 +152,7 @@ def create_block_mask(
     for row in range(0, states.shape[2], rows_at_once):
         first = grid.first_position + (row << grid.row_shift)
         positions = range(first, min(first + (rows_at_once << grid.row_shift), keys))
-        states[:, :, row : row + rows_at_once] = _survey(mask_mod, (batch, heads), positions, grid, device)
+        states[:, :, row : row + rows_at_once] = _states_at(mask_mod, (batch, heads), positions, grid, device)
     return BlockMask(mask_mod, states, grid)
 
 
@@ -178,7 +178,7 @@ def strided_block_mask(
     return BlockMask.from_blocks((behind >= 0) & ((behind < local) | vertical), block_size)
 
 
-def _survey(
+def _states_at(
     mask_mod: Callable[..., Any], leading: tuple[int, int], positions: range, grid: BlockGrid, device: torch.device
 ) -> Tensor:
     """The states of the rows of blocks that hold these positions."""
@@ -203,6 +203,11 @@ def _states_of(some_visible: Tensor, some_hidden: Tensor) -> Tensor:
     return some_visible.to(torch.uint8) * SOME_VISIBLE + some_hidden.to(torch.uint8) * SOME_HIDDEN
 
 
+def grid_of(queries: int, keys: int, row_shift: int, key_shift: int) -> BlockGrid:
+    start = keys - queries
+    return BlockGrid(first_position=start, end_position=keys, end_key=keys, row_shift=row_shift, key_shift=key_shift)
+
+
 def _table_shape(grid: BlockGrid) -> tuple[int, int]:
     return -((grid.first_position - grid.end_position) >> grid.row_shift), -(-grid.end_key >> grid.key_shift)
 
@@ -215,12 +220,8 @@ def _positive(name: str, value: object) -> int:
 
 def shifts_of(name: str, block_size: object) -> tuple[int, int]:
     sides = block_size if isinstance(block_size, Sequence) else (block_size, block_size)
-    sizes = [int(side) for side in sides if isinstance(side, numbers.Integral)]
-    if (
-        len(sizes) != 2
-        or len(sides) != 2
-        or any(size & (size - 1) or not _LEAST_BLOCK <= size < 2**30 for size in sizes)
-    ):
+    sizes = [int(side) if isinstance(side, numbers.Integral) else 0 for side in sides]
+    if len(sizes) != 2 or any(size & (size - 1) or not _LEAST_BLOCK <= size < 2**30 for size in sizes):
         raise ValueError(
             f"{name} is {block_size!r}, but must be a power of two from {_LEAST_BLOCK} on, or a pair of them."
         )
