@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jitattn.compiler.recipe import LAUNCHER_ABI, Recipe, offsets
+from jitattn.compiler.recipe import LAUNCHER_ABI, Recipe
 from jitattn.core.errors import CompileError
 
 if TYPE_CHECKING:
@@ -77,7 +77,6 @@ def render(recipe: Recipe) -> Source:
             constants,
             constants=constants,
             parameters=recipe.parameters,
-            offsets=offsets(recipe.parameters),
             generated_source=recipe.generated,
         )
         headers = _headers(text, folder) if recipe.language == "cuda" else {}

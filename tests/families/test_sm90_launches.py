@@ -74,7 +74,12 @@ def test_scratch_is_given_where_splitting_pays(launches_of, batch, keys):
 
 def test_every_launch_is_listed_and_within_the_limits(launches_of):
     for problem in (each for drawn in random_problems() for each in (drawn, as_mla(drawn))):
-        for recipe, grid, values, *_ in launches_of("cuda", problem):
+        launches = launches_of("cuda", problem)
+        if [each.recipe.entry for each in launches] == ["decode", "prefill"] and launches[0].grid[1] > 1:
+            (tiles, splits, requests), tickets = launches[0].grid, 1 if launches[0].values["stream_k"] else 4
+            used = tiles * (splits if launches[0].values["stream_k"] else requests) * tickets
+            assert used <= problem.usable_sms  # the counter of the prefill kernel's merge comes after so many
+        for recipe, grid, values, *_ in launches:
             assert recipe in attention_recipes("cuda", problem.variant, ARCH)
             assert min(grid) >= 1 and max(grid[1:]) <= 65535
             if recipe.entry == "decode" and values["partial_bytes"]:

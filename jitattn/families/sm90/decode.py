@@ -120,6 +120,6 @@ FAMILY = Family(
     suits=_suits,
     variant_limit=recipes.softmax_limit,
     limit=recipes.batch_limit,
-    recipes=lambda variant, _: (recipe(variant, True), recipe(variant, False)),
+    recipes=lambda variant, _: [recipe(stream_k.generic(variant)[0], form) for form in (True, False)],
     steps=lambda problem: (launch(problem, longest_request(problem), problem.usable_sms),),
 )

@@ -1,8 +1,10 @@
 """Triton kernels, which serve every argument on any NVIDIA GPU from the A100 on."""
 
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 
+from jitattn.compiler.recipe import Recipe
 from jitattn.core.dtypes import HALVES
 from jitattn.core.options import Op
 from jitattn.core.problem import Problem
@@ -29,6 +31,16 @@ def _device_limit(problem: Problem) -> str | None:
     return None
 
 
+def _generic(variant: Variant) -> Variant:
+    """Without what the kernels take at launch, so that thousands of page sizes cost a warm-up few recipes."""
+    return replace(variant, group_size=1, mask="full", page_size=min(variant.page_size, 1))
+
+
+def _attention_recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
+    target = _generic(variant), arch
+    return recipes.attention("prefill", *target), recipes.attention("decode", *target), recipes.merge_splits(*target)
+
+
 FAMILIES = (
     Family(
         name="triton/attention",
@@ -38,10 +50,7 @@ FAMILIES = (
         ),
         variant_limit=_interpreter_limit,
         limit=_device_limit,
-        recipes=lambda *target: (
-            *(recipes.attention(role, *target) for role in ("prefill", "decode")),
-            recipes.merge_splits(*target),
-        ),
+        recipes=_attention_recipes,
         steps=attention.launches,
     ),
     Family(
@@ -51,7 +60,7 @@ FAMILIES = (
         serves=Serves(options=APPEND, head_dims=_HEAD_DIMS),
         variant_limit=_interpreter_limit,
         limit=_device_limit,
-        recipes=lambda *target: (recipes.append(*target),),
+        recipes=lambda variant, arch: (recipes.append(_generic(variant), arch),),
         steps=append.launches,
     ),
     Family(
