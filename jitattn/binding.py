@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from jitattn.api.wrappers import arguments, binding_plans, caches, lengths, results
-from jitattn.api.wrappers.arguments import FP8, LAYOUTS, POSITION_ENCODINGS, Sizes
+from jitattn.api.wrappers.arguments import FP8, LAYOUTS, POSITION_ENCODINGS
 from jitattn.api.wrappers.custom_masks import CustomMask
 from jitattn.api.wrappers.plan import NO_DESCALES, Attention, Names, Positions
 from jitattn.core.scalars import count, real
@@ -66,13 +66,12 @@ def batch_prefill_with_kv_cache_plan(
 ) -> tuple[int, ...]:
     device, batch = device_of("int_workspace_buffer", int_workspace_buffer), count("batch_size", batch_size)
     page_size = max(count("page_size", page_size), 1)  # callers with ragged keys pass 0 or 1
-    sizes = (
-        *arguments.head_counts(num_qo_heads, num_kv_heads),
-        *arguments.head_dims(head_dim_qk, head_dim_vo),
-        page_size,
-    )
+    sizes = arguments.sizes_of(
+        num_qo_heads=num_qo_heads, num_kv_heads=num_kv_heads, head_dim_qk=head_dim_qk, head_dim_vo=head_dim_vo,
+        page_size=page_size, q_data_type=torch.float16,
+    )  # fmt: skip
     with on_stream(cuda_stream, device):
-        queries = lengths.spans("qo_indptr", borrowed("qo_indptr", qo_indptr), batch)
+        queries = lengths.spans("qo_indptr", lengths.on_host("qo_indptr", borrowed("qo_indptr", qo_indptr), batch + 1))
         storage = lengths.spans("kv_indptr", borrowed("kv_indptr", kv_indptr), batch)
         checked = lengths.with_stated_keys(queries, storage, page_size, "kv_len_arr", _key_counts(kv_len_arr))
         if (rows := count("total_num_rows", total_num_rows)) < checked.rows:
@@ -103,9 +102,9 @@ def batch_prefill_with_ragged_kv_cache_run(
 ) -> None:
     record = binding_plans.find(plan_info)
     _check_sizes(record, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
-    if record.sizes[4] > 1 and (record.lengths.keys > record.lengths.storage).any():
+    if record.sizes.page_size > 1 and (record.lengths.keys > record.lengths.storage).any():
         raise ValueError(
-            f"The plan is for pages of {record.sizes[4]} tokens, but k and v are ragged. Plan with page_size 1."
+            f"The plan is for pages of {record.sizes.page_size} tokens, but k and v are ragged. Plan with page_size 1."
         )
     k, v = borrowed("k", k), borrowed("v", v)
     if _decoded("layout", layout, LAYOUTS) == "HND":
@@ -169,22 +168,25 @@ def _run(
     if mask_mode == _MASK_MODES[3]:
         raise NotImplementedError("mask_mode_code is 3, but jitattn has no multi-item scoring. Use a custom mask.")
     encoding = _decoded("pos_encoding_mode_code", pos_encoding_mode_code, POSITION_ENCODINGS)
-    positions, rope = Positions(), (1.0, 1e4)
+    positions, rope_scale, rope_theta = Positions(), None, None
     if encoding == "ROPE_LLAMA":
-        positions = Positions(_optional("q_rope_offset", q_offset), _optional(*k_offset))
-        rope = _inverse("rope_rcp_scale", extras.rope_rcp_scale), _inverse("rope_rcp_theta", extras.rope_rcp_theta)
+        positions = Positions(q_rope_offset=_optional("q_rope_offset", q_offset), k_rope_offset=_optional(*k_offset))
+        rope_scale = _inverse("rope_rcp_scale", extras.rope_rcp_scale)
+        rope_theta = _inverse("rope_rcp_theta", extras.rope_rcp_theta)
     elif encoding == "ALIBI" and (slopes := _optional("alibi_slopes", extras.alibi_slopes)) is not None:
-        results.check_tensor("alibi_slopes", slopes, record.sizes[:1], torch.float32, memory.device)
+        results.check_tensor("alibi_slopes", slopes, (record.sizes.heads,), torch.float32, memory.device)
         positions = Positions(alibi_slopes=slopes)
     scoring = arguments.scoring_of(
-        mask_mode == "causal", encoding, window_left, extras.logits_soft_cap, extras.sm_scale, *rope
-    )
+        causal=mask_mode == "causal", pos_encoding_mode=encoding, window_left=window_left,
+        logits_soft_cap=extras.logits_soft_cap, sm_scale=extras.sm_scale, rope_scale=rope_scale, rope_theta=rope_theta,
+    )  # fmt: skip
 
     q, o, lse = borrowed("q", q), borrowed("o", o), _optional("lse", lse)
     out_dtype = torch.bfloat16 if q.dtype == FP8 else q.dtype
     for name, tensor in (("q", q), ("k" if pages is None else "paged_kv_cache", k)):
         arguments.dtype_of(f"The dtype of {name}", tensor.dtype)
-    sizes = Sizes(*record.sizes[:4], 0 if pages is None else record.sizes[4], q.dtype, k.dtype, out_dtype)
+    page_size = 0 if pages is None else record.sizes.page_size
+    sizes = record.sizes._replace(page_size=page_size, q_dtype=q.dtype, kv_dtype=k.dtype, out_dtype=out_dtype)
     results.check_result("o", o, (*q.shape[:-1], sizes.head_dim_v), out_dtype, memory.device)
     results.check_lse(lse, "log2", "NH", q)
 
@@ -244,8 +246,9 @@ def _check_sizes(record: binding_plans.Record, **tensors: Any) -> None:
     for name, given in tensors.items():
         if given is not None:
             device_of(name, given)
-            if tuple(given.shape) != (wanted := (record.lengths.size + name.endswith("indptr"),)):
-                raise ValueError(f"{name} has shape {tuple(given.shape)}, but the plan's batch calls for {wanted}.")
+            shape, wanted = tuple(given.shape), (record.lengths.size + name.endswith("indptr"),)
+            if shape != wanted and not (name.endswith("kv_indptr") and len(shape) == 1 and shape > wanted):
+                raise ValueError(f"{name} has shape {shape}, but the plan's batch calls for {wanted}.")
 
 
 def _decoded(name: str, code: object, meanings: Sequence[str]) -> str:

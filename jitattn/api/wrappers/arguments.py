@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
@@ -85,25 +86,26 @@ def _remembering(check: Callable[..., T]) -> Callable[..., T]:
     """A server plans with the same scalars at every step. Types count, since 1.0 and True are no sizes."""
     cached = functools.lru_cache(maxsize=256, typed=True)(check)
 
-    def remembered(*given: Any) -> T:
+    def remembered(**given: Any) -> T:
         try:
-            return cached(*given)
+            return cached(**given)
         except TypeError:  # if an argument has no hash, the check must still name it
             pass
-        return check(*given)
+        return check(**given)
 
     return remembered
 
 
 @_remembering
 def scoring_of(
+    *,
     causal: object,
-    pos_encoding_mode: str,
-    window_left: object,
-    logits_soft_cap: object,
-    sm_scale: object,
-    rope_scale: object,
-    rope_theta: object,
+    pos_encoding_mode: str = "NONE",
+    window_left: object = -1,
+    logits_soft_cap: object = None,
+    sm_scale: object = None,
+    rope_scale: object = None,
+    rope_theta: object = None,
 ) -> Scoring:
     if isinstance(causal, Tensor) or causal not in (True, False):
         raise TypeError(f"causal has type {type(causal).__name__}, but must be True or False.")
@@ -123,9 +125,28 @@ def scoring_of(
 
 @_remembering
 def sizes_of(
-    heads: object, kv_heads: object, head_dim_qk: object, head_dim_vo: object, page_size: int, *data_types: Any
+    *,
+    num_qo_heads: object,
+    num_kv_heads: object,
+    head_dim_qk: object,
+    head_dim_vo: object,
+    page_size: int,
+    q_data_type: object,
+    kv_data_type: object = None,
+    o_data_type: object = None,
 ) -> Sizes:
-    return Sizes(*head_counts(heads, kv_heads), *head_dims(head_dim_qk, head_dim_vo), page_size, *dtypes(*data_types))
+    heads, kv_heads = positive("num_qo_heads", num_qo_heads), positive("num_kv_heads", num_kv_heads)
+    if heads % kv_heads:
+        raise ValueError(f"num_qo_heads is {heads}, but must be a multiple of num_kv_heads, {kv_heads}.")
+    head_dim = positive("head_dim_qk", head_dim_qk)
+    return Sizes(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        head_dim_v=head_dim if head_dim_vo is None else positive("head_dim_vo", head_dim_vo),
+        page_size=page_size,
+        **dtypes(q_data_type, kv_data_type, o_data_type),
+    )
 
 
 def with_hooks(scoring: Scoring, hooks: Hooks) -> Scoring:
@@ -140,21 +161,10 @@ def splits_keys(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
     return fixed_split_size in (None, -1, 0) and not disable_split_kv
 
 
-def head_counts(num_qo_heads: object, num_kv_heads: object) -> tuple[int, int]:
-    heads, kv_heads = positive("num_qo_heads", num_qo_heads), positive("num_kv_heads", num_kv_heads)
-    if heads % kv_heads:
-        raise ValueError(f"num_qo_heads is {heads}, but must be a multiple of num_kv_heads, {kv_heads}.")
-    return heads, kv_heads
-
-
-def head_dims(head_dim_qk: object, head_dim_vo: object) -> tuple[int, int]:
-    head_dim = positive("head_dim_qk", head_dim_qk)
-    return head_dim, head_dim if head_dim_vo is None else positive("head_dim_vo", head_dim_vo)
-
-
 def dtypes(
     q_data_type: object, kv_data_type: object, o_data_type: object, out_name: str = "o_data_type"
-) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
+) -> dict[str, torch.dtype]:
+    """The fields of `Sizes` that are dtypes."""
     q = dtype_of("q_data_type", q_data_type)
     kv = q if kv_data_type is None else dtype_of("kv_data_type", kv_data_type)
     if kv not in (q, FP8):
@@ -163,7 +173,7 @@ def dtypes(
     out = outs[0] if o_data_type is None else dtype_of(out_name, o_data_type)
     if out not in outs:
         raise NotImplementedError(f"{out_name} is {out}, but q of {q} gives {' or '.join(map(str, outs))}.")
-    return q, kv, out
+    return {"q_dtype": q, "kv_dtype": kv, "out_dtype": out}
 
 
 def dtype_of(name: str, given: object) -> torch.dtype:
@@ -192,19 +202,10 @@ def refuse(**unserved: object) -> None:
     for name, value in unserved.items():
         if value is not None and value is not False and (isinstance(value, Tensor) or value):
             shown = f"is {value!r}" if isinstance(value, (numbers.Number, str)) else "is given"
-            raise NotImplementedError(
-                f"{name} {shown}, but jitattn does not serve it. {_ALTERNATIVES.get(name, 'Leave it out.')}"
-            )
+            function, way_out = sys._getframe(1).f_code.co_qualname, _ALTERNATIVES.get(name, "Leave it out.")
+            raise NotImplementedError(f"{name} {shown}, but jitattn does not serve it in {function}. {way_out}")
 
 
 def refuse_output_scale(o_scale: object) -> None:
     if o_scale is not None and (isinstance(o_scale, Tensor) or o_scale != 1):
         raise NotImplementedError("o_scale is given and is not 1, but jitattn has no fp8 output. Scale the result.")
-
-
-def refuse_extras(args: tuple[object, ...]) -> None:
-    if args:
-        raise NotImplementedError(
-            f"run got {len(args)} extra positional arguments, but jitattn serves none. Pass scales as q_scale, k_scale "
-            "and v_scale, and let score_mod or mask_mod capture a variant's tensors."
-        )

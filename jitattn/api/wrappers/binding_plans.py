@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from jitattn.api.wrappers.arguments import Sizes
 from jitattn.api.wrappers.batches import Batch, Planner
 from jitattn.api.wrappers.custom_masks import packed_sizes
 from jitattn.api.wrappers.graph_mode import Bounds, GraphBuffers, GraphMode
@@ -20,7 +21,7 @@ _MOST_WORKSPACES = 4096
 class Record:
     planner: Planner
     batch: Batch
-    sizes: tuple[int, int, int, int, int]  # the first fields of `Sizes`
+    sizes: Sizes  # each run brings its own dtypes
     lengths: Lengths
 
     @property
@@ -39,7 +40,7 @@ _captured: dict[int, Record] = {}
 def plan(
     device: torch.device,
     workspace: int,
-    sizes: tuple[int, int, int, int, int],
+    sizes: Sizes,
     lengths: Lengths,
     graph_rows: int | None,
 ) -> tuple[int, ...]:
@@ -63,7 +64,7 @@ def plan(
         return plan_info
 
 
-def _recorded(number: int, planner: Planner, sizes: tuple[int, int, int, int, int], lengths: Lengths) -> tuple[int]:
+def _recorded(number: int, planner: Planner, sizes: Sizes, lengths: Lengths) -> tuple[int]:
     _records[number] = Record(planner, planner.plan(lengths, None, None, Bounds()), sizes, lengths)
     return (number,)
 

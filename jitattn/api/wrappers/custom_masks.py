@@ -84,7 +84,7 @@ def store(
     source: MaskSource, lengths: Lengths, keys: Tensor, shifts: Tensor, memory: Memory, buffer: Tensor | None
 ) -> CustomMask:
     """Copies the mask, into `buffer` if there is one. Nothing here waits for the GPU."""
-    packed = _packed(source.values) if source.values.dtype == torch.bool else source.values
+    packed = packed_bits(source.values) if source.values.dtype == torch.bool else source.values
     if buffer is None:
         buffer = bits = memory.store("mask", packed, torch.uint8)
     else:
@@ -97,7 +97,7 @@ def store(
     return CustomMask(buffer, first_bits, keys, shifts, starts)
 
 
-def _packed(mask: Tensor) -> Tensor:
+def packed_bits(mask: Tensor) -> Tensor:
     """Requests need not start on a byte, since kernels are told their first bits."""
     ones = mask.view(torch.uint8).ne(0)  # a view of other bytes may be true without being 1
     if spare := -ones.numel() % 8:

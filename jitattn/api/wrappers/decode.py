@@ -8,7 +8,7 @@ from jitattn.api.wrappers import arguments, lengths
 from jitattn.api.wrappers.arguments import DTypeLike, Hooks, RunKeywords, positive, refuse
 from jitattn.api.wrappers.caches import PAGED_NAMES, PagedCache, paged_views
 from jitattn.api.wrappers.graph_mode import Bounds, Buffer, GraphBuffers
-from jitattn.api.wrappers.results import Scale
+from jitattn.api.wrappers.results import Scale, by_position
 from jitattn.api.wrappers.wrapper import KVWrapper, returning_lse
 
 
@@ -83,14 +83,19 @@ class BatchDecodeWithPagedKVCacheWrapper(KVWrapper):
             v_sf_swizzled=v_sf_swizzled,
         )
         head_dim, tokens = positive("head_dim", head_dim), positive("q_len_per_req", q_len_per_req)
-        page_size, types = positive("page_size", page_size), (q_data_type or data_type, kv_data_type or data_type)
-        sizes = arguments.sizes_of(num_qo_heads, num_kv_heads, head_dim, None, page_size, *types, o_data_type)
+        page_size = positive("page_size", page_size)
+        sizes = arguments.sizes_of(
+            num_qo_heads=num_qo_heads, num_kv_heads=num_kv_heads, head_dim_qk=head_dim, head_dim_vo=None,
+            page_size=page_size, q_data_type=q_data_type or data_type, kv_data_type=kv_data_type or data_type,
+            o_data_type=o_data_type,
+        )  # fmt: skip
         # One query sees all keys either way, and the causal kernel is the one that a warm-up is sure to build.
         causal = True if is_causal is None or tokens == 1 else is_causal
         scoring = arguments.scoring_of(
-            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
-        )
-        pages = lengths.spans("indptr", indptr)
+            causal=causal, pos_encoding_mode=pos_encoding_mode, window_left=window_left,
+            logits_soft_cap=logits_soft_cap, sm_scale=sm_scale, rope_scale=rope_scale, rope_theta=rope_theta,
+        )  # fmt: skip
+        pages = lengths.spans("indptr", indptr, lengths.check_index_tensor("last_page_len", last_page_len).numel())
         queries = lengths.Spans("q_len_per_req", tokens, pages.size)
         batch = lengths.of_pages(queries, pages, page_size, "last_page_len", last_page_len, seq_lens)
         splits_keys = arguments.splits_keys(fixed_split_size, disable_split_kv)
@@ -121,11 +126,13 @@ class BatchDecodeWithPagedKVCacheWrapper(KVWrapper):
         if kv_cache_sf is not None or skip_softmax_threshold_scale_factor is not None:
             refuse(kv_cache_sf=kv_cache_sf, skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
         attention = self._attention
-        if attention is None or args or keywords or window_left is not None:
-            attention = self._for_one_run(args, window_left, keywords)
+        if attention is None or keywords or window_left is not None:
+            attention = self._for_one_run(window_left, keywords)
         if q_len_per_req is not None and q_len_per_req * len(attention.batch.keys) != attention.batch.rows:
             raise ValueError(f"q_len_per_req is {q_len_per_req}, which is not the plan's. Pass it to plan.")
         k, v = paged_views(paged_kv_cache, self._heads_first)
+        if args:
+            q_scale, k_scale, v_scale = by_position(attention, args, (q_scale, k_scale, v_scale))
         is_plain = q_scale is k_scale is v_scale is sinks is lse is None and not return_lse
         if is_plain and (result := attention.run_plainly(q, k, v, None, out)) is not None:
             return result
@@ -150,7 +157,10 @@ class BatchDecodeWithPagedKVCacheWrapper(KVWrapper):
     ) -> Any:
         """The older form of `run`. These settings, the defaults too, replace the plan's."""
         causal = self._in_force().scoring.causal
-        self._rescore(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
+        self._rescore(
+            causal=causal, pos_encoding_mode=pos_encoding_mode, window_left=window_left,
+            logits_soft_cap=logits_soft_cap, sm_scale=sm_scale, rope_scale=rope_scale, rope_theta=rope_theta,
+        )  # fmt: skip
         return self.run(q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
 
     forward_return_lse = returning_lse(forward)

@@ -95,7 +95,11 @@ def on_host(name: str, given: object, size: int | None = None) -> Tensor:
 
 
 def spans(name: str, indptr: object, batch: int | None = None) -> Spans:
-    offsets = on_host(name, indptr, None if batch is None else batch + 1)
+    """Offsets past those of the `batch` are ignored: servers pass the whole of a buffer."""
+    offsets = check_index_tensor(name, indptr)
+    if batch is not None and offsets.numel() != batch + 1:
+        offsets = check_index_tensor(name, offsets[: batch + 1], batch + 1)
+    offsets = offsets if offsets.is_cpu else offsets.cpu()
     if (size := offsets.numel() - 1) < 0:
         raise ValueError(f"{name} is empty, but must have one entry more than there are requests.")
     return Spans(name, offsets, size)
@@ -133,6 +137,16 @@ def check_repeats(name: str, stated: object, known: str, counts: Integers) -> No
         raise NotImplementedError(
             f"{name} is not the differences of {known}, and jitattn serves no other. Leave it out."
         )
+
+
+def offsets_of(counts: Tensor) -> Tensor:
+    return torch.constant_pad_nd(counts.cumsum(0), (1, 0))
+
+
+def joined_ranges(starts: Tensor, counts: Tensor) -> Tensor:
+    """`range(start, start + count)` for each pair, one after the other. It waits for the GPU if they are there."""
+    moved = (starts - (counts.cumsum(0) - counts)).repeat_interleave(counts)
+    return moved + torch.arange(len(moved), device=moved.device)
 
 
 def _flat(given: object) -> object:

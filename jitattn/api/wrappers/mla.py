@@ -78,14 +78,14 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         )
         arguments.one_of("lse_mode", lse_mode, ("none", "base2", "basee"))
         sizes = Sizes(
-            positive("num_heads", num_heads),
-            1,
-            count("head_dim_kpe", head_dim_kpe),
-            positive("head_dim_ckv", head_dim_ckv),
-            positive("page_size", page_size),
-            *arguments.dtypes(q_data_type, kv_data_type, output_dtype, "output_dtype"),
+            heads=positive("num_heads", num_heads),
+            kv_heads=1,
+            head_dim=count("head_dim_kpe", head_dim_kpe),
+            head_dim_v=positive("head_dim_ckv", head_dim_ckv),
+            page_size=positive("page_size", page_size),
+            **arguments.dtypes(q_data_type, kv_data_type, output_dtype, "output_dtype"),
         )
-        scoring = arguments.scoring_of(causal, "NONE", -1, None, real("sm_scale", sm_scale), None, None)
+        scoring = arguments.scoring_of(causal=causal, sm_scale=real("sm_scale", sm_scale))
         given = [qo_indptr, kv_indptr, kv_indices, kv_len_arr, cum_seq_lens_q, block_tables, seq_lens]
         if metadata is not None:
             if any(tensor is not None for tensor in given):
@@ -147,7 +147,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
             )
         attention = self._attention
         if attention is None or keywords:
-            attention = self._for_one_run((), None, keywords)
+            attention = self._for_one_run(None, keywords)
         sizes = attention.sizes
         if sizes.kv_dtype == FP8 and (ckv_scale is None or (kpe_scale is None and sizes.head_dim)):
             name = "ckv_scale" if ckv_scale is None else "kpe_scale"

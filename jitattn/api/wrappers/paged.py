@@ -8,7 +8,7 @@ from jitattn.api.wrappers import arguments, custom_masks, lengths
 from jitattn.api.wrappers.arguments import DTypeLike, Hooks, RunKeywords, refuse
 from jitattn.api.wrappers.caches import PAGED_NAMES, PagedCache, paged_views
 from jitattn.api.wrappers.graph_mode import Buffer, GraphBuffers, bounds_of
-from jitattn.api.wrappers.results import Scale
+from jitattn.api.wrappers.results import Scale, by_position
 from jitattn.api.wrappers.wrapper import KVWrapper, returning_lse
 from jitattn.core.scalars import count
 
@@ -104,11 +104,15 @@ class BatchPrefillWithPagedKVCacheWrapper(KVWrapper):
             use_token_head_sf=use_token_head_sf,
             v_sf_swizzled=v_sf_swizzled,
         )
-        page_size, types = arguments.positive("page_size", page_size), (q_data_type, kv_data_type, o_data_type)
-        sizes = arguments.sizes_of(num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, page_size, *types)
+        page_size = arguments.positive("page_size", page_size)
+        sizes = arguments.sizes_of(
+            num_qo_heads=num_qo_heads, num_kv_heads=num_kv_heads, head_dim_qk=head_dim_qk, head_dim_vo=head_dim_vo,
+            page_size=page_size, q_data_type=q_data_type, kv_data_type=kv_data_type, o_data_type=o_data_type,
+        )  # fmt: skip
         scoring = arguments.scoring_of(
-            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
-        )
+            causal=causal, pos_encoding_mode=pos_encoding_mode, window_left=window_left,
+            logits_soft_cap=logits_soft_cap, sm_scale=sm_scale, rope_scale=rope_scale, rope_theta=rope_theta,
+        )  # fmt: skip
         queries = lengths.spans("qo_indptr", qo_indptr)
         pages = lengths.spans("paged_kv_indptr", paged_kv_indptr, queries.size)
         batch = lengths.of_pages(queries, pages, page_size, "paged_kv_last_page_len", paged_kv_last_page_len, seq_lens)
@@ -151,9 +155,11 @@ class BatchPrefillWithPagedKVCacheWrapper(KVWrapper):
                 uses_spcompress=uses_spcompress,
             )
         attention = self._attention
-        if attention is None or args or keywords or window_left is not None:
-            attention = self._for_one_run(args, window_left, keywords)
+        if attention is None or keywords or window_left is not None:
+            attention = self._for_one_run(window_left, keywords)
         k, v = paged_views(paged_kv_cache, self._heads_first)
+        if args:
+            q_scale, k_scale, v_scale = by_position(attention, args, (q_scale, k_scale, v_scale))
         is_plain = q_scale is k_scale is v_scale is sinks is lse is None and not return_lse
         if is_plain and (result := attention.run_plainly(q, k, v, None, out)) is not None:
             return result
@@ -178,7 +184,10 @@ class BatchPrefillWithPagedKVCacheWrapper(KVWrapper):
         return_lse: bool = False,
     ) -> Any:
         """The older form of `run`. These settings, the defaults too, replace the plan's."""
-        self._rescore(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
+        self._rescore(
+            causal=causal, pos_encoding_mode=pos_encoding_mode, window_left=window_left,
+            logits_soft_cap=logits_soft_cap, sm_scale=sm_scale, rope_scale=rope_scale, rope_theta=rope_theta,
+        )  # fmt: skip
         return self.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
 
     forward_return_lse = returning_lse(forward)

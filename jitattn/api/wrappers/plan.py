@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from jitattn.api.wrappers import alibi
+from jitattn.api.wrappers import alibi, head_scales
 from jitattn.api.wrappers.arguments import DTYPES, FP8, Scoring, Sizes
 from jitattn.api.wrappers.batches import Batch
 from jitattn.api.wrappers.memory import Memory
@@ -31,6 +31,9 @@ class Positions(NamedTuple):
     q_rope_offset: Tensor | None = None
     k_rope_offset: Tensor | None = None
     alibi_slopes: Tensor | None = None
+
+
+NO_POSITIONS = Positions()
 
 
 class Names(NamedTuple):
@@ -123,13 +126,19 @@ class Attention:
         scale: float,
         descales: Descales,
         wants_lse: bool,
+        lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """A repeated run is found under a key of its own, shorter than a call's, which vouches for `check` too."""
         call = {"q": q, "k": k, "v": v, "qv": qv, "out": out, "sinks": sinks, **self._indexes}
         call["q_descale"], call["k_descale"], call["v_descale"] = descales
+        if lse is not None:
+            call["lse"] = lse
+        if descales[0] is not None and head_scales.differ_in_a_group(descales[0], self.sizes):
+            call["q_descale"] = None
+            return self._dispatch(call, scale, wants_lse, descales[0].expand(len(self.batch.keys), -1))
         if self._number is None or is_compiling() or explaining.get():
             return self._dispatch(call, scale, wants_lse)
-        key = key_of(q, k, v, qv, out, sinks, *descales, self._number, scale, wants_lse)
+        key = key_of(q, k, v, qv, out, lse, sinks, *descales, self._number, scale, wants_lse)
         (recall(key, call) or self._prepare(key, call, scale, wants_lse)).run(call)
         return call["out"], call.get("lse")
 
@@ -137,17 +146,25 @@ class Attention:
         self.check(call["q"], call["k"], call["v"], call["qv"])
         return prepare_under(key, call | self._options(scale, wants_lse))
 
-    def _dispatch(self, call: Call, scale: float, wants_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def _dispatch(
+        self, call: Call, scale: float, wants_lse: bool, q_scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         self.check(call["q"], call["k"], call["v"], call["qv"])
-        scoring, batch, extension = self.scoring, self.batch, self._extension
+        scoring, batch, score_mod = self.scoring, self.batch, self.scoring.score_mod
         if scoring.pos_encoding_mode == "ALIBI":
             if (slopes := self.positions.alibi_slopes) is None:
                 slopes = self.memory.constant(("slopes", self.sizes.heads), self._standard_slopes)
             sees_no_later_key = self._causal or batch.most_queries <= 1
-            if sees_no_later_key and call["sinks"] is None and scoring.score_mod is None and scoring.softmax is True:
+            is_alone = call["sinks"] is None and score_mod is None and q_scales is None
+            if sees_no_later_key and is_alone and scoring.softmax is True:
                 call["alibi_slopes"] = slopes
             else:
-                extension = self._extension_with(alibi.signed_bias(slopes, batch.shifts, scoring.score_mod))
+                score_mod = alibi.signed_bias(slopes, batch.shifts, score_mod)
+        if q_scales is not None:
+            score_mod = head_scales.scaling(q_scales, scoring.logits_soft_cap, score_mod)
+        extension = self._extension if score_mod is scoring.score_mod else self._extension_with(score_mod)
+        if q_scales is not None:
+            extension["softcap"] = 0.0
         out, lse = (trace if is_compiling() else dispatch)({**call, **self._options(scale, wants_lse), **extension})
         if "alibi_slopes" in call and lse is not None:
             alibi.correct_lse(lse, call["alibi_slopes"], batch.shifts, batch.qo_indptr)
@@ -158,7 +175,8 @@ class Attention:
 
     def _extension_with(self, score_mod: Callable[..., Any] | None) -> Call:
         """The options that few plans have."""
-        scoring, mask, (q_positions, k_positions, _) = self.scoring, self.batch.mask, self.positions
+        scoring, mask = self.scoring, self.batch.mask
+        q_positions, k_positions = self.positions.q_rope_offset, self.positions.k_rope_offset
         options: Call = {} if scoring.softmax is True else {"softmax": scoring.softmax}
         if scoring.pos_encoding_mode == "ROPE_LLAMA":
             options.update(rope=True, rope_theta=scoring.rope_theta, rope_scale=scoring.rope_scale)

@@ -8,7 +8,7 @@ from jitattn.api.wrappers import arguments, custom_masks, lengths
 from jitattn.api.wrappers.arguments import DTypeLike, Hooks, RunKeywords, refuse
 from jitattn.api.wrappers.caches import ragged_views
 from jitattn.api.wrappers.graph_mode import Buffer, GraphBuffers, bounds_of
-from jitattn.api.wrappers.results import Scale
+from jitattn.api.wrappers.results import Scale, by_position
 from jitattn.api.wrappers.wrapper import KVWrapper, returning_lse
 
 
@@ -90,11 +90,14 @@ class BatchPrefillWithRaggedKVCacheWrapper(KVWrapper):
             o_indptr=o_indptr,
             use_token_head_sf=use_token_head_sf,
         )
-        types = q_data_type, kv_data_type, o_data_type
-        sizes = arguments.sizes_of(num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, 0, *types)
+        sizes = arguments.sizes_of(
+            num_qo_heads=num_qo_heads, num_kv_heads=num_kv_heads, head_dim_qk=head_dim_qk, head_dim_vo=head_dim_vo,
+            page_size=0, q_data_type=q_data_type, kv_data_type=kv_data_type, o_data_type=o_data_type,
+        )  # fmt: skip
         scoring = arguments.scoring_of(
-            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
-        )
+            causal=causal, pos_encoding_mode=pos_encoding_mode, window_left=window_left,
+            logits_soft_cap=logits_soft_cap, sm_scale=sm_scale, rope_scale=rope_scale, rope_theta=rope_theta,
+        )  # fmt: skip
         queries = lengths.spans("qo_indptr", qo_indptr if qo_indptr_cpu is None else qo_indptr_cpu)
         keys = lengths.spans("kv_indptr", kv_indptr if kv_indptr_cpu is None else kv_indptr_cpu, queries.size)
         batch = lengths.of_rows(queries, keys)
@@ -126,21 +129,24 @@ class BatchPrefillWithRaggedKVCacheWrapper(KVWrapper):
         lse_layout: str = "NH",
         enable_pdl: bool | None = None,
         kv_cache_sf: Any = None,
+        sinks: Tensor | None = None,
         **keywords: Unpack[RunKeywords],
     ) -> Any:
         """Returns `out`, or `(out, lse)` with `return_lse`. By default lse is (tokens, heads), in base 2."""
         attention = self._attention
-        if attention is None or args or keywords or o_scale is not None or kv_cache_sf is not None:
+        if attention is None or keywords or o_scale is not None or kv_cache_sf is not None:
             arguments.refuse_output_scale(o_scale)
             refuse(kv_cache_sf=kv_cache_sf)
-            attention = self._for_one_run(args, None, keywords)
+            attention = self._for_one_run(None, keywords)
         if self._heads_first:
             k, v = ragged_views(k, v)
-        is_plain = q_scale is k_scale is v_scale is lse is None and not return_lse
+        if args:
+            q_scale, k_scale, v_scale = by_position(attention, args, (q_scale, k_scale, v_scale))
+        is_plain = q_scale is k_scale is v_scale is sinks is lse is None and not return_lse
         if is_plain and (result := attention.run_plainly(q, k, v, None, out)) is not None:
             return result
         scales = q_scale, k_scale, v_scale
-        return self._attend(attention, q, k, v, None, None, scales, out, lse, return_lse, lse_base, lse_layout)
+        return self._attend(attention, q, k, v, None, sinks, scales, out, lse, return_lse, lse_base, lse_layout)
 
     def forward(
         self,
@@ -159,7 +165,10 @@ class BatchPrefillWithRaggedKVCacheWrapper(KVWrapper):
         return_lse: bool = False,
     ) -> Any:
         """The older form of `run`. These settings, the defaults too, replace the plan's."""
-        self._rescore(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta)
+        self._rescore(
+            causal=causal, pos_encoding_mode=pos_encoding_mode, window_left=window_left,
+            logits_soft_cap=logits_soft_cap, sm_scale=sm_scale, rope_scale=rope_scale, rope_theta=rope_theta,
+        )  # fmt: skip
         return self.run(q, k, v, return_lse=return_lse)
 
     forward_return_lse = returning_lse(forward)

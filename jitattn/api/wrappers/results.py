@@ -1,7 +1,7 @@
 """From FlashInfer's scales to the kernels', and from the kernels' results to FlashInfer's."""
 
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +13,23 @@ from jitattn.core.scalars import real
 Scale: TypeAlias = float | Tensor | None
 Scales: TypeAlias = tuple[Scale, Scale, Scale]  # of q, k and v
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
+
+
+def by_position(attention: Attention, extras: tuple[Any, ...], by_keyword: Scales) -> Scales:
+    """Three extra arguments of a run with fp8 queries are the scales of q, k and v."""
+    if len(extras) != 3 or attention.sizes.q_dtype != FP8:
+        raise NotImplementedError(
+            f"run got {len(extras)} extra positional arguments, but jitattn serves only the three scales of fp8 q, k "
+            "and v. Pass q_scale, k_scale, v_scale and sinks by keyword, and let score_mod capture a variant's tensors."
+        )
+    scales = []
+    for name, scale, other in zip("qkv", extras, by_keyword, strict=True):
+        if scale is not None and other is not None:
+            raise TypeError(f"Got the scale of {name} both by position and as {name}_scale. Pass their product once.")
+        has_heads = isinstance(scale, Tensor) and scale.ndim == 1  # by position, one axis is never the requests
+        scales.append(scale[None] if has_heads else other if scale is None else scale)
+    return scales[0], scales[1], scales[2]
 
 
 def scales_of(attention: Attention, scales: Scales) -> tuple[float, Descales, float]:
@@ -49,11 +65,15 @@ def _split(name: str, scale: Scale, dtype: torch.dtype, attention: Attention) ->
         return real(name, scale.item()), None
     if dtype != FP8:
         raise TypeError(f"{name} is a tensor, but must be a float, as what it scales is {dtype} and not fp8.")
-    full = (len(attention.batch.keys), attention.sizes.kv_heads)
+    sizes = attention.sizes
+    full = (len(attention.batch.keys), sizes.kv_heads)
+    if name == "q_scale" and scale.shape[-1:] == (sizes.heads,):
+        full = (full[0], sizes.heads)
     # One axis could mean the requests or the heads, and FlashInfer's kernels differ in that.
     if scale.numel() != 1 and (scale.ndim != 2 or any(n not in (1, m) for n, m in zip(scale.shape, full, strict=True))):
         raise ValueError(
-            f"{name} has shape {tuple(scale.shape)}, but must be one number, or {full}: (requests, KV heads)."
+            f"{name} has shape {tuple(scale.shape)}, but must be one number, or {full}: (requests, heads). "
+            "Those are the KV heads, or for q_scale also the query heads."
         )
     if scale.dtype != torch.float32:
         raise TypeError(f"{name} has dtype {scale.dtype}, but must be torch.float32. Pass {name}.float().")
@@ -94,7 +114,7 @@ def check_result(name: str, given: Tensor, shape: tuple[int, ...], dtype: torch.
 
 def converted_lse(natural: Tensor, target: Tensor | None, base: str, layout: str) -> Tensor:
     """Takes the kernels' natural logarithms, as (heads, tokens), and makes at most one pass over them."""
-    source, factor = natural.T if layout == "NH" else natural, _LOG2_E if base == "log2" else 1.0
+    source, factor = natural.T if layout == "NH" else natural, LOG2_E if base == "log2" else 1.0
     if target is None:
         if source is natural and factor == 1:
             return natural

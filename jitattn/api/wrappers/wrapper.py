@@ -14,12 +14,10 @@ from jitattn.api.wrappers.batches import Planner
 from jitattn.api.wrappers.custom_masks import MaskSource
 from jitattn.api.wrappers.graph_mode import Bounds, GraphBuffers, GraphMode
 from jitattn.api.wrappers.lengths import Lengths
-from jitattn.api.wrappers.plan import NO_DESCALES, Attention, Names, Positions
+from jitattn.api.wrappers.plan import NO_DESCALES, NO_POSITIONS, Attention, Names, Positions
 from jitattn.api.wrappers.results import Scales
 from jitattn.core.log import warn_once
-from jitattn.core.scalars import limit
-
-_NO_POSITIONS = Positions()
+from jitattn.core.scalars import limit, real
 
 
 class Wrapper:
@@ -66,7 +64,7 @@ class Wrapper:
         if self._batch_invariant or not splits_keys:
             scoring = scoring._replace(splits_keys=False)
         batch = self._planner.plan(lengths, pages, mask, bounds)
-        self._attention = self._planned = Attention(sizes, batch, scoring, self._memory, self._names, _NO_POSITIONS)
+        self._attention = self._planned = Attention(sizes, batch, scoring, self._memory, self._names, NO_POSITIONS)
         if self._captured and self._memory.fixed:
             _warn_of_changes(_settings(self._planned), self._captured.values())
 
@@ -75,14 +73,15 @@ class Wrapper:
             raise RuntimeError(f"{type(self).__name__} has no plan to run. Call plan first.")
         return self._attention
 
-    def _for_one_run(self, args: tuple[Any, ...], window_left: int | None, keywords: RunKeywords) -> Attention:
-        arguments.refuse_extras(args)
+    def _for_one_run(self, window_left: int | None, keywords: RunKeywords) -> Attention:
         attention = self._in_force()
-        positions = Positions(keywords.pop("q_rope_offset", None), keywords.pop("k_rope_offset", None))
+        positions = Positions(
+            q_rope_offset=keywords.pop("q_rope_offset", None), k_rope_offset=keywords.pop("k_rope_offset", None)
+        )
         scoring = with_hooks(attention.scoring, cast(Hooks, keywords))
         if window_left is not None and (left := limit("window_left", window_left)) != scoring.window_left:
             scoring = scoring._replace(window_left=left)
-        if scoring is attention.scoring and positions[0] is None and positions[1] is None:
+        if scoring is attention.scoring and positions.q_rope_offset is positions.k_rope_offset is None:
             return attention
         return attention.with_scoring(scoring, positions)
 
@@ -106,11 +105,7 @@ class Wrapper:
         else:
             scale, descales, factor = results.scales_of(attention, scales)
         queries = q if qv is None else qv
-        if self._on_gpu and not is_compiling():
-            if torch.cuda.is_current_stream_capturing():
-                self._note_capture(attention, q, k, v, qv)
-            elif self._memory.unused:
-                self._memory.note_first_run()
+        self._note_run(attention, q, k, v, qv)
         wants_lse = bool(return_lse) or lse is not None
         if wants_lse:
             results.check_lse(lse, lse_base, lse_layout, queries)
@@ -126,6 +121,13 @@ class Wrapper:
             lse = results.converted_lse(natural, lse, lse_base, lse_layout)
         return (result, lse) if return_lse else result
 
+    def _note_run(self, attention: Attention, q: Any, k: Any, v: Tensor, qv: Any) -> None:
+        if self._on_gpu and not is_compiling():
+            if torch.cuda.is_current_stream_capturing():
+                self._note_capture(attention, q, k, v, qv)
+            elif self._memory.unused:
+                self._memory.note_first_run()
+
     def _note_capture(self, attention: Attention, q: Any, k: Any, v: Tensor, qv: Any) -> None:
         if graph_mode := self._planner.graph_mode:
             attention.check(q, k, v, qv)
@@ -138,7 +140,20 @@ def returning_lse(method: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(method)(lambda *args, **kwargs: method(*args, **kwargs, return_lse=True))
 
 
-class KVWrapper(Wrapper):
+class Inert:
+    """Methods with which callers look after FlashInfer's workspaces and modules."""
+
+    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
+        """Does nothing, as no workspace is used."""
+
+    def end_forward(self) -> None:
+        """Does nothing, as in the releases of FlashInfer that have it."""
+
+    def prewarm_paged_kv_stride_variant(self, variant: str = "independent") -> None:
+        """Does nothing, as every kernel takes K and V with strides of their own."""
+
+
+class KVWrapper(Wrapper, Inert):
     """The methods that all of FlashInfer's wrappers have but MLA's."""
 
     run: Callable[..., Any]
@@ -151,18 +166,20 @@ class KVWrapper(Wrapper):
         """The bytes of float and of int workspace that a plan needs: none, as each run allocates its own scratch."""
         return 0, 0
 
-    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
-        """Does nothing, as no workspace is used."""
-
-    def end_forward(self) -> None:
-        """Does nothing, as in the releases of FlashInfer that have it."""
-
-    def _rescore(self, *settings: Any) -> None:
+    def _rescore(self, **settings: Any) -> None:
         """For `forward`, whose arguments replace the plan's until the next plan."""
-        attention, given = self._in_force(), arguments.scoring_of(*settings)
+        attention, given = self._in_force(), arguments.scoring_of(**settings)
         kept = {name: getattr(attention.scoring, name) for name in Scoring._field_defaults}
         if (scoring := given._replace(**kept)) != attention.scoring:
-            self._attention = attention.with_scoring(scoring, _NO_POSITIONS)
+            self._attention = attention.with_scoring(scoring, NO_POSITIONS)
+
+    def _rescale(self, sm_scale: float | None) -> None:
+        """For runs that bring their own scale. None is the plan's."""
+        attention = self._in_force()
+        assert self._planned is not None
+        wanted = self._planned.scoring.sm_scale if sm_scale is None else real("sm_scale", sm_scale)
+        if wanted != attention.scoring.sm_scale:
+            self._attention = attention.with_scoring(attention.scoring._replace(sm_scale=wanted), NO_POSITIONS)
 
 
 _SETTINGS = (*Sizes._fields, *Scoring._fields, "custom_mask")
