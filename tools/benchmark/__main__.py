@@ -10,7 +10,10 @@ from jitattn import JitAttnError
 from tools.benchmark.run import Run
 
 # Each is a module with `main(run)`, and with `add_options(parser)` if it has options of its own.
-COMMANDS = "kernels", "draws", "mla", "sweep", "costs", "variants", "plan-run", "transformers", "cpu", "store", "chart"
+COMMANDS = (
+    "kernels", "draws", "mla", "sweep", "costs", "variants", "plan-run", "compat", "transformers", "cpu", "store",
+    "chart",
+)  # fmt: skip
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
