@@ -17,6 +17,7 @@ _TENSORS = {name: option.kind for name, option in OPTIONS.items() if option.is_t
 _SCALARS = {name: (option.kind.check, option.default) for name, option in OPTIONS.items() if option.kind.check}
 _NEVER_NONE = frozenset(name for name, option in OPTIONS.items() if not option.kind.takes_none)
 _INDEXES = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES))
+_RARE = frozenset(("sinks", "alibi_slopes", "k_new", "v_new"))
 
 _named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
 
@@ -49,8 +50,9 @@ class Checker:
         self.options.heads, self.options.kv_heads = self._heads()
         self.capacity = self._capacity()  # the most keys that a request can have
         self._check_kinds()
-        self._check_per_head()
-        self._check_append()
+        if self.options.cache_seqlen or not _RARE.isdisjoint(self.layouts):
+            self._check_per_head()
+            self._check_append()
         if "rotary_cos" in self.layouts or "rotary_sin" in self.layouts:
             self._check_rotary()
         if self.options.rope or not self.options.softmax:

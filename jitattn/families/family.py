@@ -105,5 +105,6 @@ class Family:
 
     def refusal(self, problem: Problem) -> str | None:
         """Why it cannot serve the call, or None if it can."""
-        reason = self._option_refusal(vars(problem), vars(problem.layouts))
-        return reason or self.limit(problem) or self.variant_refusal(problem.variant, problem.device.arch)
+        target = problem.variant, problem.device.arch
+        reason = self._option_refusal(vars(problem), vars(problem.layouts)) or self.limit(problem)
+        return reason or self._table_refusal(*target) or self.variant_limit(*target)

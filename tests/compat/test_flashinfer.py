@@ -160,7 +160,7 @@ def test_a_shared_prefix_fills_the_gpu(pretend, for_graphs):
     (first, prefix), (second, _), (_, merge) = prepared
     assert (first, second, merge.op) == ("sm90/prefill", "sm90/decode", Op.MERGE)
     (launch,) = steps[first](prefix)
-    assert launch.grid[0] == launch.values["places"] == 132
+    assert launch.grid[0] == launch.values["max_splits"] == 132
 
 
 def test_a_cascade_does_not_run_half_a_plan():

@@ -16,6 +16,7 @@ BLOCK_KEYS = 16
 MAX_SPLITS = 8  # of a request that has CTAs of its own
 _SHORT_SPLIT = 512  # with more keys than this for each CTA, uneven work can cost more than stream-K does
 _MIN_SPLIT = 64  # a block for each of its warps
+_MAX_UNSPLIT = 128  # a merge takes longer than a warp's second block
 _MAX_TILES_PER_CTA = 4
 
 # Up to this many query rows a KV head, splitting the keys gains more than the prefill kernel's wide tiles do.
@@ -88,9 +89,9 @@ def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Part
     if problem.num_splits == 1:
         return stream_k.UNSPLIT, 1
     # A few short requests start and merge fastest with CTAs of their own.
-    whole = problem.batch * q_tiles
-    splits = min(ctas // whole, MAX_SPLITS, problem.max_seqlen_k // _MIN_SPLIT or 1)
-    if splits and problem.max_seqlen_k <= splits * _SHORT_SPLIT:
+    whole, keys = problem.batch * q_tiles, problem.max_seqlen_k
+    splits = min(ctas // whole, MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
+    if splits and keys <= splits * _SHORT_SPLIT:
         return stream_k.Partition(splits, is_stream_k=False), 1
     # In a large batch, several Q tiles to a CTA make for fewer and longer splits, and so for fewer pauses.
     tiles = 1

@@ -4,7 +4,7 @@ import functools
 from typing import TypeAlias
 
 from jitattn.compiler.recipe import Parameter
-from jitattn.core.dtypes import DTYPES, FP8
+from jitattn.core.dtypes import DTYPES
 from jitattn.core.problem import Problem
 from jitattn.families import hook_parameters
 
@@ -17,7 +17,11 @@ STRIDES = {
     name: tuple(f"{name}_{axis}_stride" for axis in ("batch", "row", "head")) for name in ("q", "qv", "k", "v", "out")
 }
 _DESCALES = {name: (f"{name}_batch_stride", f"{name}_head_stride") for name in ("q_descale", "k_descale", "v_descale")}
-_OTHER_STRIDES = ("page_table_stride", "lse_batch_stride", "lse_head_stride", "alibi_batch_stride", "alibi_head_stride")
+_OTHER_STRIDES = {
+    "page_table": ("page_table_stride",),
+    "alibi_slopes": ("alibi_batch_stride", "alibi_head_stride"),
+    **_DESCALES,
+}
 _INDICES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "page_table", "cache_batch_idx", "cache_leftpad")
 _SIZES = ("batch", "q_rows", "k_rows", "group_size", "page_size", "window_left", "window_right", "chunk")
 
@@ -30,7 +34,11 @@ COMMON = (
     Parameter("counters", "counters"),
     Parameter("by_page_size", "i64"),
     Parameter("by_chunk", "i64"),
-    *(Parameter(name, "i64") for names in (*STRIDES.values(), _OTHER_STRIDES) for name in names),
+    *(Parameter(name, "i64") for names in STRIDES.values() for name in names),
+    *(
+        Parameter(f"{name}_stride", "i64")
+        for name in ("page_table", "lse_batch", "lse_head", "alibi_batch", "alibi_head")
+    ),
     *(Parameter(name, "f32") for name in ("scale", "softcap", "inverse_softcap")),
 )
 
@@ -51,40 +59,42 @@ def divisor(by: int) -> int:
     return shift << 32 | -(-(1 << shift) // by) if by else 0
 
 
-def common_values(problem: Problem, decode_tokens: int) -> Values:
-    """Requests with more than `decode_tokens` queries are the prefill kernel's."""
-    layouts, page_size = problem.layouts, problem.variant.page_size
-    table, lse = layouts.page_table, layouts.lse
-    alibi_strides = layouts.alibi_slopes.strides if layouts.alibi_slopes else (0, 0)
-    values: Values = {
-        "batch": problem.batch,
-        "q_rows": layouts.q.shape[-3],
-        "k_rows": problem.key_capacity,
-        "group_size": problem.variant.group_size,
+@functools.lru_cache(maxsize=256)
+def _layer_values(group_size: int, page_size: int, left: int, right: int, chunk: int, softcap: float) -> Values:
+    """Those that a layer keeps from one step to the next, and zeros for the tensors that a call lacks."""
+    return {parameter.name: 0 for parameter in (*COMMON, *DESCALES) if parameter.kind != "pointer"} | {
+        "group_size": group_size,
         "page_size": page_size,
         "by_page_size": divisor(page_size),
-        "window_left": problem.window_left if problem.window_left >= 0 else NO_LIMIT,
-        "window_right": problem.window_right if problem.window_right >= 0 else NO_LIMIT,
-        "chunk": problem.attention_chunk,
-        "by_chunk": divisor(problem.attention_chunk),
-        "decode_tokens": decode_tokens,
-        "sink_type": DTYPES[layouts.sinks.dtype].code if layouts.sinks else 0,
-        "page_table_stride": table.strides[0] if table else 0,
-        "lse_batch_stride": lse.strides[0] if lse and len(lse.shape) == 3 else 0,
-        "lse_head_stride": lse.strides[-2] if lse else 0,
-        "alibi_batch_stride": alibi_strides[0],
-        "alibi_head_stride": alibi_strides[1],
-        "scale": problem.softmax_scale,
-        "softcap": problem.softcap,
-        "inverse_softcap": 1 / problem.softcap if problem.softcap else 0.0,
+        "window_left": left if left >= 0 else NO_LIMIT,
+        "window_right": right if right >= 0 else NO_LIMIT,
+        "chunk": chunk,
+        "by_chunk": divisor(chunk),
+        "softcap": softcap,
+        "inverse_softcap": 1 / softcap if softcap else 0.0,
     }
-    for name, (batch, row, head) in STRIDES.items():
-        layout = getattr(layouts, name)
-        values[batch], values[row], values[head] = layout.byte_strides() if layout else (0, 0, 0)
-    if problem.variant.kv_dtype == FP8:
-        for name, (batch, head) in _DESCALES.items():
-            layout = getattr(layouts, name)
-            values[batch], values[head] = layout.strides if layout else (0, 0)
-    if problem.variant.hooks:
+
+
+def common_values(problem: Problem, decode_tokens: int) -> Values:
+    """Requests with more than `decode_tokens` queries are the prefill kernel's."""
+    layouts, variant, mask = (
+        problem.layouts,
+        problem.variant,
+        (problem.window_left, problem.window_right, problem.attention_chunk),
+    )
+    values = _layer_values(variant.group_size, variant.page_size, *mask, problem.softcap).copy()
+    values["batch"], values["q_rows"], values["k_rows"] = problem.batch, layouts.q.shape[-3], problem.key_capacity
+    values["decode_tokens"], values["scale"] = decode_tokens, problem.softmax_scale
+    for name, layout in vars(layouts).items():
+        if name in STRIDES:
+            batch, row, head = STRIDES[name]
+            values[batch], values[row], values[head] = layout.byte_strides()
+        elif name in _OTHER_STRIDES:
+            values.update(zip(_OTHER_STRIDES[name], layout.strides, strict=False))
+    if lse := layouts.lse:
+        values["lse_batch_stride"], values["lse_head_stride"] = (0, *lse.strides)[-3:-1]
+    if layouts.sinks:
+        values["sink_type"] = DTYPES[layouts.sinks.dtype].code
+    if variant.hooks:
         values.update(hook_parameters.values(problem))
     return values

@@ -85,10 +85,18 @@ class Mailboxes {
       const u32 item = min(first + threadIdx.x, items - 1), row = item / SLICES, slice = item % SLICES;
       const RowEpilogue epilogue = first ? RowEpilogue(p_, tile.row(row)) : first_epilogue_;
       const PartialRow* const mail = rows_ + row * splits();
-      const PartialSlice total = splits() > 2 ? collect<MAX_SPLITS>(mail, slice) : collect<2>(mail, slice);
+      const PartialSlice total = collect_all(mail, slice);
       if (first + threadIdx.x < items) epilogue.store(p_, slice, total);
       __syncwarp();
     }
+  }
+
+  // Each size has code of its own, as an absent split costs as many instructions as any.
+  template <int MAX_COUNT = 2> DEVICE static PartialSlice collect_all(const PartialRow* mail, int slice) {
+    if constexpr (MAX_COUNT < MAX_SPLITS) {
+      if (splits() > MAX_COUNT) return collect_all<2 * MAX_COUNT>(mail, slice);
+    }
+    return collect<MAX_COUNT>(mail, slice);
   }
 
   template <int MAX_COUNT> DEVICE static PartialSlice collect(const PartialRow* mail, int slice) {
@@ -97,8 +105,8 @@ class Mailboxes {
       u32 largest = 0;
       UNROLL for (int i = 0; i < MAX_COUNT; i++) {
         float4 stats = {INITIAL_MAX};
-        load_relaxed_if(i < 2 || i < splits(), &mail[i].max_and_sum, stats);
-        load_relaxed_if(i < 2 || i < splits(), &mail[i].output[slice], parts[i].output);
+        load_relaxed_if(i <= MAX_COUNT / 2 || i < splits(), &mail[i].max_and_sum, stats);
+        load_relaxed_if(i <= MAX_COUNT / 2 || i < splits(), &mail[i].output[slice], parts[i].output);
         parts[i].row_max = stats.x, parts[i].row_sum = stats.y;
       }
       UNROLL for (const auto& [output, row_max, row_sum] : parts) {
