@@ -11,7 +11,7 @@ from tests.support.check import check
 from tests.support.neighbours import verify_isolation
 
 # Two splits take up to 1,024 keys. Most splits of the shortest request are empty.
-KEYS = (1000, 0, 333, 5)
+KEYS = (1024, 0, 333, 5)
 # (queries, group) for 1 to 16 rows a KV head.
 ROWS = ((1, 1), (2, 1), (1, 3), (1, 4), (1, 5), (3, 2), (1, 7), (2, 4), (3, 3), (5, 2), (1, 11), (3, 4), (1, 13))
 ROWS += ((2, 7), (3, 5), (1, 16))
@@ -37,8 +37,16 @@ def test_each_number_of_rows_and_of_splits(backend, case):
     """A CTA holds 16 rows, or 8 of the widest heads. The SMs that are left to a call set its splits."""
     rows = case.lengths[0][0] * case.group
     ctas = len(KEYS) * (2 if case.head_dim == 256 and rows > 8 else 1)
-    for splits in range(2, 9):
+    for splits in range(2, 17):
         check(on_sms(case, splits * ctas), backend.device)
+
+
+@for_cases(
+    (Case(decodes(9000, queries=queries), kv_heads=heads, **PAGED) for queries, heads in ((1, 8), (4, 8), (1, 32))),
+    (CUDA,),
+)
+def test_a_lone_request_that_fills_the_gpu_has_long_splits(backend, case):
+    check(on_sms(case, 128), backend.device)
 
 
 @pytest.mark.parametrize("sms", [20, 30, 50, 80])

@@ -59,9 +59,12 @@ def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longes
         assert [each.values["decode_tokens"] for each in bound] == [4, 4]
 
 
-@pytest.mark.parametrize(("batch", "keys", "stream_k"), [(8, 1024, False), (1, 32768, True), (64, 1024, True)])
-def test_only_a_few_short_requests_get_ctas_of_their_own(launches_of, batch, keys, stream_k):
-    [(recipe, grid, *_)] = launches_of("cuda", paged_problem(batch, batch, 1, keys))
+@pytest.mark.parametrize(
+    ("batch", "keys", "kv_heads", "stream_k"),
+    [(8, 1024, 8, False), (64, 1024, 8, True), (2, 32768, 8, True), (1, 32768, 8, False), (1, 32768, 2, True)],
+)
+def test_only_short_or_even_requests_get_ctas_of_their_own(launches_of, batch, keys, kv_heads, stream_k):
+    [(recipe, grid, *_)] = launches_of("cuda", paged_problem(batch, batch, 1, keys, kv_heads=kv_heads))
     assert (dict(recipe.constants)["stream_k"], grid[2]) == (stream_k, 1 if stream_k else batch)
 
 

@@ -61,10 +61,14 @@ def _split(name: str, scale: Scale, dtype: torch.dtype, attention: Attention) ->
     """A scale as a number on the host, or as a descale on the device."""
     if not isinstance(scale, Tensor):
         return 1.0 if scale is None else real(name, scale), None
-    if scale.numel() == 1 and scale.is_cpu:
+    # The kernels have descales for fp8 alone. Reading any other scale waits for the GPU, as it does in FlashInfer.
+    if scale.numel() == 1 and (scale.is_cpu or not (dtype == FP8 or torch.cuda.is_current_stream_capturing())):
         return real(name, scale.item()), None
     if dtype != FP8:
-        raise TypeError(f"{name} is a tensor, but must be a float, as what it scales is {dtype} and not fp8.")
+        raise TypeError(
+            f"{name} is a tensor of shape {tuple(scale.shape)} on {scale.device}, but what it scales is {dtype} and "
+            "not fp8. So it must be one number, and during a graph's capture a float."
+        )
     sizes = attention.sizes
     full = (len(attention.batch.keys), sizes.kv_heads)
     if name == "q_scale" and scale.shape[-1:] == (sizes.heads,):

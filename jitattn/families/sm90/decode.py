@@ -13,7 +13,7 @@ from jitattn.families.sm90.recipes import round_up, row_bytes
 from jitattn.runtime.launch import Launch
 
 BLOCK_KEYS = 16
-MAX_SPLITS = 8  # of a request that has CTAs of its own
+MAX_SPLITS = 16  # of a request that has CTAs of its own
 _SHORT_SPLIT = 512  # with more keys than this for each CTA, uneven work can cost more than stream-K does
 _MIN_SPLIT = 64  # a block for each of its warps
 _MAX_UNSPLIT = 128  # a merge takes longer than a warp's second block
@@ -91,7 +91,8 @@ def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Part
     # A few short requests start and merge fastest with CTAs of their own.
     whole, keys = problem.batch * q_tiles, problem.max_seqlen_k
     splits = min(ctas // whole, MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
-    if splits and keys <= splits * _SHORT_SPLIT:
+    is_even = problem.batch == 1 and 16 * whole * splits >= 15 * ctas  # it fills the GPU with equal splits
+    if splits and (keys <= splits * _SHORT_SPLIT or is_even):
         return stream_k.Partition(splits, is_stream_k=False), 1
     # In a large batch, several Q tiles to a CTA make for fewer and longer splits, and so for fewer pauses.
     tiles = 1

@@ -20,15 +20,11 @@ DEVICE char* output_row(const Params& p, const QueryRow& row) {
 // All that storing a row takes but its partial results, so that it can be fetched while those are on their way.
 class RowEpilogue {
  public:
-  RowEpilogue() = default;
   DEVICE RowEpilogue(const Params& p, const QueryRow& row)
       : row_(row),
         output_(reinterpret_cast<uint2*>(output_row(p, row))),
         sink_(sink_of(p, row.head)),
         descale_(value_descale(p, row.request, row.kv_head)) {}
-
-  // Keeps the compiler from putting off the arithmetic until `store`.
-  DEVICE void precompute() { asm volatile("" : "+l"(output_)); }
 
   DEVICE void store(const Params& p, int slice, const PartialSlice& all) const {
     const FinalScale scale = FinalScale::of(all.row_max, all.row_sum, sink_);

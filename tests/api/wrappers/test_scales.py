@@ -32,6 +32,13 @@ def test_so_it_does_in_a_kernel(backend):
     check_head_scales("cpu", "decode", logits_soft_cap=1.5)
 
 
+@not_interpreted
+def test_a_16_bit_cache_takes_scales_in_tensors(backend):
+    batch, scales = Batch(device=backend.device), {"k_scale": 0.5, "v_scale": 2.0}
+    given = {name: torch.tensor(scale, device=backend.device) for name, scale in scales.items()}
+    verify(batch, batch.planned("paged").run_return_lse(*batch.inputs("paged"), **given), **scales)
+
+
 def test_a_scale_is_given_once():
     batch = Batch(dtype=FP8)
     with pytest.raises(TypeError, match="both by position and as k_scale"):

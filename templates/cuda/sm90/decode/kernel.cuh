@@ -10,16 +10,16 @@
 DEVICE int min_split_blocks(int rows) { return rows > 8 ? 32 : 16; }
 
 // One warp takes the block `first_block` of a split, and one in `every` from there on.
-template <class Action> DEVICE void attend(const Params& p, WarpMemory& memory, const Split& split, int local_tile,
-                                           int first_block, int every, Action while_waiting) {
+DEVICE void attend(const Params& p, WarpMemory& memory, const Split& split, int local_tile, int first_block,
+                   int every) {
   const QTile tile = tile_of_cta(p, split, local_tile);
   const int rows = uniform(tile.rows), first_key = split.keys.begin + first_block * BLOCK_KEYS;
   const int stride = every * BLOCK_KEYS;
   // A row's arithmetic is the same in either width.
   if (TILE_ROWS > 8 && rows > 8) {
-    WarpAttention<TILE_ROWS / 8>(p, split, tile).run(memory, first_key, stride, while_waiting);
+    WarpAttention<TILE_ROWS / 8>(p, split, tile).run(memory, first_key, stride);
   } else if (rows > 0) {
-    WarpAttention<1>(p, split, tile).run(memory, first_key, stride, while_waiting);
+    WarpAttention<1>(p, split, tile).run(memory, first_key, stride);
   }
 }
 
@@ -62,10 +62,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void decode(const __grid_con
               own = false) {
     if (own) shared.unread[threadIdx.x] = guessed_page;  // or ptxas would drop its load
     const int ctas = own ? split.ranges.end : 1, cta = own ? blockIdx.y : 0;
-    const auto prepare_merge = [&](const QTile& tile) {
-      if (mails) mailboxes.prepare(tile);
-    };
-    attend(p, shared.warps[warp], split, local_tile, warp_in_tile * ctas + cta, warps_per_tile * ctas, prepare_merge);
+    attend(p, shared.warps[warp], split, local_tile, warp_in_tile * ctas + cta, warps_per_tile * ctas);
     if (mails && own) mailboxes.merge(shared, split);
     else merge_in_scratch(p, shared, split);
     extra_rows.follow(p, split);

@@ -33,12 +33,6 @@ class Mailboxes {
     draw(EARLY);
   }
 
-  // For the wait for the first keys, which is the only idle time that a short request has.
-  DEVICE void prepare(const QTile& tile) {
-    first_epilogue_ = RowEpilogue(p_, tile.row(threadIdx.x / SLICES));
-    first_epilogue_.precompute();
-  }
-
   // All the CTAs of a request call it, even with no rows, to end the drawing.
   // It has a barrier after its last read of the warps' memory.
   DEVICE void merge(Shared& shared, const Split& split) {
@@ -83,7 +77,7 @@ class Mailboxes {
     ROLLED for (int first = 0; won && first < items; first += THREADS) {
       if (!(won >> first / THREADS % TICKETS & 1)) continue;
       const u32 item = min(first + threadIdx.x, items - 1), row = item / SLICES, slice = item % SLICES;
-      const RowEpilogue epilogue = first ? RowEpilogue(p_, tile.row(row)) : first_epilogue_;
+      const RowEpilogue epilogue(p_, tile.row(row));
       const PartialRow* const mail = rows_ + row * splits();
       const PartialSlice total = collect_all(mail, slice);
       if (first + threadIdx.x < items) epilogue.store(p_, slice, total);
@@ -123,5 +117,4 @@ class Mailboxes {
   u32* counter_;
   int draws_;
   u32 ticket_ = EMPTY;
-  RowEpilogue first_epilogue_;
 };

@@ -8,13 +8,12 @@ template <int FRAGMENTS> class WarpAttention {
  public:
   DEVICE WarpAttention(const Params& p, const Split& split, const QTile& tile) : p_(p), split_(split), tile_(tile) {}
 
-  // Leaves its rows in `memory.results`. `while_waiting` is called once the first keys have been asked for.
-  template <class Action> DEVICE void run(WarpMemory& memory, int first_key, int stride, Action while_waiting) {
+  // Leaves its rows in `memory.results`.
+  DEVICE void run(WarpMemory& memory, int first_key, int stride) {
     // A warp's loads return in order. Behind the keys, the queries would arrive only once the pipeline had run dry.
     UNROLL for (int n = 0; n < FRAGMENTS; n++) queries_[n].load(query_address(n));
     KvLoader loader(p_, memory, split_, tile_.kv_head, first_key, stride);
     set_up_rows();
-    while_waiting(tile_);
     const int first_masked = MASK_MOD ? uniform(mask_start(p_, split_.request_index)) : 0;
     ROLLED for (int key = first_key; key < split_.keys.end; key += stride) {
       float scores[FRAGMENTS][4];
