@@ -17,6 +17,7 @@ from .api.paged_decode import paged_decode as paged_decode
 from .api.selection import explain as explain
 from .api.selection import get_attn_backend as get_attn_backend
 from .api.selection import which_attn_to_use as which_attn_to_use
+from .api.sparse import sparse_attention as sparse_attention
 from .api.wrappers.decode import BatchDecodeWithPagedKVCacheWrapper as BatchDecodeWithPagedKVCacheWrapper
 from .api.wrappers.mla import BatchMLAPagedAttentionWrapper as BatchMLAPagedAttentionWrapper
 from .api.wrappers.paged import BatchPrefillWithPagedKVCacheWrapper as BatchPrefillWithPagedKVCacheWrapper

@@ -24,7 +24,7 @@ _WIDTH = 88
 
 # A public name stands under the first title whose prefixes fit the module that defines it.
 _TOPICS = {
-    "Attention functions": ("jitattn.api.flash",),
+    "Attention functions": ("jitattn.api.flash", "jitattn.api.sparse"),
     "Plan and run": ("jitattn.api.wrappers", "jitattn.api.merge"),
     "Block masks": ("jitattn.hooks",),
     "Choosing a backend": ("jitattn.api.selection", "jitattn.dispatch", "jitattn.families"),
@@ -39,6 +39,7 @@ _GROUPS = {
     "Lengths and caches": options.LENGTHS,
     "Appending": options.APPENDING,
     "Scheduling": options.SCHEDULING,
+    "Sparse attention": options.SPARSE,
 }
 
 _GPUS = ("A100", "A10", "L4", "H100", "B200", "RTX 5090")
@@ -51,6 +52,8 @@ _LAYERS = {
     "fp8 cache": replace(_PAGED, kv_dtype=FP8),
     "MLA": _MLA,
     "MLA, fp8 cache": replace(_MLA, kv_dtype=FP8),
+    "Sparse": Variant("bfloat16", "bfloat16", 576, 512, indices=True),
+    "Head size 512": replace(_PAGED, head_dim=512, head_dim_v=512),
     "Block mask": replace(_PLAIN, blocks="shared"),
     "RoPE as keys are read": replace(_PAGED, rope=True),
     "Head size 100": replace(_PLAIN, head_dim=100, head_dim_v=100),

@@ -113,6 +113,16 @@ APPENDING = (
     Option("rotary_seqlens", PER_REQUEST, "The first new key's position, by default `cache_seqlens`.", ops=_APPEND),
     Option("rotary_interleaved", FLAG, "Pairs are channels `(2c, 2c + 1)`, or else `(c, c + R / 2)`.", True, _APPEND),
 )
+# Of `sparse_attention`, which is no torch operator.
+SPARSE = (
+    Option("indices", INDEXES, "Each token's slots of the cache.", ops=_BOTH, tag="sparse", file_key="sparse"),
+    Option("topk_length", INDEXES, "For each token or request, how many of its indices count."),
+    Option("extra_k", TOKENS, "A second cache, whose chosen keys join the same softmax.", shown_as="extra_kv"),
+    Option("extra_indices", INDEXES, "Like `indices`, for that cache."),
+    Option("extra_topk_length", INDEXES, "Like `topk_length`, for those."),
+    Option("head_dim_v", COUNT._replace(takes_none=False), "So many channels of a key are its value.", 0, _RESOLVED),
+    Option("return_max_logits", FLAG, "Also returns each row's largest logit.", False),
+)
 _INTERNAL = (
     Option("entry", COUNT, "Which function was called: see dispatch/spellings.py.", 0, _RESOLVED),
     Option("backend", INTEGER, "A position in `Backend`, or -1 for the first that serves.", ops=_RESOLVED),
@@ -126,7 +136,7 @@ _INTERNAL = (
     Option("k_positions", PER_REQUEST, "Where each request's first key is rotated.", shown_as="k_rope_offset"),
 )
 
-OPTIONS = {each.name: each for each in (*OPERANDS, *SCORES, *LENGTHS, *APPENDING, *SCHEDULING, *_INTERNAL)}
+OPTIONS = {each.name: each for each in (*OPERANDS, *SCORES, *LENGTHS, *APPENDING, *SCHEDULING, *SPARSE, *_INTERNAL)}
 KEYWORDS = frozenset(each.name for each in (*SCORES, *SCHEDULING) if not each.shown_as)
 SPECIALISING = tuple(each for each in OPTIONS.values() if each.tag)
 IN_FILES = tuple(each for each in OPTIONS.values() if each.file_key)

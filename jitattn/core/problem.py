@@ -90,6 +90,10 @@ class Problem(Arguments):
       and without both, the capacity of a row of k or of the page table;
     - hooks add `captured0` and so on, and a block mask adds `block_states`: uint8 (batch, heads, rows, columns).
 
+    With `indices`, each token is a request of one query, and there is no `v`. `k` is (pages, slots, 1, width), and is
+    packed if it is fp8. `indices` is (batch, topk), and the size of `topk_length` divides the batch. The tensors
+    themselves may have other axes. `max_logits` is laid out like `lse`, and comes with it.
+
     An append writes `k` and `v`, which may have no rows, into `k_cache` and `v_cache` from `cache_seqlens` on, and the
     lengths after that into `new_seqlens`. With rotary tables it also fills `rotated_q`, but for its padding, from `q`.
 

@@ -1,45 +1,26 @@
 """Checks of a call's arguments. They read metadata alone, and each error names the argument, its value and the fix."""
 
-from typing import Any
-
-import torch
-from torch import Tensor
-
 from jitattn.core import options
 from jitattn.core.dtypes import FP8, ITEM_BYTES, out_dtype_for
 from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST
-from jitattn.core.problem import Call, Layout, Problem
+from jitattn.core.problem import Call
 from jitattn.core.scalars import LARGEST_LIMIT
-from jitattn.dispatch.spellings import KVCACHE, NAMES, PLAIN, PLANNED
+from jitattn.dispatch.reader import Reader
+from jitattn.dispatch.spellings import KVCACHE, PLAIN, PLANNED
 
-_DTYPE_NAMES = {getattr(torch, name): name for name in (*ITEM_BYTES, "int32")}
-_TENSORS = {name: option.kind for name, option in OPTIONS.items() if option.is_tensor}
-_SCALARS = {name: (option.kind.check, option.default) for name, option in OPTIONS.items() if option.kind.check}
-_NEVER_NONE = frozenset(name for name, option in OPTIONS.items() if not option.kind.takes_none)
 _INDEXES = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES))
 _RARE = frozenset(("sinks", "alibi_slopes", "k_new", "v_new"))
 
-_named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
 
-
-class Checker:
-    """`layouts` describes the tensors that are present, by the names of their options.
-
-    `options` is the start of a problem: each scalar that is not at its default, as a plain number within its range.
-    """
-
+class Checker(Reader):
     def __init__(self, call: Call) -> None:
-        self.names = NAMES[call.get("entry", PLAIN)]
-        self.layouts: dict[str, Layout] = {}
-        self.device, self.options = self._read(call)
+        super().__init__(call)
         # The tensors that give the shapes of queries and of keys.
         self.q = "qv" if self.options.only_qv and call.get("q") is None else "q"
         self.k = "v" if self.options.only_qv and call.get("k") is None else "k"
         if self.options.only_qv and "qv" not in self.layouts:
             raise ValueError("only_qv is True, but qv is None. Pass qv.")
-        for field in (self.q, self.k, "v"):
-            if field not in self.layouts:
-                raise TypeError(f"{self.names[field]} is None, but must be a torch.Tensor.")
+        self._require(self.q, self.k, "v")
         self.out_shape = (*self.layouts[self.q].shape[:-1], *self.layouts["v"].shape[-1:])
         self.out_dtype = out_dtype_for(self.layouts[self.q].dtype)
 
@@ -57,40 +38,6 @@ class Checker:
             self._check_rotary()
         if self.options.rope or not self.options.softmax:
             self._check_scoring()
-
-    def _read(self, call: Call) -> tuple[Any, Problem]:
-        device, first, layouts, scalars = None, "", self.layouts, {}
-        for field, value in call.items():
-            if value is None and field not in _NEVER_NONE:
-                continue
-            if field in _SCALARS:
-                check, default = _SCALARS[field]
-                is_default = value is default or (type(value) is type(default) and value == default)
-                if not is_default and (value := check(self.names[field], value)) != default:
-                    scalars[field] = value
-            elif field in _TENSORS:
-                if not isinstance(value, Tensor):
-                    name, kind = self.names[field], type(value).__name__
-                    raise TypeError(f"{name} has type {kind}, but must be a torch.Tensor on q's device.")
-                if value.layout is not torch.strided or value.is_nested or value.is_meta:
-                    raise TypeError(f"{self.names[field]} is a sparse, nested or meta tensor, but must be a plain one.")
-                if device is None:
-                    device, first = value.device, field
-                elif value.device != device:
-                    raise ValueError(
-                        f"{self.names[field]} is on {value.device}, but {self.names[first]} is on {device}. "
-                        "Move all tensors to one device."
-                    )
-                dtype = _DTYPE_NAMES.get(value.dtype) or str(value.dtype).removeprefix("torch.")
-                layouts[field] = _named(Layout, (tuple(value.shape), value.stride(), dtype))
-        return device, Problem(**scalars)
-
-    def _bad_shape(self, field: str, wanted: object, fix: str = "") -> ValueError:
-        return ValueError(f"{self.names[field]} has shape {self.layouts[field].shape}, but must be {wanted}.{fix}")
-
-    def _bad_dtype(self, field: str, wanted: str, example: str) -> TypeError:
-        name, dtype = self.names[field], self.layouts[field].dtype
-        return TypeError(f"{name} has dtype torch.{dtype}, but must be {wanted}. Pass {name}.to(torch.{example}).")
 
     def _check_rank(self, field: str, offsets: str) -> None:
         """A tensor is packed exactly if its offsets are given."""
@@ -173,7 +120,7 @@ class Checker:
 
     def _check_kinds(self) -> None:
         for field, layout in self.layouts.items():
-            kind = _TENSORS[field]
+            kind = OPTIONS[field].kind
             if field in _INDEXES and layout.dtype != "int32":  # type: ignore[comparison-overlap]
                 raise self._bad_dtype(field, "torch.int32", "int32")
             if kind is PER_REQUEST and layout.shape != (self.batch,):
@@ -190,11 +137,7 @@ class Checker:
                 raise self._bad_shape("alibi_slopes", f"({heads},) or {(self.batch, heads)}")
             if layouts["alibi_slopes"].dtype != "float32":
                 raise self._bad_dtype("alibi_slopes", "torch.float32", "float32")
-        if "sinks" in layouts:
-            if layouts["sinks"].shape != (heads,):
-                raise self._bad_shape("sinks", f"({heads},): one logit for each query head")
-            if layouts["sinks"].dtype not in ("bfloat16", "float16", "float32"):
-                raise self._bad_dtype("sinks", "bfloat16, float16 or float32", "float32")
+        self._check_sinks()
 
     def _check_descale(self, field: str, full: tuple[int, int]) -> None:
         shape, _, dtype = self.layouts[field]
@@ -204,11 +147,6 @@ class Checker:
             raise self._bad_shape(field, f"{full}, one entry for each request and KV head, or broadcast to that")
         if dtype != "float32":
             raise self._bad_dtype(field, "torch.float32", "float32")
-
-    def _check_both_or_neither(self, first: str, second: str) -> None:
-        if (first in self.layouts) != (second in self.layouts):
-            given, missing = (first, second) if first in self.layouts else (second, first)
-            raise ValueError(f"{self.names[given]} is given, but {self.names[missing]} is None. Pass both or neither.")
 
     def _check_append(self) -> None:
         layouts, filled = self.layouts, self.options.cache_seqlen

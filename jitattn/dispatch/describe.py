@@ -111,7 +111,7 @@ def _variant(in_use: frozenset[str], **fields: Any) -> Variant:
     return Variant(**fields)
 
 
-def _contiguous(shape: tuple[int, ...], dtype: Any) -> Layout:
+def contiguous(shape: tuple[int, ...], dtype: Any) -> Layout:
     strides: tuple[int, ...] = ()
     stride = 1
     for size in shape[::-1]:
@@ -119,12 +119,12 @@ def _contiguous(shape: tuple[int, ...], dtype: Any) -> Layout:
     return Layout(shape, strides, dtype)
 
 
-def _copy_of(name: str) -> Maker:
+def copy_of(name: str) -> Maker:
     """Unlike `contiguous`, also copies a tensor that is contiguous at a misaligned address."""
     return lambda call: call[name].clone(memory_format=torch.contiguous_format)
 
 
-def _layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | None:
+def layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | None:
     """Why a kernel cannot take this q, k, v or the like as it is."""
     shape, strides, dtype = layout
     if 0 in shape:
@@ -155,15 +155,15 @@ def _copies(checker: Checker, call: Call, variant: Variant) -> list[tuple[str, M
     cached = checker.options.entry not in (PLAIN, PLANNED) or "page_table" in layouts
     for field, layout in layouts.items():
         if field in _TOKENS:
-            if not (fault := _layout_fault(call[field], layout, variant)):
+            if not (fault := layout_fault(call[field], layout, variant)):
                 continue
             if cached and field in ("k", "v"):
                 name = checker.names[field]
                 raise ValueError(f"{name} {fault}. A cache is never copied: allocate {name} with such a layout.")
         elif field not in _UNIT_STRIDE or layout.strides[-1] == 1 or layout.shape[-1] <= 1:
             continue
-        layouts[field] = _contiguous(layout.shape, layout.dtype)
-        copies.append((field, _copy_of(field)))
+        layouts[field] = contiguous(layout.shape, layout.dtype)
+        copies.append((field, copy_of(field)))
     return copies
 
 
@@ -171,10 +171,10 @@ def _lengths(checker: Checker) -> list[tuple[str, Maker]]:
     """Kernels take the lengths of cached keys as `seqused_k` alone."""
     layouts, filled, shape = checker.layouts, checker.options.cache_seqlen, (checker.batch,)
     if filled is not None:
-        layouts["seqused_k"] = _contiguous(shape, "int32")
+        layouts["seqused_k"] = contiguous(shape, "int32")
         return [("seqused_k", lambda call: call["v"].new_full(shape, filled, dtype=torch.int32))]
     if "page_table" in layouts and layouts.pop("cu_seqlens_k", None) is not None and "seqused_k" not in layouts:
-        layouts["seqused_k"] = _contiguous(shape, "int32")
+        layouts["seqused_k"] = contiguous(shape, "int32")
         return [("seqused_k", lambda call: call["cu_seqlens_k"].diff())]
     return []
 
@@ -189,14 +189,14 @@ def _broadcast(checker: Checker) -> None:
             layouts[field] = Layout((checker.batch, problem.kv_heads if is_descale else problem.heads), strides, dtype)
 
 
-def _repeats(layout: Layout) -> bool:
+def repeats(layout: Layout) -> bool:
     shape, strides, _ = layout
     return 0 in strides and 0 not in shape and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
 
 
 def _lay_out_results(checker: Checker, call: Call, description: Description) -> None:
     layouts, makers, renamed = checker.layouts, description.makers, description.renamed[Op.FORWARD]
-    fresh = _contiguous(checker.out_shape, checker.out_dtype)
+    fresh = contiguous(checker.out_shape, checker.out_dtype)
     if (given := layouts.get("out")) is None:
         layouts["out"], q = fresh, renamed.get("q", "q")
         # `empty_like` has no arguments to parse, which saves a microsecond.
@@ -204,15 +204,15 @@ def _lay_out_results(checker: Checker, call: Call, description: Description) -> 
             ("out", (lambda call: empty_like(call[q])) if fresh == layouts["q"] else empty(fresh, checker.device))
         )
     elif 0 not in given.shape:
-        if (given.strides[-1] != 1 and given.shape[-1] != 1) or _repeats(given):
+        if (given.strides[-1] != 1 and given.shape[-1] != 1) or repeats(given):
             raise ValueError(
                 f"out has strides {given.strides}, but needs a last stride of 1 and none of 0. Use torch.empty."
             )
-        if _layout_fault(call["out"], given, description.problem.variant):
+        if layout_fault(call["out"], given, description.problem.variant):
             layouts["out"], renamed["out"] = fresh, "staged_out"
-            makers.append(("staged_out", _copy_of("out")))  # not empty, since padding rows keep their contents
+            makers.append(("staged_out", copy_of("out")))  # not empty, since padding rows keep their contents
     if checker.options.return_softmax_lse and "lse" not in layouts:
-        layouts["lse"] = _contiguous(lse_shape(fresh.shape), "float32")
+        layouts["lse"] = contiguous(lse_shape(fresh.shape), "float32")
         makers.append(("lse", empty(layouts["lse"], checker.device)))
 
 
@@ -225,7 +225,7 @@ def _append(checker: Checker, description: Description) -> Problem:
     """Also gives attention the append's results in place of its lengths and queries."""
     layouts, problem, renamed = checker.layouts, description.problem, description.renamed
     for field in ("k", "v"):
-        if _repeats(layouts[field]):
+        if repeats(layouts[field]):
             raise ValueError(
                 f"{checker.names[field]} has strides {layouts[field].strides}, so its slots share memory and cannot be "
                 "appended to. Use a cache that is not expanded."
@@ -237,7 +237,7 @@ def _append(checker: Checker, description: Description) -> Problem:
     if "rotary_cos" in layouts:
         own["q"], results["q"] = layouts["q"], "rotated_q"
     for name, result in results.items():
-        own[result] = layouts[name] = _contiguous(layouts[name].shape, layouts[name].dtype)
+        own[result] = layouts[name] = contiguous(layouts[name].shape, layouts[name].dtype)
         description.makers.append((result, empty(own[result], checker.device)))
     renamed[Op.FORWARD] |= results
     for name in ("k_new", "v_new", *(name for name in _OF_THE_APPEND if Op.FORWARD not in OPTIONS[name].ops)):
@@ -263,7 +263,7 @@ def _bounds(checker: Checker, appends: bool) -> tuple[int, int]:
 def _without_qk(layouts: dict[str, Layout], description: Description) -> None:
     qv, v, head_dim = layouts["qv"], layouts["v"], description.problem.variant.head_dim
     shape = (*qv.shape[:-1], head_dim)
-    layouts["q"] = _contiguous(shape, qv.dtype)
+    layouts["q"] = contiguous(shape, qv.dtype)
     layouts["k"] = Layout((*v.shape[:-1], head_dim), v.strides, v.dtype)
     description.makers.append(("zero_q", lambda call: call["qv"].new_zeros(shape)))
     description.makers.append(("k_of_v", lambda call: call["v"][..., :head_dim]))

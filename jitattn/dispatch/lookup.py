@@ -67,7 +67,9 @@ def prepare_under(key: Hashable, call: Call, describe: Callable[[Call], Descript
     return remember(key, prepare(description))
 
 
-def dispatch(call: Call, form: str | None = None) -> tuple[Tensor, Tensor | None]:
+def dispatch(
+    call: Call, form: str | None = None, describe: Callable[[Call], Description] = describe
+) -> tuple[Tensor, Tensor | None]:
     """Takes over the dict, and returns out and lse. A `form` stands for its names in their order, and hashes faster."""
     hooks = bound_hooks.bind_into(call) if "hooks" in call else None
     try:
@@ -77,8 +79,8 @@ def dispatch(call: Call, form: str | None = None) -> tuple[Tensor, Tensor | None
     if hooks is not None:
         call["hooks"] = hooks
     if explaining.get():
-        raise Explained(select(call))
-    (recall(key, call) or prepare_under(key, call)).run(call)
+        raise Explained(selection_for(describe(call))[0])
+    (recall(key, call) or prepare_under(key, call, describe)).run(call)
     return call["out"], call.get("lse")
 
 

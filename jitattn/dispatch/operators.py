@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.core.options import OPTIONS
+from jitattn.core.options import OPTIONS, SPARSE
 from jitattn.core.problem import Call
 from jitattn.dispatch import written_views
 from jitattn.dispatch.describe import lse_shape, needs_gradients
 from jitattn.dispatch.lookup import dispatch
 
 # The operators' arguments, and their defaults.
-_DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.kind.schema}
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.kind.schema and option not in SPARSE}
 _NAMES = tuple(_DEFAULTS)
 
 # A compiler may copy whatever an operator writes, so only a call that appends declares that it writes the cache.

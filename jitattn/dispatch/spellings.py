@@ -3,7 +3,7 @@
 from jitattn.core.options import OPTIONS
 
 # The values of the option `entry`.
-PLAIN, KVCACHE, PAGED_DECODE, PLANNED = range(4)
+PLAIN, KVCACHE, PAGED_DECODE, PLANNED, SPARSE = range(5)
 
 _SPELLINGS = {
     PLAIN: {},
@@ -23,6 +23,7 @@ _SPELLINGS = {
         "softmax_scale": "sm_scale",
         "softcap": "logits_soft_cap",
     },
+    SPARSE: {"k": "kv"},
 }
 
 # By entry point, and then by option.

@@ -22,6 +22,8 @@ DESCALES = frozenset({"q_descale", "k_descale", "v_descale"})
 FLASH_ATTENTION = BASICS | DESCALES | {"attention_chunk", "softcap", "cache_leftpad"}
 HOOKS = frozenset({"score_mod", "mask_mod", "softmax"})
 ROPE = frozenset({"rope", "q_positions", "k_positions"})
+_LISTS = {"indices", "topk_length", "extra_k", "extra_indices", "extra_topk_length"}
+SPARSE = frozenset({*_LISTS, "return_max_logits", "sinks", "num_splits"})
 ROTARY = frozenset({"rotary_cos", "rotary_sin", "rotary_seqlens", "rotary_interleaved"})
 APPEND = ROTARY | {"cu_seqlens_q", "cu_seqlens_k_new", "page_table", "cache_batch_idx"}
 

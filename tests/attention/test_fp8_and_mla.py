@@ -73,6 +73,8 @@ def test_fp8_loses_no_accuracy_on_many_keys(backend, case):
         {"only_qv": True},
         {"appended": (1,), "rotary_dim": 64, "scale": 0.07},
         {"kv_dtype": FP8, "descales": "per_head"},
+        {"dtype": FP8, "descales": "per_head", "group": 128, "sinks": "float32"},
+        {"dtype": "float16", "kv_dtype": FP8, "head_dim": 32, "head_dim_v": 256, "page_size": 1, "softcap": 20.0},
         {"function": "varlen", "page_size": 0, "views": "misaligned", "head_dim_v": 256, "kv_heads": 2},
     ]
     for lengths in (((1, 70), (2, 3)), decodes(3000, 64, 0, 129), ((70, 200), (2, 900)))

@@ -154,8 +154,8 @@ def test_flash_mla(device):
         assert_close(
             (out[request], lse[request]), with_their_lse(*expected(q[request], keys, keys[..., :512], right=0))
         )
-    with pytest.raises(NotImplementedError, match=r"flash_mla_with_kvcache got indices.*keep FlashMLA"):
-        flash_mla.flash_mla_with_kvcache(q, cache, None, None, 512, None, indices=table)
+    with pytest.raises(NotImplementedError, match=r"flash_mla_with_kvcache got topk_length without indices"):
+        flash_mla.flash_mla_with_kvcache(q, cache, table, ints(100, 1), 512, None, topk_length=ints(1, 1))
 
 
 def test_a_call_gets_the_kernel_and_the_tensors_of_jitattns_own(pretend, monkeypatch):

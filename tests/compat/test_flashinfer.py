@@ -13,8 +13,7 @@ from jitattn.core.options import Op
 from jitattn.families import sm90
 from tests.api.wrappers.batches import DECODES, FP8, Batch, ints, latent_batch, offsets, packed, workspace
 from tests.api.wrappers.reference import verify
-from tests.compat.test_torch import on
-from tests.support.backends import CUDA, EMULATED_CUDA, TORCH, TRITON
+from tests.support.backends import CUDA, EMULATED_CUDA, TORCH, TRITON, on
 from tools.benchmark import compat as benchmark
 
 everywhere, emulated_too = on(TORCH, CUDA, TRITON), on(TORCH, EMULATED_CUDA, CUDA, TRITON)

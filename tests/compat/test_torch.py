@@ -12,14 +12,9 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 import jitattn
 from jitattn.compat import torch as ours
 from tests.compat.upstream import assert_takes_their_calls, definition, our_parameters
-from tests.support.backends import CUDA, EMULATED_CUDA, TORCH, TRITON
+from tests.support.backends import CUDA, EMULATED_CUDA, TORCH, TRITON, on
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse is deprecated")
-
-
-def on(*backends):
-    params = [pytest.param(each, id=each.id, marks=each.marks) for each in backends]
-    return pytest.mark.parametrize("backend", params, indirect=True)
 
 
 def inputs(device, q=(2, 4, 40, 64), k=(2, 4, 70, 64)):

@@ -36,6 +36,8 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(decodes(5000, queries=3), **PAGED),
         Case(DECODES, kv_dtype=FP8, descales="per_head", **PAGED),
         Case(DECODES, **MLA),
+        Case(DECODES, dtype=FP8, descales="per_head", **MLA),
+        Case(DECODES, head_dim=512, **PAGED),
         Case(RAGGED, **EXTENDED),
         Case(RAGGED, appended=(1, 1, 0, 2), rotary_dim=64, views="misaligned", **EXTENDED),  # with copies of q and out
         Case(RAGGED, score_mod="sigmoid", softmax=False, lse=False, **PAGED),

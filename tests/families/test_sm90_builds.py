@@ -41,6 +41,8 @@ DECODES = [
     variant(128, dtype=FP8),
     variant(128, kv_dtype=FP8, softcap=True),
     variant(256, kv_dtype=FP8),
+    variant(512),
+    variant(512, kv_dtype=FP8),
     variant(128, hooks=BIAS),
 ]
 RECIPES = [
@@ -49,6 +51,12 @@ RECIPES = [
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
     mla.recipe(variant(64, 512, qv=True, page_size=16, softcap=True), "paged_tma"),
     mla.recipe(variant(32, 256, dtype="float16", qv=True, softcap=True), "gather"),
+    *(mla.recipe(variant(64, 512, dtype, FP8, qv=True), "gather") for dtype in ("bfloat16", FP8)),
+    *(
+        attention_recipes("cuda", variant(size, 512, kv_dtype=kv_dtype, indices=True), ARCH)[0]
+        for size in (512, 576)
+        for kv_dtype in ("bfloat16", FP8)
+    ),
 ]
 
 
@@ -99,7 +107,7 @@ def test_the_build_whose_waits_trap_compiles(tmp_path):
 @pytest.mark.parametrize("hooks", [None, BIAS])
 @pytest.mark.parametrize(("dtype", "kv_dtype"), [("bfloat16", "bfloat16"), ("float16", FP8), (FP8, FP8)])
 def test_every_head_size_has_a_tiling_that_fits(dtype, kv_dtype, hooks):
-    sizes = range(16, 257, 16) if kv_dtype == FP8 else range(8, 257, 8)
+    sizes = [*range(16 if kv_dtype == FP8 else 8, 257, 16 if kv_dtype == FP8 else 8), 272, 384, 448, 512]
     for each in (
         Variant(dtype, kv_dtype, size, size_v, page_size=16, hooks=hooks) for size in sizes for size_v in sizes
     ):

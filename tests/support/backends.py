@@ -17,8 +17,9 @@ def cuda_serves(case):
     if case.qv or case.only_qv:
         sizes = case.head_dim <= 64 and case.value_dim in (256, 512)
         plain = case.softmax and not (case.score_mod or case.mask_mod or case.blocks)
-        return sizes and plain and not case.fp8 and not case.alibi and (case.scale or 0) >= 0
-    return max(case.head_dim, case.value_dim) <= 256 and case.head_dim % 8 == 0
+        return sizes and plain and not case.alibi and (case.scale or 0) >= 0
+    widest = 512 if short and case.cached and not case.blocks else 256  # only the decode kernel takes more
+    return max(case.head_dim, case.value_dim) <= widest and case.head_dim % 8 == 0
 
 
 def tiles(case):
@@ -95,6 +96,11 @@ BACKENDS = (*OURS, *PEERS)
 COMPILED = (CUDA, TRITON)
 ON_GPU = (CUDA, TRITON, TORCH_GPU)
 NATIVE = (TORCH, *ON_GPU, *PEERS)  # neither interpreted nor emulated
+
+
+def on(*backends):
+    params = [pytest.param(each, id=each.id, marks=each.marks) for each in backends]
+    return pytest.mark.parametrize("backend", params, indirect=True)
 
 
 def for_cases(cases, backends=BACKENDS):

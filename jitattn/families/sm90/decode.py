@@ -1,12 +1,12 @@
 """Decode: a few queries a request, where reading the cache is all that takes time."""
 
 import functools
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
-from jitattn.families.family import Family
+from jitattn.families.family import Family, up_to
 from jitattn.families.sm90 import recipes, stream_k
 from jitattn.families.sm90.parameters import by_address
 from jitattn.families.sm90.recipes import round_up, row_bytes
@@ -22,6 +22,7 @@ _MAX_TILES_PER_CTA = 4
 # Up to this many query rows a KV head, splitting the keys gains more than the prefill kernel's wide tiles do.
 _MAX_ROWS = 64
 _PARTITION_BYTES = 1024
+_WARP_BYTES = (recipes.SHARED_BYTES_LIMIT - _PARTITION_BYTES) // 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +44,8 @@ def tile_rows_for(variant: Variant) -> int:
 def tiling_for(variant: Variant, is_stream_k: bool) -> Tiling:
     """A warp to each warp scheduler ends a short request soonest, and leaves room for a second CTA."""
     tile_rows = tile_rows_for(variant)
-    if _block_bytes(variant) > 12288:
-        return Tiling(4, 3, tile_rows)
+    if _block_bytes(variant) > 12288:  # with one stage, the other warps' loads cover a warp's arithmetic
+        return Tiling(4, min(_WARP_BYTES // _block_bytes(variant), 3), tile_rows)
     return Tiling(8 if is_stream_k else 4, 2 if _block_bytes(variant) > 4096 else 3, tile_rows)
 
 
@@ -62,6 +63,8 @@ def _suits(problem: Problem) -> bool:
     variant = problem.variant
     if problem.num_splits != 1 and problem.max_seqlen_q * variant.group_size <= _MAX_ROWS:
         return True
+    if problem.num_splits == 1 and max(variant.head_dim, variant.head_dim_v) > recipes.MAX_PREFILL_HEAD_DIM:
+        return False  # its batch mates could send the same request to another backend
     # Unpaged calls with num_splits=1 all go to the prefill kernel, or a plain prefill would pay for a second launch.
     may_mix = variant.blocks == "none" and (variant.page_size > 0 or problem.num_splits != 1)
     return may_mix and longest_request(problem) <= few_tokens(variant)
@@ -118,7 +121,7 @@ def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = F
 FAMILY = Family(
     name="sm90/decode",
     archs={recipes.ARCH},
-    serves=recipes.SERVES,
+    serves=replace(recipes.SERVES, head_dims=[(up_to(512), up_to(512))]),
     suits=_suits,
     variant_limit=recipes.softmax_limit,
     limit=recipes.batch_limit,

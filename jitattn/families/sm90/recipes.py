@@ -18,8 +18,9 @@ SHARED_BYTES_LIMIT = 227 * 1024
 SWIZZLE_BYTES = 128
 TYPES = {name: f"Type::{each.short_name}" for name, each in DTYPES.items()}
 MAX_REQUESTS = 65535  # the limit of a grid's third axis
+MAX_PREFILL_HEAD_DIM = 256
 
-SERVES = Serves(options=FLASH_ATTENTION | HOOKS | {"alibi_slopes"}, head_dims=[(up_to(256), up_to(256))])
+SERVES = Serves(options=FLASH_ATTENTION | HOOKS | {"alibi_slopes"}, head_dims=[(up_to(MAX_PREFILL_HEAD_DIM),) * 2])
 
 
 def softmax_limit(variant: Variant, _: str) -> str | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jitattn.compiler.recipe import Parameter
 from jitattn.core.problem import Problem
-from jitattn.core.variant import Variant
+from jitattn.core.variant import Mask, Variant
 from jitattn.families.sm90.parameters import NO_LIMIT, Values, by_address, common_values, divisor
 
 PARAMETERS = (
@@ -37,9 +37,9 @@ def balanced(ctas: int, ctas_per_range: int, batch: int) -> Partition:
     return Partition(ranges - spare if 16 * spare <= ranges else ranges, is_stream_k=True)
 
 
-def generic(variant: Variant) -> tuple[Variant, str]:
+def generic(variant: Variant, mask: Mask = "local") -> tuple[Variant, str]:
     """Memory bounds these kernels, so the mask, the group and the pages are left to run time. Also gives a name."""
-    return replace(variant, group_size=1, mask="local", page_size=0), variant.formats + variant.tags
+    return replace(variant, group_size=1, mask=mask, page_size=0), variant.formats + variant.tags
 
 
 def partial_row_bytes(variant: Variant) -> int:

@@ -8,20 +8,21 @@ import importlib
 
 from jitattn.core.dtypes import DTYPES
 from jitattn.core.options import Op
-from jitattn.families.family import APPEND, FLASH_ATTENTION, HOOKS, ROPE, Family, Serves
+from jitattn.families.family import APPEND, FLASH_ATTENTION, HOOKS, ROPE, SPARSE, Family, Serves
 
 
-def _family(name: str, op: Op, options: frozenset[str]) -> Family:
+def _family(name: str, op: Op, options: frozenset[str], *needs: str) -> Family:
     """Its module, which has a function `run`, is imported at the first call: the registry needs no torch."""
     return Family(
         name=f"torch/{name}",
         op=op,
-        serves=Serves(options=options | {"needs_gradients"}, dtypes=DTYPES),
+        serves=Serves(options=options | {"needs_gradients"}, needs=frozenset(needs), dtypes=DTYPES),
         steps=lambda problem: (functools.partial(importlib.import_module(f"{__name__}.{name}").run, problem),),
     )
 
 
 FAMILIES = (
+    _family("sparse", Op.FORWARD, SPARSE, "indices"),
     _family("attention", Op.FORWARD, FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask"}),
     _family("append", Op.APPEND, APPEND),
     _family("merge", Op.MERGE, frozenset()),

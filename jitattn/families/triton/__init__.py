@@ -9,12 +9,12 @@ from jitattn.core.dtypes import HALVES
 from jitattn.core.options import Op
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
-from jitattn.families.family import APPEND, FLASH_ATTENTION, HOOKS, ROPE, Family, Serves, up_to
-from jitattn.families.triton import append, attention, merge, recipes
+from jitattn.families.family import APPEND, FLASH_ATTENTION, HOOKS, ROPE, SPARSE, Family, Serves, up_to
+from jitattn.families.triton import append, attention, merge, recipes, sparse
 from jitattn.families.triton.tiles import GENERATIONS
 
 _ARCHS = (*GENERATIONS, "")  # the last is the interpreter's
-_HEAD_DIMS = [(up_to(256), up_to(256)), (up_to(64), up_to(512))]
+_HEAD_DIMS = [(up_to(512), up_to(512))]
 
 
 def _interpreter_limit(_: Variant, arch: str) -> str | None:
@@ -42,6 +42,15 @@ def _attention_recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
 
 
 FAMILIES = (
+    Family(
+        name="triton/sparse",
+        archs=_ARCHS,
+        serves=Serves(options=SPARSE, needs=frozenset({"indices"}), head_dims=[(up_to(576), up_to(512))]),
+        variant_limit=lambda variant, arch: sparse.variant_limit(variant) or _interpreter_limit(variant, arch),
+        limit=_device_limit,
+        recipes=lambda variant, arch: (sparse.recipe(_generic(variant), arch),),
+        steps=sparse.launches,
+    ),
     Family(
         name="triton/attention",
         archs=_ARCHS,

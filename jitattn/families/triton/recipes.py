@@ -24,7 +24,7 @@ def _indices(*names: str) -> list[Parameter]:
     return [Parameter(name, "pointer", "i32") for name in names]
 
 
-def _strided(name: str, element: str, *, aligned: bool = True) -> list[Parameter]:
+def strided(name: str, element: str, *, aligned: bool = True) -> list[Parameter]:
     strides = (Parameter(f"{name}_{axis}_stride", "i64", "", aligned) for axis in ("batch", "token", "head"))
     return [Parameter(name, "pointer", element, aligned), *strides]
 
@@ -45,8 +45,8 @@ _PAGE_TABLE = (
 def _results(variant: Variant) -> list[Parameter]:
     """What the attention kernel and the merge share: where each row's result goes."""
     return [
-        *_strided("out", _ELEMENTS[variant.out_dtype]),
-        *_strided("lse", "fp32", aligned=False),
+        *strided("out", _ELEMENTS[variant.out_dtype]),
+        *strided("lse", "fp32", aligned=False),
         *_scalars("i32", "batch", "kv_heads", "group", "seqlen_q"),
         *_indices("cu_seqlens_q", "seqused_q"),
         *_scalars("i32", "tiles_per_request"),
@@ -60,7 +60,7 @@ def _head_sizes(variant: Variant) -> dict[str, int]:
     return {"head_dim": dim, "head_dim_v": dim_v, "padded_dim": padded(dim), "padded_dim_v": padded(dim_v)}
 
 
-def _recipe(
+def recipe(
     name: str, entry: str, arch: str, parameters: list[Parameter], warps: int, stages: int, **constants: Constant
 ) -> Recipe:
     return Recipe(
@@ -80,10 +80,10 @@ def _recipe(
 def attention(role: Role, variant: Variant, arch: str) -> Recipe:
     query, key = _ELEMENTS[variant.dtype], _ELEMENTS[variant.kv_dtype]
     parameters = [
-        *_strided("q", query),
-        *_strided("qv", query),
-        *_strided("k", key),
-        *_strided("v", key),
+        *strided("q", query),
+        *strided("qv", query),
+        *strided("k", key),
+        *strided("v", key),
         *_results(variant),
         *_scalars("i32", "min_split_keys", "seqlen_k"),
         *_indices("cu_seqlens_k", "seqused_k", "cache_batch_idx", "cache_leftpad"),
@@ -121,8 +121,8 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
         "upcast_once": (variant.qv or role == "prefill") and GENERATIONS[arch] != "blackwell",
     }
     name = f"{role}-{variant.formats}{tags}" + "-paged" * (variant.page_size > 0)
-    recipe = _recipe(name, "attention", arch, [*parameters, *captures], tile.warps, tile.stages, **constants)
-    return replace(recipe, generated=generated)
+    plain = recipe(name, "attention", arch, [*parameters, *captures], tile.warps, tile.stages, **constants)
+    return replace(plain, generated=generated)
 
 
 @functools.lru_cache(maxsize=256)
@@ -130,7 +130,7 @@ def merge_splits(variant: Variant, arch: str) -> Recipe:
     name, width = f"merge-{DTYPES[variant.out_dtype].short_name}-d{variant.head_dim_v}", padded(variant.head_dim_v)
     parameters = [*_results(variant), *_scalars("i32", "tile_rows")]
     constants = {"head_dim_v": variant.head_dim_v, "padded_dim_v": width, "block_splits": _MERGE_ELEMENTS // width}
-    return _recipe(name, "merge", arch, parameters, 4, 1, **constants)
+    return recipe(name, "merge", arch, parameters, 4, 1, **constants)
 
 
 @functools.lru_cache(maxsize=256)
@@ -139,24 +139,24 @@ def states(dtype: DType, arch: str) -> Recipe:
     parameters = [
         parameter
         for role in ("", "_other", "_out")
-        for parameter in (*_strided(f"v{role}", _ELEMENTS[dtype]), *_strided(f"s{role}", "fp32", aligned=False))
+        for parameter in (*strided(f"v{role}", _ELEMENTS[dtype]), *strided(f"s{role}", "fp32", aligned=False))
     ]
     parameters += [Parameter("mask", "pointer", "u8"), *_scalars("i64", "mask_stride")]
     parameters += _scalars("i32", "count", "rows", "heads", "vectors")
     name = f"states-{DTYPES[dtype].short_name}"
-    return _recipe(name, "states", arch, parameters, 4, 1, block_rows=STATE_ROWS, block_channels=128)
+    return recipe(name, "states", arch, parameters, 4, 1, block_rows=STATE_ROWS, block_channels=128)
 
 
 @functools.lru_cache(maxsize=256)
 def append(variant: Variant, arch: str) -> Recipe:
     query, key = _ELEMENTS[variant.dtype], _ELEMENTS[variant.kv_dtype]
     parameters = [
-        *_strided("k", key),
-        *_strided("v", key),
-        *_strided("k_cache", key),
-        *_strided("v_cache", key),
-        *_strided("q", query),
-        *_strided("rotated_q", query),
+        *strided("k", key),
+        *strided("v", key),
+        *strided("k_cache", key),
+        *strided("v_cache", key),
+        *strided("q", query),
+        *strided("rotated_q", query),
         *_scalars("i32", "batch"),
         *_indices("cache_seqlens", "new_seqlens", "cache_batch_idx"),
         *_PAGE_TABLE,
@@ -173,4 +173,5 @@ def append(variant: Variant, arch: str) -> Recipe:
         *_indices("rotary_seqlens"),
     ]
     constants = {**_head_sizes(variant), "block_rows": APPEND_ROWS}
-    return _recipe(f"append-{variant.formats}", "append", arch, parameters, 4, 1, **constants)
+    warps = 8 if variant.head_dim > 256 else 4
+    return recipe(f"append-{variant.formats}", "append", arch, parameters, warps, 1, **constants)

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
+from jitattn.core.dtypes import FP8
 from jitattn.core.variant import Variant
 
 Role: TypeAlias = Literal["prefill", "decode"]
@@ -44,6 +45,21 @@ _DECODE: dict[Generation, dict[int, Tile]] = {
     "hopper": {128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 4, 3), 1024: Tile(16, 32, 4, 3)},
     "blackwell": {128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 4, 3), 1024: Tile(16, 32, 4, 3)},
 }
+# For heads beyond 256 but for MLA's, whose keys are narrow.
+_WIDE: dict[Role, dict[Generation, Tile]] = {
+    "prefill": {
+        "ampere": Tile(32, 32, 8, 2),
+        "ada": Tile(16, 16, 4, 2),
+        "hopper": Tile(64, 32, 8, 2),
+        "blackwell": Tile(32, 32, 8, 2),
+    },
+    "decode": {
+        "ampere": Tile(16, 32, 8, 2),
+        "ada": Tile(16, 16, 4, 2),
+        "hopper": Tile(16, 32, 8, 3),
+        "blackwell": Tile(16, 32, 8, 3),
+    },
+}
 
 
 def padded(size: int) -> int:
@@ -53,7 +69,15 @@ def padded(size: int) -> int:
 
 def tile_for(role: Role, variant: Variant, arch: str) -> Tile:
     width = padded(variant.head_dim) + padded(variant.head_dim_v)
+    if width > 576 or variant.head_dim > 256:
+        return _WIDE["decode" if variant.qv else role][GENERATIONS[arch]]
     if variant.qv:
         width = min(2 * width, 1024)  # both queries take shared memory
     tiles = (_PREFILL if role == "prefill" else _DECODE)[GENERATIONS[arch]]
     return next(tile for widest, tile in tiles.items() if width <= widest)
+
+
+def sparse_tile_for(variant: Variant, arch: str) -> Tile:
+    if variant.kv_dtype == FP8:
+        return Tile(16, 16, 4, 2)  # unpacking leaves no registers for more
+    return Tile(16, 32, 4, 2) if GENERATIONS[arch] == "ada" else Tile(32, 32, 8, 2)

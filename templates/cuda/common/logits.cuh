@@ -52,9 +52,11 @@ struct FinalScale {
 
   DEVICE static FinalScale of(float row_max, float row_sum, float sink) {
     if constexpr (!SOFTMAX) return {1, 0};
+    if constexpr (INDICES) sink = fminf(sink, -INITIAL_MAX);  // one of +inf takes the whole row
     const float new_max = fmaxf(row_max, sink), rescale = exp2_approx(row_max - new_max);
     const float total = fmaf(row_sum, rescale, exp2_approx(sink - new_max));
-    return {total == 0 ? 0 : rescale * reciprocal_approx(total), (new_max + log2_approx(total)) * LN_2};
+    const float lse = INDICES ? row_max + log2_approx(row_sum) : new_max + log2_approx(total);  // sparse omits the sink
+    return {total == 0 ? 0 : rescale * reciprocal_approx(total), lse * LN_2};
   }
 };
 

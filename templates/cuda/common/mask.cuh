@@ -27,6 +27,12 @@ template <int KEYS> DEVICE void apply_mask(float* scores, const Range (&visible)
   }
 }
 
+// Bit k of `kept` says whether the block's key k counts, for all rows alike.
+DEVICE void apply_key_bits(float (&scores)[32], u64 kept) {
+  kept >>= first_column();
+  UNROLL for (int i = 0; i < 32; i++) scores[i] = kept >> fragment_column(i) & 1 ? scores[i] : minus_infinity();
+}
+
 // Multiplies by `sign` first. `position` is that of this thread's row `half`, counted from the block's start.
 template <int KEYS> DEVICE void apply_alibi(float* scores, int half, float sign, float slope, int position) {
   const float ahead = position - first_column();

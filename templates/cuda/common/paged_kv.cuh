@@ -30,11 +30,18 @@ struct Pool {
 DEVICE Pool keys_in(const Params& p, const char* k) { return {k, p.k_batch_stride, p.k_row_stride, p.k_head_stride}; }
 DEVICE Pool values_in(const Params& p, const char* v) { return {v, p.v_batch_stride, p.v_row_stride, p.v_head_stride}; }
 
-// A warp fills ROWS rows from `first_row` on, eight lanes to each 128 bytes. It copies `count` of them and clears the
-// rest. The address of row r is `addresses[r / 32]` in the lane `first_lane + r % 32`.
-template <int ROWS, bool READ_ONCE, int ALL_ROWS, int ROW_BYTES>
+// Which rows exist: so many from the first on, or those whose bits are set.
+struct RowBits {
+  u32 bits;
+};
+DEVICE bool has_row(int count, int row, int offset) { return row < count - offset; }
+DEVICE bool has_row(RowBits rows, int row, int offset) { return rows.bits >> offset & 1 << row; }
+
+// A warp fills ROWS rows from `first_row` on, eight lanes to each 128 bytes. It copies the `existing` ones and clears
+// the rest. The address of row r is `addresses[r / 32]` in the lane `first_lane + r % 32`.
+template <int ROWS, bool READ_ONCE, int ALL_ROWS, int ROW_BYTES, class Rows>
 DEVICE void gather_rows(SmemTile<ALL_ROWS, ROW_BYTES>& to, int first_row, const char* const* addresses, int first_lane,
-                        int count) {
+                        Rows existing) {
   const int my_row = lane() / 8, my_chunk = lane() % 8;
   // The XOR comes last. Given a cache hint and a uniform addend, ptxas 13.0 emits a copy that uses
   // registers it never sets.
@@ -46,7 +53,8 @@ DEVICE void gather_rows(SmemTile<ALL_ROWS, ROW_BYTES>& to, int first_row, const 
       const int offset = subtile * SWIZZLE_BYTES + my_chunk * 16;
       const bool in_row = (subtile + 1) * SWIZZLE_BYTES <= ROW_BYTES || offset < ROW_BYTES;
       const u32 target = (row % 8 ? odd : even) + row / 8 * 8 * SWIZZLE_BYTES + subtile * to.SUBTILE_BYTES;
-      cp_async_16<READ_ONCE>(target, reinterpret_cast<const char*>(address) + offset, in_row && row < count - my_row);
+      const bool wanted = in_row && has_row(existing, row, my_row);
+      cp_async_16<READ_ONCE>(target, reinterpret_cast<const char*>(address) + offset, wanted);
     }
   }
 }

@@ -54,6 +54,7 @@ template <Type P_TYPE> class OnlineSoftmax {
     float rescale[2], added[2];
     UNROLL for (int half = 0; half < 2; half++) {
       const float largest = block_max<KEYS>(scores, half);
+      largest_[half] = fmaxf(largest_[half], largest);
       rescale[half] = raise_max(half, largest - row_max_[half] > RESCALE_THRESHOLD ? largest : row_max_[half]);
     }
     exponentiate_at_new_max<KEYS>(probs, scores, added);
@@ -62,6 +63,7 @@ template <Type P_TYPE> class OnlineSoftmax {
   }
 
   DEVICE float row_max(int half) const { return row_max_[half]; }
+  DEVICE float largest_logit(int half) const { return largest_[half]; }  // that `update_in_place` has seen
   DEVICE float row_sum(int half) const { return lanes_sum<1, 4>(row_sum_[half]); }
 
  private:
@@ -184,6 +186,7 @@ template <Type P_TYPE> class OnlineSoftmax {
 
   const float to_log2_;
   float row_max_[2] = {INITIAL_MAX, INITIAL_MAX};
+  float largest_[2] = {minus_infinity(), minus_infinity()};
   float row_sum_[2] = {};  // of this thread's columns alone
   bool huge_ = false;      // whether either row max is beyond HUGE_MAX
 };

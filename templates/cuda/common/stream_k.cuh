@@ -4,6 +4,7 @@
 // starting and ending it costs. The line is divided into equal work ranges, whatever the lengths. A request that
 // crosses the end of a range is worked on in several splits.
 #pragma once
+#include "common/index_lists.cuh"
 #include "common/request.cuh"
 #include "ptx/warp.cuh"
 
@@ -29,7 +30,8 @@ struct Split {
   Range rows;    // of each KV head's queries
 
   DEVICE static Split whole(const Params& p, int index) {
-    const Request request = Request::read_at_once(p, index);
+    const Request request = INDICES ? Request{0, index < p.batch, 0, listed_keys(p, min(index, p.batch - 1))}
+                                    : Request::read_at_once(p, index);
     const Range rows{0, min(request.q_length * p.group_size, p.expected_rows)};
     return {request, index, request.keys_seen_by_any(p, {0, request.q_length}), {0, 1}, rows};
   }
@@ -91,9 +93,13 @@ class WorkRange {
   // In place of `partition`: the range is this one request.
   DEVICE void take_whole(int index) { index_ = index, begin_ = 0, length_ = MAX_INT / 2, end_index_ = index + 1; }
 
+  // Or every so many requests, each whole.
+  DEVICE void take_every(int first, int step) { index_ = first, begin_ = 0, length_ = MAX_INT / 2, step_ = step; }
+
   DEVICE bool next(Split& split) {
     while (index_ < end_index_ && start_ < begin_ + length_) {
-      split = Split::whole(p_, index_++);
+      split = Split::whole(p_, index_);
+      index_ += step_;
       const int blocks = uniform(blocks_of(split)), first = start_ + p_.overhead_blocks, from = begin_ - first;
       start_ += cost_of(blocks);
       if (blocks == 0 || from >= blocks || from + length_ <= 0) continue;
@@ -119,6 +125,6 @@ class WorkRange {
 
   const Params& p_;
   int index_, start_ = 0;  // the next request, and where it starts in the line
-  int end_index_;
+  int end_index_, step_ = 1;
   int begin_, length_;  // of this range, in blocks
 };

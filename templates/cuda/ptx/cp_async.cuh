@@ -1,4 +1,4 @@
-// cp.async: asynchronous copies from global to shared memory, 16 bytes a thread.
+// cp.async: asynchronous copies from global to shared memory.
 #pragma once
 #include "ptx/memory.cuh"
 
@@ -16,6 +16,11 @@ template <bool ONCE> DEVICE void cp_async_16(u32 to, const void* from, bool want
         "l"(from), "r"(u32(wanted))
         : "memory");
   }
+}
+DEVICE void cp_async_8(u32 to, const void* from, bool wanted) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, skip; }" ::"r"(to),
+               "l"(from), "r"(u32(wanted))
+               : "memory");
 }
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void cp_async_wait() {

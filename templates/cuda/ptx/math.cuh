@@ -56,17 +56,32 @@ DEVICE u32 upcast_to_f16(u32 four, int half) {
   return pair;
 }
 
+DEVICE float2 unpack_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)}; }
+
+DEVICE float2 unpack_f16(u32 pair) {
+  float2 both;
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+      : "=f"(both.x), "=f"(both.y)
+      : "r"(pair));
+  return both;
+}
+
+// No instruction goes from e4m3 to bfloat16.
 template <Type TYPE> DEVICE u32 upcast_to(u32 four, int half) {
   const u32 pair = upcast_to_f16(four, half);
   if constexpr (TYPE == Type::f16) return pair;
-  float low, high;  // no instruction goes from e4m3 to bfloat16
-  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
-      : "=f"(low), "=f"(high)
-      : "r"(pair));
+  const auto [low, high] = unpack_f16(pair);
   return pack<Type::bf16>(low, high);
 }
 
-DEVICE float2 unpack_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)}; }
+// A pair of TYPE, multiplied in float32.
+template <Type TYPE, Type RESULT = TYPE> DEVICE u32 scaled_pair(u32 pair, float factor) {
+  const auto [low, high] = TYPE == Type::bf16 ? unpack_bf16(pair) : unpack_f16(pair);
+  return pack<RESULT>(low * factor, high * factor);
+}
+DEVICE u32 upcast_scaled(u32 four, int half, float scale) {
+  return scaled_pair<Type::f16, Type::bf16>(upcast_to_f16(four, half), scale);
+}
 
 // An element of an array whose type is known only at run time.
 DEVICE float load_as_float(const void* array, i64 index, Type type) {

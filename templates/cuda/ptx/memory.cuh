@@ -27,6 +27,12 @@ DEVICE uint4 load_chunk(u32 from) {
   return x;
 }
 
+DEVICE uint2 load_half_chunk(u32 from) {
+  uint2 x;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(from) : "memory");
+  return x;
+}
+
 DEVICE void store_chunk(u32 to, uint4 x) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
 }

@@ -2,20 +2,14 @@
 
 import pytest
 
-from tests.support.backends import BACKENDS, COMPILED, EMULATED_AMPERE, EMULATED_CUDA, INTERPRETER, ON_GPU
+from tests.support.backends import BACKENDS, COMPILED, EMULATED_AMPERE, EMULATED_CUDA, INTERPRETER, ON_GPU, on
 
-
-def _only(backends):
-    params = [pytest.param(backend, id=backend.id, marks=backend.marks) for backend in backends]
-    return pytest.mark.parametrize("backend", params, indirect=True)
-
-
-on_gpu = _only(ON_GPU)
-compiled = _only(COMPILED)
-emulated_cuda, emulated_ampere = _only([EMULATED_CUDA]), _only([EMULATED_AMPERE])
+on_gpu = on(*ON_GPU)
+compiled = on(*COMPILED)
+emulated_cuda, emulated_ampere = on(EMULATED_CUDA), on(EMULATED_AMPERE)
 
 # For tests that give a kernel nothing that others do not: the interpreter takes a second a call.
-not_interpreted = _only(backend for backend in BACKENDS if backend is not INTERPRETER)
+not_interpreted = on(*(backend for backend in BACKENDS if backend is not INTERPRETER))
 
 
 def skip_unserved(backend, pos_encoding_mode="NONE", **_):

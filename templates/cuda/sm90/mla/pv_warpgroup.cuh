@@ -8,6 +8,7 @@ DEVICE void run_pv_warpgroup(const Params& p, Shared& shared) {
   Producer producer(p, shared);
   const auto wait_for = [&](u32 item) {
     producer.fill_up_to(item + STAGES);
+    producer.upcast_up_to(item + 2);  // an item's P is published only once the next is being scored
     shared.wait_for_probs(item);
   };
   ROLLED for (u32 iter = 0, item = 0;; iter++) {
@@ -21,6 +22,7 @@ DEVICE void run_pv_warpgroup(const Params& p, Shared& shared) {
       wait_for(item);
       output.rescale(shared.factors_of(item).rescale);
       output.issue_pv<WGMMA_COLUMNS>(shared.block(item));
+      producer.upcast_up_to(item + STAGES);  // while the tensor cores work
       output.wait();
     }
     while (item != last);

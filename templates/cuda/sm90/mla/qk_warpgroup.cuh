@@ -5,19 +5,37 @@
 #include "common/softmax.cuh"
 #include "sm90/mla/output.cuh"
 
+// What multiplies q, qv and their scores. Over an fp8 cache each part of a key has a descale of its own. The larger
+// joins the scores' scale, and the other part's queries shrink.
+struct QueryScales {
+  float rope = 1, nope = 1, scores;
+
+  template <class AnyParams> DEVICE QueryScales(const AnyParams& p, const WorkTile& work) : scores(p.scale) {
+    if constexpr (UPCASTS && !INDICES) {
+      const int request = work.split.request_index, head = work.tile(p).kv_head;
+      const float of_queries = descale(p.q_descale, p.q_descale_batch_stride, p.q_descale_head_stride, request, head);
+      rope = qk_descale(p, request, head), nope = of_queries * value_descale(p, request, head);
+      const float common = fmaxf(fabsf(rope), fabsf(nope));
+      rope = rope == common ? 1 : rope / common, nope = nope == common ? 1 : nope / common;
+      scores *= common;
+    }
+  }
+};
+
 class QkWarpgroup {
  public:
   // `item` holds the work tile's queries.
-  DEVICE QkWarpgroup(const Params& p, Shared& shared, const WorkTile& work, u32 item)
+  DEVICE QkWarpgroup(const Params& p, Shared& shared, const WorkTile& work, u32 item, const QueryScales& scales)
       : p_(p),
         shared_(shared),
         work_(work),
         item_(item),
-        scale_(ScoreScale::of(p, positive(p.scale))),
-        softmax_(scale_.to_log2) {}
+        scale_(ScoreScale::of(p, positive(scales.scores))),
+        softmax_(scale_.to_log2) {
+    read_queries(scales);
+  }
 
   DEVICE void run(int blocks) {
-    read_queries();
     const Range seen_by_all = work_.split.request.keys_seen_by_all(p_, work_.tile(p_).tokens());
     const Range unmasked = {uniform(seen_by_all.begin), uniform(seen_by_all.end)};
     const int first_key = uniform(work_.split.keys.begin);
@@ -35,12 +53,17 @@ class QkWarpgroup {
  private:
   static constexpr int NOPE_STEPS = HEAD_DIM_V / 16;
 
-  DEVICE void read_queries() {
+  DEVICE void read_queries(const QueryScales& scales) {
     const Block& block = shared_.block(item_);
-    UNROLL for (int step = 0; step < 4; step++) {
-      store_chunk(matrix_address(shared_.q_rope, step), load_chunk(matrix_address(block.rope, step)));
+    UNROLL for (int step = 0; step < (ROPE_DIM ? 4 : 0); step++) {
+      const uint4 x = load_chunk(matrix_address(block.rope, step));
+      const auto scaled = [&](u32 pair) { return scales.rope == 1 ? pair : scaled_pair<O_TYPE>(pair, scales.rope); };
+      store_chunk(matrix_address(shared_.q_rope, step), {scaled(x.x), scaled(x.y), scaled(x.z), scaled(x.w)});
     }
     UNROLL for (int step = 0; step < NOPE_STEPS; step++) ldmatrix(q_nope_[step], matrix_address(block.nope, step));
+    if (UPCASTS && !INDICES && uniform(scales.nope != 1)) {
+      UNROLL for (auto& step : q_nope_) UNROLL for (u32& pair : step) pair = scaled_pair<O_TYPE>(pair, scales.nope);
+    }
     fence_proxy_async();
     sync_warpgroup();
     publish(item_);
@@ -56,7 +79,8 @@ class QkWarpgroup {
     wgmma_wait<HAS_BLOCK_BEFORE>();
     fence_operands<BLOCK_KEYS / 2>(scores_);
     UNROLL for (float& score : scores_) score = scale_.capped(score);
-    if (first_key < unmasked.begin || first_key + BLOCK_KEYS > unmasked.end) mask(first_key);
+    if constexpr (INDICES) mask_unused();
+    else if (first_key < unmasked.begin || first_key + BLOCK_KEYS > unmasked.end) mask(first_key);
 
     u32 probs[BLOCK_KEYS / 4];
     const float2 rescale = softmax_.update_in_place<BLOCK_KEYS>(probs, scores_);
@@ -77,9 +101,13 @@ class QkWarpgroup {
   // The RoPE part goes first: a warp that has its scores overwrites it with P, and waits for no other.
   DEVICE void issue_qk() {
     const Block& keys = shared_.block(item_);
+    if constexpr (ROPE_DIM == 0) {
+      UNROLL for (float& score : scores_) score = 0;
+      fence_operands<BLOCK_KEYS / 2>(scores_);
+    }
     wgmma_fence();
-    wgmma_ss<BLOCK_KEYS, false>(scores_, k_major(shared_.q_rope, 0), k_major(keys.rope, 0));
-    UNROLL for (int step = 1; step < ceil_div(HEAD_DIM, 16); step++) {
+    if constexpr (ROPE_DIM > 0) wgmma_ss<BLOCK_KEYS, false>(scores_, k_major(shared_.q_rope, 0), k_major(keys.rope, 0));
+    UNROLL for (int step = 1; step < ceil_div(ROPE_DIM, 16); step++) {
       wgmma_ss<BLOCK_KEYS, true>(scores_, k_major(shared_.q_rope, step), k_major(keys.rope, step));
     }
     UNROLL for (int step = 0; step < NOPE_STEPS; step++) {
@@ -96,6 +124,11 @@ class QkWarpgroup {
     apply_mask<BLOCK_KEYS>(scores_, visible, first_key);
   }
 
+  DEVICE void mask_unused() {
+    const u64 existing = *reinterpret_cast<const u64*>(shared_.existing(item_));
+    if (any_lane(~existing != 0)) apply_key_bits(scores_, existing);
+  }
+
   // Also lets the PV warpgroup add the block.
   DEVICE void issue_pv(u32 item) {
     output_.issue_pv<QK_GROUP_COLUMNS>(shared_.block(item));
@@ -110,10 +143,11 @@ class QkWarpgroup {
       const QueryRow row = tile.row(fragment_row(half));
       const float row_max = softmax_.row_max(half), row_sum = softmax_.row_sum(half);
       const FinalScale scale = FinalScale::of(row_max, row_sum, sink_of(p_, row.head));
-      factors[half] = scale.factor;
+      factors[half] = scale.factor * value_descale(p_, row.request, row.kv_head);
       if (first_column() != 0 || fragment_row(half) >= tile.rows) continue;
       if (work_.is_split()) work_.partial(p_, half).max_and_sum = {row_max, row_sum};
       else if (p_.lse) store_lse(p_, row.request, row.head, row.row, scale.lse);
+      store_max_logit(p_, row, softmax_.largest_logit(half));
     }
     if (first_column() == 0) shared_.factors_of(item_).final_scale = {factors[0], factors[1]};
     // Tells the merge kernel where the request's splits are.
@@ -125,6 +159,13 @@ class QkWarpgroup {
     return {factors[0], factors[1]};
   }
 
+  // A call that asks for it is never split.
+  template <class AnyParams> DEVICE static void store_max_logit(const AnyParams& p, const QueryRow& row, float log2) {
+    if constexpr (INDICES) {
+      if (p.max_logits) p.max_logits[row.request * p.lse_batch_stride + row.head] = log2 * LN_2;
+    }
+  }
+
   DEVICE void publish(u32 item) const { shared_.probs_ready[item % STAGES].arrive_if(lane() == 0); }
 
   const Params& p_;
@@ -132,7 +173,7 @@ class QkWarpgroup {
   const WorkTile& work_;
   u32 item_;
   const ScoreScale scale_;
-  OnlineSoftmax<Q_TYPE> softmax_;
+  OnlineSoftmax<O_TYPE> softmax_;
   u32 q_nope_[NOPE_STEPS][4];
   float scores_[BLOCK_KEYS / 2];
   OutputColumns<0, QK_GROUP_COLUMNS> output_;
@@ -143,7 +184,7 @@ DEVICE void run_qk_warpgroup(const Params& p, Shared& shared) {
     shared.pipe.wait_full(item);
     const int blocks = uniform(shared.work(iter).blocks);
     if (blocks == 0) return shared.probs_ready[item % STAGES].arrive_if(lane() == 0);
-    QkWarpgroup(p, shared, shared.work(iter), item).run(blocks);
+    QkWarpgroup(p, shared, shared.work(iter), item, {p, shared.work(iter)}).run(blocks);
     item += 1 + blocks;
   }
 }

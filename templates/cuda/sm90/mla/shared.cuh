@@ -12,6 +12,7 @@
 
 static_assert(TILE_ROWS == WGMMA_ROWS && BLOCK_KEYS == WGMMA_ROWS, "queries and keys share one layout and one loader");
 constexpr int STAGES = 3, WARPS_PER_GROUP = WARPGROUP / WARP;
+constexpr bool UPCASTS = KV_TYPE == Type::e4m3;  // in shared memory, to O_TYPE
 static_assert(QK_GROUP_COLUMNS % 64 == 0 && (HEAD_DIM_V - QK_GROUP_COLUMNS) % WGMMA_COLUMNS == 0,
               "a wgmma takes whole subtiles");
 
@@ -29,7 +30,7 @@ DEVICE int factors_barrier(u32 item) { return 3 + item % STAGES; }
 // Rows of q and qv, or of k and v: the RoPE part, and the NoPE part that is also the value. Once a block has been
 // scored, its P overwrites its RoPE part.
 struct Block {
-  SmemTile<WGMMA_ROWS, 2 * HEAD_DIM> rope;
+  SmemTile<WGMMA_ROWS, 2 * (ROPE_DIM ? ROPE_DIM : BLOCK_KEYS)> rope;
   SmemTile<WGMMA_ROWS, 2 * HEAD_DIM_V> nope;
 };
 static_assert(sizeof(Block::rope) == WGMMA_ROWS * BLOCK_KEYS * 2, "P must fit");
@@ -59,6 +60,7 @@ struct Shared {
   int partition[WARPS_PER_GROUP][WARP];
   Pipeline<STAGES> pipe;
   Barrier probs_ready[STAGES];
+  alignas(8) u16 existing_keys[STAGES][WARPS_PER_GROUP];  // with INDICES, a bit for each key of a block
 
   DEVICE void init() {
     pipe.init(WARPS_PER_GROUP, 2 * WARPS_PER_GROUP);
@@ -67,6 +69,7 @@ struct Shared {
   }
 
   DEVICE Block& block(u32 item) { return blocks[item % STAGES]; }
+  DEVICE u16* existing(u32 item) { return existing_keys[item % STAGES]; }
   DEVICE WorkTile& work(u32 iter) { return work_tiles[iter % 2]; }
   DEVICE Factors& factors_of(u32 item) { return factors[item % STAGES][threadIdx.x % WARPGROUP / 4]; }
   DEVICE void wait_for_probs(u32 item) { probs_ready[item % STAGES].wait(item / STAGES % 2); }
