@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
-from jitattn.aot import file_values, model_config, warmup_file
+from jitattn.aot import file_values, reading
 from jitattn.aot.layer import Entry, Layer
+from jitattn.aot.needs import Needs, Unserved, check_whole
 from jitattn.compiler.recipe import Recipe
-from jitattn.core import config_files, devices, settings
+from jitattn.core import devices
 from jitattn.core.errors import InputError, JitAttnError
 from jitattn.core.variant import Variant
 from jitattn.families import registry
@@ -16,38 +18,32 @@ MAX_KERNELS = 5000
 MAX_VARIANTS = 20_000
 _NODES_PER_VARIANT = 16  # code is generated for each variant of a hook, so a long one counts as several
 
-
-def _read(config: str, overrides: warmup_file.Choices) -> list[Entry]:
-    path = settings.parse_path(config)
-    if path.is_dir():
-        path /= "config.json"
-    on_hub = not path.exists() and model_config.is_hub_name(config)
-    text, origin = (model_config.fetch(config), config) if on_hub else (config_files.read_text(path), str(path))
-    syntax = "JSON" if on_hub else config_files.syntax_of(path, text)
-    document = config_files.parse(text, syntax, origin)
-    if "kernel" in document and "jitattn" in document:
-        raise InputError(f"{origin} is a lockfile. Pass it as --lockfile.")
-    if model_config.is_model(document):
-        if syntax != "JSON":
-            raise InputError(f"{origin} has the keys of a model's config, which must be JSON.")
-        return model_config.entries(document, overrides, origin)
-    return warmup_file.entries(document, overrides, origin)
+Target: TypeAlias = tuple[Variant, str]  # with an arch
 
 
-def read(configs: Sequence[str], options: Mapping[str, object]) -> list[Entry]:
+def needs_of(configs: Sequence[str], options: Mapping[str, object]) -> Needs:
     """`options` override the files. An entry with no target gets those of the GPUs present."""
     overrides = file_values.parse(options, "The options")
-    found = []
+    found, unserved = [], []
     for config in configs:
-        for entry in _read(config, overrides):
+        needs = reading.needs_of(config, overrides)
+        unserved += needs.unserved
+        for entry in needs.entries:
             if not (arch := entry.arch or tuple(sorted(devices.present_archs()))):
                 raise InputError(f"There is no GPU here, and {config} names no arch. Pass one, as in --arch sm_90a.")
             found.append(replace(entry, arch=arch))
-    return list(dict.fromkeys(found))
+    return Needs(list(dict.fromkeys(found)), list(dict.fromkeys(unserved)))
 
 
-def recipes(entries: Iterable[Entry]) -> list[Recipe]:
-    wanted: dict[tuple[Variant, str], Layer] = {}
+def read(configs: Sequence[str], options: Mapping[str, object]) -> list[Entry]:
+    """The entries alone, with a warning for each layer that none can describe."""
+    entries, unserved = needs_of(configs, options)
+    check_whole(unserved, allow_partial=True, outcome="")
+    return entries
+
+
+def _variants(entries: Iterable[Entry]) -> dict[Target, Layer]:
+    wanted: dict[Target, Layer] = {}
     covered: dict[tuple[tuple[Variant, ...], str], set[int]] = {}  # page sizes, by what else makes a variant
     room = MAX_VARIANTS
     for entry in entries:
@@ -65,15 +61,43 @@ def recipes(entries: Iterable[Entry]) -> list[Recipe]:
                         f"The layers expand to more than the limit of {MAX_VARIANTS} variants, where one with long "
                         "hooks counts as several. Split them up."
                     )
+    return wanted
+
+
+def _cover(wanted: Iterable[Target]) -> tuple[list[Recipe], dict[Target, str]]:
+    """The recipes of the variants that have some, and why each other has none."""
     found: dict[Identity, Recipe] = {}
+    refusals = {}
     for variant, arch in wanted:
         try:
             found |= {identity_of(recipe): recipe for recipe in registry.recipes_for(variant, arch)}
         except JitAttnError as error:
-            raise JitAttnError(
-                f"The layer ({wanted[variant, arch]}) cannot be warmed up for {arch}. {error} Its calls run on the "
-                "torch backend: to warm up the other layers, list them in a warm-up file."
-            ) from None
+            refusals[variant, arch] = str(error)
         if len(found) > MAX_KERNELS:
             raise InputError(f"The layers need more than the limit of {MAX_KERNELS} kernels. Split them up.")
-    return sorted(found.values(), key=identity_of)
+    return sorted(found.values(), key=identity_of), refusals
+
+
+def recipes(entries: Iterable[Entry]) -> list[Recipe]:
+    """Raises unless every entry is served whole."""
+    found, refusals = _cover(wanted := _variants(entries))
+    for target, reason in refusals.items():
+        raise JitAttnError(f"The layer ({wanted[target]}) cannot be warmed up for {target[1]}. {reason}")
+    return found
+
+
+def served(needs: Needs) -> tuple[Needs, list[Recipe]]:
+    """Moves each entry, on each target where it lacks a kernel, to the unserved. Also gives the others' recipes."""
+    found, refusals = _cover(_variants(needs.entries))
+    if not refusals:
+        return needs, found
+    entries, unserved = [], dict.fromkeys(needs.unserved)
+    for entry in needs.entries:
+        variants, kept = list(entry.variants()), []
+        for arch in entry.arch:
+            if reason := next(filter(None, (refusals.get((variant, arch)) for variant in variants)), None):
+                unserved[Unserved(f"the layer ({entry.layer})", reason)] = None
+            else:
+                kept.append(arch)
+        entries += [replace(entry, arch=tuple(kept))] * bool(kept)
+    return Needs(list(dict.fromkeys(entries)), list(unserved)), recipes(entries)

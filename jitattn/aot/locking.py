@@ -1,10 +1,9 @@
 """Making lockfiles, and holding them against this release's kernels."""
 
-from collections.abc import Sequence
-
 from jitattn import __version__, compiler
 from jitattn.aot import build_list, parallel_build, warmup_file
 from jitattn.aot.layer import Entry
+from jitattn.aot.needs import Needs, check_whole
 from jitattn.compiler.recipe import Recipe
 from jitattn.core import settings
 from jitattn.core.errors import StoreError
@@ -16,9 +15,13 @@ def entries_of(lock: Lockfile) -> list[Entry]:
     return warmup_file.entries({"layer": lock.layers}, {}, lock.origin)
 
 
-def make(entries: Sequence[Entry], origin: str, jobs: int | None) -> tuple[Lockfile, list[Found]]:
-    """Pins what this host would use with no lockfile in force."""
-    found = parallel_build.find_all(Store(settings.current(), None), build_list.recipes(entries), jobs, progress=True)
+def make(needs: Needs, origin: str, jobs: int | None, allow_partial: bool) -> tuple[Lockfile, list[Found]]:
+    """Pins what this host would use with no lockfile in force. A file that exists must not pass for a whole one."""
+    (entries, unserved), recipes = build_list.served(needs)
+    check_whole(unserved, allow_partial, f"{origin} is not written.")
+    if not entries:
+        raise StoreError(f"No layer has a kernel, so {origin} is not written.")
+    found = parallel_build.find_all(Store(settings.current(), None), recipes, jobs, progress=True)
     pins = {pin.identity: pin for pin in (Pin.of(each.kernel) for each in found)}
     return Lockfile(origin, __version__, [entry.table() for entry in sorted(entries)], pins), found
 

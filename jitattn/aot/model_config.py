@@ -1,20 +1,17 @@
 """The attention layers of a model, from its config.json."""
 
-import json
-import os
 import re
-import subprocess
-import sys
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from jitattn.aot import file_values, warmup_file
-from jitattn.aot.layer import Entry
+from jitattn.aot import asking, traits, warmup_file
+from jitattn.aot.asking import WRITE_IT
+from jitattn.aot.model_keys import as_size, size
+from jitattn.aot.needs import Needs
 from jitattn.core import config_files
 from jitattn.core.config_files import Table
-from jitattn.core.errors import InputError, JitAttnError
+from jitattn.core.errors import InputError
 from jitattn.core.log import warn_once
 
 # Asking transformers takes seconds. These families need not ask, if the file has the keys for which their classes have
@@ -34,39 +31,13 @@ _NOT_PLAIN = re.compile(
     r"_config$|lora_rank|softcap|alibi|sink|chunk|window_|_window_size|local|multi_query|kv_heads|head_kv|kv_channels"
     r"|_configs$|per_layer|attn_layer|attn_type|attention_window|query_group"
     r"|_head_dim|cross_att|encoder|bidirectional|layer_types|block_type|pattern|mamba|linear_att|is_causal"
+    r"|^index_|indexer|sparse_att|compress_ra|relative_att|rel_pos"
 )
 _HARMLESS = ("quantization_config", "compression_config", "max_window_layers", "num_local_experts")
-_MAX_DEPTH = 1000
-_ASKING_SECONDS = 300
-_FETCH_SECONDS = 10.0
-_WRITE_IT = "Describe its layers in a warm-up file, or let JITATTN_RECORD write one during a run."
 
 
 def is_model(document: Table) -> bool:
     return not document.keys().isdisjoint(("model_type", "architectures", "num_attention_heads"))
-
-
-def is_hub_name(config: str) -> bool:
-    if config.lower().endswith((".json", ".toml", ".yaml", ".yml", ".lock")):
-        return False
-    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", config, re.ASCII))
-
-
-def fetch(name: str) -> str:
-    """The config alone. Where the hub cannot be asked, a model that has been downloaded still has it."""
-    from huggingface_hub import try_to_load_from_cache
-
-    from jitattn.store import hub
-
-    repo, revision = hub.split(name)
-    try:
-        return config_files.decode(hub.download(repo, revision, "config.json", _FETCH_SECONDS), name)
-    except Exception as error:
-        if isinstance(cached := try_to_load_from_cache(repo, "config.json", revision=revision), str):
-            return config_files.read_text(Path(cached))
-        raise InputError(
-            f"{name} is no file or folder, and the hub gave no config.json for it: {hub.reason(error)}."
-        ) from None
 
 
 def _unplain_keys(config: Table) -> list[str]:
@@ -86,53 +57,25 @@ def _sliding_window(config: Table) -> object:
 
 
 def _plain_layer(config: Table, origin: str) -> Table:
-    def size(key: str, value: object) -> int:
-        try:
-            return file_values.whole(1)(value)
-        except ValueError as error:
-            raise InputError(f"{origin}: {key} is {config_files.brief(value)}, but {error}.") from None
-
-    def given(key: str) -> int | None:
-        return None if config.get(key) is None else size(key, config[key])
-
-    heads = size("num_attention_heads", config.get("num_attention_heads"))
+    heads = size(config, "num_attention_heads", origin)
+    head_dim = None if config.get("head_dim") is None else size(config, "head_dim", origin)
     window = _sliding_window(config)
     return {
         "heads": heads,
-        "kv_heads": given("num_key_value_heads") or heads,
-        "head_dim": given("head_dim") or size("hidden_size", config.get("hidden_size")) // heads,
-        "window": [size("sliding_window", window) - 1, 0] if window else [-1, -1],
+        "kv_heads": size(config, "num_key_value_heads", origin, heads),
+        "head_dim": head_dim or size(config, "hidden_size", origin) // heads,
+        "window": [as_size(window, "sliding_window", origin) - 1, 0] if window else [-1, -1],
     }
 
 
-def ask_transformers(configs: list[Table]) -> list[Table]:
-    """In a child process, which is kept off the network and spares this one the imports."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-P", str(Path(__file__).with_name("model_layers.py"))]
-    question = json.dumps(configs)
-    try:
-        child = subprocess.run(
-            command, input=question, env=environment, capture_output=True, text=True, timeout=_ASKING_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise JitAttnError(f"transformers did not describe the model in {_ASKING_SECONDS} s. {_WRITE_IT}") from None
-    if child.returncode:
-        cause = child.stderr.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
-        raise JitAttnError(f"transformers failed ({cause}). Run `pip install -U 'jitattn[transformers]'`.")
-    answers: list[Table] = json.loads(child.stdout)
-    return answers
+def _with_stated_indexer(found: list[Table], config: Table) -> list[Table]:
+    """vLLM goes by the key, also in a family whose code in transformers ignores it."""
+    if not config.get("index_topk") or any(layer["traits"] for layer in found):
+        return found
+    return [layer | {"traits": ["sparse"] * layer["causal"]} for layer in found]
 
 
-def _check_depth(config: Table, origin: str) -> None:
-    """transformers would build every layer, and every expert in it."""
-    for key, value in config.items():
-        if isinstance(value, dict):
-            _check_depth(value, origin)
-        elif re.search(r"(^|_)(n_layer|layers|depth)$", key) and isinstance(value, int) and value > _MAX_DEPTH:
-            raise InputError(f"{origin}: {key} is {config_files.brief(value)}, over the limit of {_MAX_DEPTH} layers.")
-
-
-def _layers(config: Table, origin: str) -> list[Table]:
+def layers(config: Table, origin: str) -> list[Table]:
     family, unplain = str(config.get("model_type")), _unplain_keys(config)
     if config.get("auto_map"):
         warn_once(
@@ -143,15 +86,15 @@ def _layers(config: Table, origin: str) -> list[Table]:
         return [_plain_layer(config, origin)]
     obstacle, remedy = "transformers is not installed", "Run `pip install 'jitattn[transformers]'`."
     if find_spec("transformers"):
-        _check_depth(config, origin)
-        (answer,) = ask_transformers([config])
+        asking.check_depth(config, origin)
+        (answer,) = asking.ask("transformers", [config])
         for note in answer.get("notes", ()):
             warn_once(f"{origin}: {note}")
         if "layers" in answer:
-            return list(answer["layers"])
+            return _with_stated_indexer(answer["layers"], config)
         if "error" in answer:
-            raise InputError(f"The attention layers of {origin} cannot be told: {answer['error']}. {_WRITE_IT}")
-        obstacle, remedy = f"transformers does not know the model type {config_files.brief(family)}", _WRITE_IT
+            raise InputError(f"The attention layers of {origin} cannot be told: {answer['error']}. {WRITE_IT}")
+        obstacle, remedy = f"transformers does not know the model type {config_files.brief(family)}", WRITE_IT
     decoder = "CausalLM" in config_files.brief(config.get("architectures")) or "num_key_value_heads" in config
     if unplain or not decoder or "num_attention_heads" not in config:
         sign = f"it has {unplain[0]}" if unplain else "it does not look like a plain decoder"
@@ -173,10 +116,12 @@ def _dtype(config: Table, origin: str) -> Any:
     return "bfloat16"
 
 
-def entries(config: Table, overrides: warmup_file.Choices, origin: str) -> list[Entry]:
-    document = {"layer": _layers(config, origin), "dtype": None if "dtype" in overrides else _dtype(config, origin)}
+def needs_of(found: list[Table], config: Table, overrides: warmup_file.Choices, origin: str) -> Needs:
+    dtype = None if "dtype" in overrides else _dtype(config, origin)
+    entries, unserved = traits.needs_of(found, dtype, overrides, origin)
     # An fp8 cache is the decoder's. A tower whose heads cannot be fp8 keeps none.
-    return [
+    entries = [
         replace(entry, kv_dtype=entry.dtype) if not entry.layer.causal and entry.layer.head_dim % 16 else entry
-        for entry in warmup_file.entries(document, overrides, origin)
+        for entry in entries
     ]
+    return Needs(entries, unserved)

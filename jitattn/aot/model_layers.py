@@ -24,6 +24,19 @@ TOKENS = 8
 # These could fetch or run code from elsewhere, and none changes the shape of attention.
 _DROPPED_KEYS = ("auto_map", "quantization_config", "implementation")
 
+# The signs of each trait of traits.py: a keyword of the attention function, and the name of a member of the layer.
+_KEYWORDS = {
+    "indices": "sparse",
+    "block_indices": "sparse_blocks",
+    "position_bias": "position_bias",
+    "sinks": "token_sinks",
+}
+_MEMBERS = {
+    "indexer": "sparse",
+    "compressor": "compressed",
+    "relative_(attention|position)_bias|rel_pos": "position_bias",
+}
+
 Table = dict[str, Any]
 _seen: dict[nn.Module, list[Table]] = {}
 
@@ -36,7 +49,31 @@ def _mask(*, local_size: int | None = None, batch_size: int, kv_length: int, **m
     """Some families give a window only to the mask, so the mask carries it to the layer."""
     mask = torch.zeros(batch_size, 1, 1, kv_length, device="meta")
     mask.local_size = local_size  # type: ignore[attr-defined]
+    mask.is_plain = not more.get("use_vmap")  # type: ignore[attr-defined]  # set for a model's own mask function
     return mask
+
+
+def _passed_traits(mask: Any, keywords: Table) -> list[str]:
+    """A slice of a plain mask is still plain. What a layer adds to one is lost, with the attribute."""
+    if traits := [trait for name, trait in _KEYWORDS.items() if keywords.get(name) is not None]:
+        return traits
+    is_plain = mask is None or any(getattr(each, "is_plain", False) for each in (mask, getattr(mask, "_base", None)))
+    return [] if is_plain else ["own_mask"]
+
+
+def _spelt_traits(module: nn.Module) -> list[str]:
+    """Of a layer that was not run. The keywords that its code can pass are among that code's constants."""
+    constants = inspect.unwrap(type(module).forward).__code__.co_consts if _dispatches(module) else ()
+    words = [word for each in constants for word in (each if isinstance(each, tuple) else [each])]
+    return [trait for name, trait in _KEYWORDS.items() if name in words]
+
+
+def _traits(module: nn.Module, layer: Table) -> list[str]:
+    """Members tell of a layer that was not run, and of what lies behind a mask of its own."""
+    passed: list[str] = layer["traits"] if "traits" in layer else _spelt_traits(module)
+    names = " ".join(name for name, _ in (*module.named_modules(), *module.named_parameters()))
+    held = [trait for pattern, trait in _MEMBERS.items() if re.search(pattern, names)]
+    return passed if passed not in ([], ["own_mask"]) else held or passed
 
 
 def _limits(config: Any, causal: bool, window: int | None, local_size: int | None) -> Table:
@@ -65,6 +102,7 @@ def _attention(
         "causal": causal,
         "softcap": more.get("softcap") or 0.0,
         "sinks": more.get("s_aux") is not None or _has_sinks(module),
+        "traits": _passed_traits(attention_mask, more),
         **_limits(
             getattr(module, "config", None),
             causal,
@@ -235,11 +273,13 @@ def _layers_of(model: Any, notes: list[str]) -> Iterator[Table]:
             notes.append(f"{name} is left out, as it does not go through transformers' attention interface.")
         elif not found and (layer := _from_attributes(module, config)):
             found = [layer]
-            notes.append(f"{name} could not be run on text, so its sizes and mask are read from its attributes.")
+            cause = "could not be run on text" if _dispatches(module) else "reaches jitattn only in a server's own code"
+            notes.append(f"{name} {cause}, so its sizes and mask are read from its attributes.")
         elif not found:
             raise UnknownLayerError(f"{name} could not be run, and does not state its sizes")
         for layer in found:
-            yield from _with_absorbed_form(module, layer | {"alibi": _has_alibi(module, config)})
+            more = {"name": name, "traits": _traits(module, layer)}
+            yield from _with_absorbed_form(module, layer | more | {"alibi": _has_alibi(module, config)})
 
 
 def answer_for(described: Table) -> Table:

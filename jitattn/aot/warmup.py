@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from jitattn import compiler, store
 from jitattn.aot import build_list, locking, parallel_build, recording
-from jitattn.aot.layer import Entry
+from jitattn.aot.needs import Needs, check_whole
 from jitattn.compiler.recipe import Recipe
 from jitattn.core import config_files, devices, settings
 from jitattn.core.errors import InputError, StoreError
@@ -72,24 +72,30 @@ def run(
     jobs: int | None,
     dry_run: bool,
     progress: bool,
-) -> tuple[list[Entry], list[Recipe], Report]:
+) -> tuple[Needs, list[Recipe], Report]:
     check_choice(configs, lockfile, options)
     if lockfile:
         lock = read_lockfile(lockfile)
-        entries, recipes = locking.entries_of(lock), locking.current_recipes(lock)
+        needs, recipes = Needs(locking.entries_of(lock), []), locking.current_recipes(lock)
         in_force = settings.current().lockfile == lockfile.absolute()
         source = store.current() if in_force else Store(settings.current(), lock)
     else:
-        entries = build_list.read(configs, options)
-        recipes, source = build_list.recipes(entries), store.current()
+        needs, recipes = build_list.served(build_list.needs_of(configs, options))
+        source = store.current()
         recording.check_lockfile("")
     found: Sequence[Found | None] = [None] * len(recipes)
     if not dry_run:
         found = obtained = parallel_build.find_all(source, recipes, jobs, progress=progress)
         if lockfile:
             found = [_pinned(source.cache, each) for each in obtained]
-    layers = [layer.table() for layer in dict.fromkeys(entry.layer for entry in entries)]
-    return entries, recipes, {"layers": layers, "kernels": list(map(_kernel, recipes, found))}
+    layers = [layer.table() for layer in dict.fromkeys(entry.layer for entry in needs.entries)]
+    unserved = [each._asdict() for each in needs.unserved]
+    return needs, recipes, {"layers": layers, "kernels": list(map(_kernel, recipes, found)), "unserved": unserved}
+
+
+def conclude(needs: Needs, allow_partial: bool, dry_run: bool) -> None:
+    others = f"The kernels of the other layers are {'listed' if dry_run else 'ready'}."
+    check_whole(needs.unserved, allow_partial, others if needs.entries else "There is no other layer.")
 
 
 def _load(recipes: Sequence[Recipe]) -> None:
@@ -118,11 +124,15 @@ def warmup(
     tp: int | Sequence[int] | None = None,
     jobs: int | None = None,
     dry_run: bool = False,
+    allow_partial: bool = False,
 ) -> Report:
     """Obtain every kernel that a model can need, and load those that suit the current GPU, if there is one.
 
-    `config` is a warm-up file, a model's config.json, its folder or its hub name, or a list of these. The other
+    `config` is a warm-up file, a model's or a pipeline's config, folder or hub name, or a list of these. The other
     arguments are the options of `jitattn warmup`, and the result is what that command prints with `--json`.
+
+    If a layer has no kernel, the others are obtained and loaded, and then a `JitAttnError` names it. With
+    `allow_partial`, a warning does.
     """
     given: Sequence[Any] = config if isinstance(config, list | tuple) else [] if config is None else [config]
     if not all(isinstance(each, str | os.PathLike) for each in given):
@@ -130,7 +140,8 @@ def warmup(
     configs = [os.fspath(each) for each in given]
     options = {"arch": arch, "dtype": dtype, "kv_dtype": kv_dtype, "page_size": page_size, "tp": tp}
     path = None if lockfile is None else Path(lockfile)
-    _, recipes, report = run(configs, path, options, jobs=jobs, dry_run=dry_run, progress=False)
+    needs, recipes, report = run(configs, path, options, jobs=jobs, dry_run=dry_run, progress=False)
     if not dry_run:
         _load(recipes)
+    conclude(needs, allow_partial, dry_run)
     return report

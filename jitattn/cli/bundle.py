@@ -26,6 +26,7 @@ def create(
     page_size: options.PageSize = None,
     tp: options.Tp = None,
     jobs: options.Jobs = None,
+    allow_partial: options.AllowPartial = False,
 ) -> None:
     """Write a lockfile and its kernels into one zip file."""
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
@@ -34,7 +35,7 @@ def create(
     if lockfile:
         found = locking.obtain(lock := read(lockfile), jobs)
     else:
-        lock, found = locking.make(build_list.read(config or (), chosen), str(output), jobs)
+        lock, found = locking.make(build_list.needs_of(config or (), chosen), str(output), jobs, allow_partial)
     bundle.write(output, lock, (each.kernel for each in found))
     print(f"{output} holds {options.counted(len(found))} in {options.size(output.stat().st_size)}.")
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from jitattn.aot import build_list, locking, warmup
+from jitattn.aot.needs import Needs
 from jitattn.cli import options
 from jitattn.core.errors import InputError
 from jitattn.core.log import warn_once
@@ -24,6 +25,7 @@ def lock(
     page_size: options.PageSize = None,
     tp: options.Tp = None,
     jobs: options.Jobs = None,
+    allow_partial: options.AllowPartial = False,
 ) -> None:
     """Pin the exact bytes of every kernel that a model can need."""
     chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
@@ -36,7 +38,8 @@ def lock(
     output = output or update or Path("jitattn.lock")
     files.check_output(output, "jitattn lockfile", lockfile.is_lockfile)
     old = lockfile.read(update) if update else None
-    new, _ = locking.make(locking.entries_of(old) if old else build_list.read(config or (), chosen), str(output), jobs)
+    needs = Needs(locking.entries_of(old), []) if old else build_list.needs_of(config or (), chosen)
+    new, _ = locking.make(needs, str(output), jobs, allow_partial)
     if old and old.hub:
         repo = old.hub.partition("@")[0]
         new = dataclasses.replace(new, hub=old.hub if new.pins == old.pins else repo)

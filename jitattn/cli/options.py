@@ -8,15 +8,19 @@ from typer import Option
 Values: TypeAlias = list[str] | None
 
 Config = Annotated[
-    Values, Option(metavar="X", help="A warm-up file, or a model's config.json, folder or hub name. Repeatable.")
+    Values,
+    Option(metavar="X", help="A warm-up file, or a model's or pipeline's config, folder or hub name. Repeatable."),
 ]
 Lockfile = Annotated[Path | None, Option(metavar="FILE", help="Exactly the kernels that this lockfile pins.")]
 Arch = Annotated[Values, Option(metavar="LIST", help="Targets, such as sm_90a,sm_80. Default: the GPUs present.")]
 Dtype = Annotated[Values, Option(metavar="LIST", help="Of the queries. Default: the config's.")]
-KvDtype = Annotated[Values, Option(metavar="LIST", help="Of the KV cache: auto (the default) or fp8.")]
+KvDtype = Annotated[
+    Values, Option(metavar="LIST", help="Of the KV cache: auto (as the queries) or fp8. Default: the config's.")
+]
 PageSize = Annotated[Values, Option(metavar="LIST", help="Default: 1,16. With 0, only unpaged keys.")]
 Tp = Annotated[Values, Option(metavar="LIST", help="Tensor-parallel sizes. Default: 1.")]
 Jobs = Annotated[int | None, Option(min=1, metavar="N", help="Compiles at once. Default: what CPUs and memory allow.")]
+AllowPartial = Annotated[bool, Option("--allow-partial", help="Only warn of layers that have no kernel.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

@@ -1,9 +1,10 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
-from jitattn.aot import build_list, model_config, warmup_file
+from jitattn.aot import asking, build_list, model_config
 from jitattn.aot.layer import Layer
 from jitattn.core import log
 from jitattn.core.errors import InputError
@@ -18,7 +19,6 @@ OTHERS = {
     "llama4_text": [Layer(40, 8, 128, 128, chunk=8192), Layer(40, 8, 128, 128)],
     "qwen3_next": [Layer(16, 2, 256, 256)],  # three layers in four are not attention
     "bloom": [Layer(8, 8, 8, 8, alibi=True)],
-    "t5": [Layer(8, 8, 64, 64, causal=False), Layer(8, 8, 64, 64)],
     "modernbert": [Layer(12, 12, 64, 64, causal=False), Layer(12, 12, 64, 64, causal=False, window=(64, 64))],
     # These two cannot be run without weights, and only their masks hold the window.
     "gpt_neo": [Layer(16, 16, 128, 128), Layer(16, 16, 128, 128, window=(255, 0))],
@@ -27,7 +27,31 @@ OTHERS = {
     "qwen2_5_omni": [Layer(20, 20, 64, 64, causal=False), Layer(16, 16, 80, 80, causal=False), Layer(28, 4, 128, 128)],
     "renamed": [Layer(128, 128, 192, 128), Layer(128, 1, 576, 512, qv=True)],
 }
+# Words of the reason why a family's layers have no kernel, and how many kinds of layer it has beside those.
+UNSERVED = {
+    "t5": ("T5Attention.*position bias", 0),
+    "deepseek_v32": ("DeepseekV32Attention.*indexer", 0),
+    "glm_moe_dsa": ("indexer", 0),
+    "deepseek_v4": ("compressed keys", 1),
+    "deepseek_v3": ("indexer", 0),
+    "doge": ("mask that the model makes", 1),
+    "t5gemma2": ("mask that the model makes", 5),
+    "wav2vec2-bert": ("position bias", 0),
+    "swin": ("position bias", 0),
+}
 UNUSUAL = {
+    "deepseek_v32": {"num_hidden_layers": 1},
+    "glm_moe_dsa": {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]},
+    "deepseek_v4": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    },
+    "deepseek_v3": {"num_hidden_layers": 1, "index_topk": 2048},
+    "t5gemma2": {
+        "encoder": {"text_config": {"num_hidden_layers": 1}, "vision_config": {"num_hidden_layers": 1}},
+        "decoder": {"num_hidden_layers": 1},
+    },
+    "swin": {"depths": [1, 1], "num_heads": [3, 6], "num_hidden_layers": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "falcon_h1": {"time_step_limit": [0.0, {"__float__": "Infinity"}]},
     "renamed": {"architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 1},
@@ -44,7 +68,7 @@ UNUSUAL = {
 }
 OTHER_CONFIGS = {
     family: {"model_type": family, "num_hidden_layers": 4} | UNUSUAL.get(family, {})
-    for family in [*OTHERS, "mamba", "gemma3n"]
+    for family in [*OTHERS, *UNSERVED, "mamba", "gemma3n"]
 }
 PLAIN = [
     {"model_type": family, **SIZES, **dict.fromkeys(keys, 8), **window}
@@ -58,7 +82,7 @@ NOVEL = SIZES | {"model_type": "novel", "architectures": ["NovelForCausalLM"], "
 def answers():
     """transformers is started once for all."""
     configs = [*SAMPLES.values(), *OTHER_CONFIGS.values(), *PLAIN]
-    return list(zip(configs, model_config.ask_transformers(configs), strict=True))
+    return list(zip(configs, asking.ask("transformers", configs), strict=True))
 
 
 @pytest.fixture
@@ -66,7 +90,7 @@ def answer_to(answers, monkeypatch):
     def answer_to(config):
         return next((answer for asked, answer in answers if asked == config), {})
 
-    monkeypatch.setattr(model_config, "ask_transformers", lambda configs: list(map(answer_to, configs)))
+    monkeypatch.setattr(asking, "ask", lambda _, configs: list(map(answer_to, configs)))
     return answer_to
 
 
@@ -76,8 +100,14 @@ def no_transformers(monkeypatch):
     monkeypatch.setattr(log, "_said", set())
 
 
-def layers(config):
-    return [entry.layer for entry in dict.fromkeys(model_config.entries(config, {}, "config.json"))]
+def needs(config, found=None):
+    return model_config.needs_of(found or model_config.layers(config, "config.json"), config, {}, "config.json")
+
+
+def layers(config, found=None):
+    entries, unserved = needs(config, found)
+    assert unserved == []
+    return [entry.layer for entry in dict.fromkeys(entries)]
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -97,6 +127,14 @@ def test_other_families(answer_to, family):
     assert layers(OTHER_CONFIGS[family]) == OTHERS[family]
 
 
+@pytest.mark.parametrize("family", UNSERVED)
+def test_a_layer_that_would_fall_back_is_named(answer_to, family):
+    (entries, unserved), (words, others) = needs(OTHER_CONFIGS[family]), UNSERVED[family]
+    assert unserved
+    assert all(re.search(words, str(each)) for each in unserved)
+    assert len(set(entries)) == others
+
+
 def test_a_tower_that_needs_another_package_does_not_hide_the_decoder(answer_to, caplog):
     assert {Layer(8, 2, 256, 256, window=(511, 0)), Layer(8, 2, 256, 256)} <= set(layers(OTHER_CONFIGS["gemma3n"]))
     assert model_config.find_spec("timm") or "vision_config is left out" in caplog.text
@@ -109,8 +147,7 @@ def test_a_model_with_no_attention_says_so(answer_to):
 
 @pytest.mark.parametrize("config", PLAIN, ids=lambda config: config["model_type"])
 def test_the_short_cut_for_plain_families_agrees_with_transformers(answer_to, no_transformers, config):
-    asked = warmup_file.entries({"layer": answer_to(config)["layers"]}, {}, "")
-    assert layers(config) == [entry.layer for entry in asked]
+    assert layers(config) == layers(config, answer_to(config)["layers"])
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -132,17 +169,19 @@ def test_an_unknown_family_is_never_guessed_in_silence_nor_its_code_run(host):
     assert not (host.folder / "ran").exists()
 
 
-@pytest.mark.parametrize("key", ["kv_lora_rank", "block_configs", "num_key_value_heads_per_layer", "num_query_groups"])
+@pytest.mark.parametrize(
+    "key", ["kv_lora_rank", "block_configs", "num_key_value_heads_per_layer", "num_query_groups", "index_topk"]
+)
 def test_an_unknown_family_with_unusual_attention_is_refused(answer_to, key):
     with pytest.raises(InputError, match=rf"{key}.*warm-up file"):
         layers(NOVEL | {key: 8})
 
 
-def test_a_hub_name_fetches_the_config_alone(host, hub):
+def test_a_hub_name_fetches_configs_alone(host, hub):
     hub.commit("org/model", {"config.json": (CONFIGS / "llama-3.1-8b.json").read_bytes(), "model.safetensors": b""})
     assert (
         host.json("warmup --config org/model --arch sm_90a --dry-run")["layers"]
         == EXPECTED["llama-3.1-8b.json"]["kinds"]
     )
-    assert hub.requests == ["config.json"]
+    assert hub.requests == ["model_index.json", "config.json", "hf_quant_config.json"]
     assert "no file or folder" in host.cli("warmup --config org/absent --arch sm_90a", 2).err
