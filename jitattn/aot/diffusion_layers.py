@@ -10,7 +10,7 @@ import inspect
 import itertools
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import diffusers
@@ -89,10 +89,10 @@ def _from_attributes(module: nn.Module) -> list[Table]:
 
 def _has_masks(model: nn.Module) -> bool:
     """Nearly every block can pass a mask on, so only one that the model takes, or that a block makes, is a sign."""
-    for module in model.modules():
-        if code := getattr(inspect.unwrap(type(module).forward), "__code__", None):
-            names = code.co_varnames[0 if module is model else code.co_argcount :]
-            if any("mask" in name for name in names):
+    for kind in set(map(type, model.modules())):
+        for method in filter(inspect.isfunction, vars(kind).values()):
+            code = inspect.unwrap(method).__code__
+            if any("mask" in name for name in code.co_varnames[0 if kind is type(model) else code.co_argcount :]):
                 return True
     return False
 
@@ -143,25 +143,35 @@ def _build(kind: Any, config: Table) -> Any:
         return kind.from_config({key: value for key, value in config.items() if key != "quantization_config"}).eval()
 
 
+def _suspect(config: Table, parameters: Mapping[str, inspect.Parameter]) -> str:
+    """torch's errors name no key."""
+    for key, value in config.items():
+        if key in parameters and type(parameters[key].default) is int and not isinstance(value, int | list):
+            return f"; {key} is {json.dumps(value)[:80]}, where it expects an integer"
+    return ""
+
+
 def answer_for(question: Table) -> Table:
     """Has `layers` and `notes`, or an `error`; and `keys`, the class's own, if there is a config to build."""
     kind = _class_of(question["library"], question["class"])
     if not isinstance(kind, type):
         name = f"{question['library']}.{question['class']}"[:100]
-        return {"error": f"diffusers {diffusers.__version__} has no {name}, and a repository's own code is not run"}
+        return {"error": f"diffusers {diffusers.__version__} has no {name!r}, and a repository's own code is not run"}
     if not issubclass(kind, diffusers.ModelMixin):
         return {}
     if question["config"] is None:
         return {"error": "the file is missing"}
-    keys = {"keys": list(inspect.signature(kind.__init__).parameters)}
+    parameters = inspect.signature(kind.__init__).parameters
+    keys = {"keys": list(parameters)}
     try:
         return keys | _layers_of(_build(kind, question["config"]), question["is_main"])
     except Exception as error:
-        return keys | {"error": f"diffusers cannot build it ({' '.join(str(error).split())[:300]})"}
+        cause, suspect = " ".join(str(error).split())[:300], _suspect(question["config"], parameters)
+        return keys | {"error": f"diffusers cannot build it ({cause}){suspect}"}
 
 
 def main() -> None:
-    nn.functional.scaled_dot_product_attention = _attention  # type: ignore[assignment]
+    nn.functional.scaled_dot_product_attention = _attention
     with contextlib.redirect_stdout(sys.stderr):
         answers = list(map(answer_for, json.load(sys.stdin)))
     json.dump(answers, sys.stdout)

@@ -6,6 +6,7 @@ from jitattn.aot.needs import Needs
 from jitattn.core import config_files, settings
 from jitattn.core.config_files import Table
 from jitattn.core.errors import InputError
+from jitattn.core.log import warn_once
 
 _MODEL_FILES = ("model_index.json", "config.json", "params.json")
 
@@ -41,4 +42,8 @@ def needs_of(config: str, overrides: warmup_file.Choices) -> Needs:
         return Needs(warmup_file.entries(document, overrides, origin), [])
     if syntax != "JSON":
         raise InputError(f"{origin} has the keys of a model's config, which must be JSON.")
-    return _of_model(document, folder, name, overrides)
+    try:
+        return _of_model(document, folder, name, overrides)
+    finally:
+        if isinstance(folder, OnHub) and folder.failure:  # a file that seems absent may only be out of reach
+            warn_once(f"Only the files of {config} that are at hand are read, since {folder.failure}.")

@@ -74,3 +74,13 @@ def test_distilbert_has_the_same_keys_but_is_left_to_transformers():
 def test_a_repository_with_no_other_config(host, hub):
     hub.commit("org/model", {"params.json": json.dumps(PARAMS).encode()})
     assert host.json("warmup --config org/model --arch sm_90a --dry-run")["layers"] == [FULL.table()]
+
+
+def test_a_downloaded_repository_is_read_offline(host):
+    repo = host.folder / "home/.cache/huggingface/hub/models--org--model"
+    for name, text in {"refs/main": "abc", "snapshots/abc/params.json": json.dumps(PARAMS)}.items():
+        (repo / name).parent.mkdir(parents=True)
+        (repo / name).write_text(text)
+    done = host.cli("warmup --config org/model --arch sm_90a --dry-run")
+    assert str(FULL) in done.out
+    assert "that are at hand" in done.err

@@ -35,7 +35,7 @@ UNSERVED = {
     "deepseek_v4": ("compressed keys", 1),
     "deepseek_v3": ("indexer", 0),
     "doge": ("mask that the model makes", 1),
-    "t5gemma2": ("mask that the model makes", 5),
+    "t5gemma2": ("mask that the model makes", 3),
     "wav2vec2-bert": ("position bias", 0),
     "swin": ("position bias", 0),
 }

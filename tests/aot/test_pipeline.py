@@ -14,6 +14,7 @@ FLUX = {"_class_name": "FluxTransformer2DModel", "num_layers": 1, "num_single_la
 VAE = {"_class_name": "AutoencoderKL"}
 UNET = {"_class_name": "UNet2DConditionModel", "layers_per_block": 1}
 TYPO = FLUX | {"num_atention_heads": 2}
+QUOTED = FLUX | {"attention_head_dim": "64"}
 HUGE = {"_class_name": "UNet2DConditionModel", "transformer_layers_per_block": [10**9] * 4}
 INDEX = {
     "_class_name": "FluxPipeline",
@@ -56,7 +57,7 @@ def answers(models):
     """diffusers is started once for all."""
     saved = [json.loads(model.to_json_string()) for model, _ in models.values()]
     questions = [
-        *map(question, (*saved, FLUX, UNET, TYPO)),
+        *map(question, (*saved, FLUX, UNET, TYPO, QUOTED)),
         question(VAE, is_main=False),
         question(None, is_main=False, name=INDEX["scheduler"][1]),
         question(None, name=FLUX["_class_name"]),
@@ -119,6 +120,7 @@ def test_a_unet_is_read_and_told_to_pass_the_backend_by(read, warnings):
     [
         ({}, None, "transformer/config.json cannot be told: the file is missing"),
         ({}, TYPO, "Did you mean 'num_attention_heads'"),
+        ({}, QUOTED, 'attention_head_dim is "64"'),
         ({}, FLUX | {"num_layers": 10**6}, "limit of 1000 layers"),
         ({"transformer": ["own_code", FLUX["_class_name"]]}, FLUX, "own code is not run"),
         ({"transformer": "FluxTransformer2DModel"}, FLUX, r"must be \[library, class\]"),
