@@ -18,6 +18,7 @@ nav:
   - Porting: porting.md
   - Serve:
       - The functions: api.md
+      - Sparse attention: sparse.md
       - Plan and run: plan-run.md
       - transformers: transformers.md
       - vLLM and SGLang: servers.md

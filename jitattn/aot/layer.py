@@ -95,6 +95,11 @@ class Entry:
     def variants(self) -> Iterator[Variant]:
         """Servers also call a layer with no mask, for a prefix or a decode step, and on fresh, unpaged keys."""
         layer = self.layer
+        if layer.sparse:  # it prefills over 16-bit keys, whatever its cache
+            for kv_dtype in dict.fromkeys((self.dtype, self.kv_dtype)):
+                sizes = layer.head_dim, layer.head_dim_v
+                yield Variant(self.dtype, kv_dtype, *sizes, group_size=layer.heads, indices=True)
+            return
         left, right = layer.window
         masks = sorted({mask_for(left, 0 if layer.causal else right, layer.chunk), "full"})
         masking = list(itertools.product(masks, [layer.graph]))

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from jitattn.aot import file_values
@@ -35,6 +36,9 @@ def _layer(chosen: dict[str, Any]) -> Layer:
         raise InputError(f"window is {list(layer.window)}, which looks ahead. Add causal = false, or make its right 0.")
     if layer.qv and layer.head_dim <= layer.head_dim_v:
         raise InputError(f"With qv, head_dim counts the values too, so it must exceed head_dim_v, {layer.head_dim_v}.")
+    plain = Layer(layer.heads, 1, layer.head_dim, layer.head_dim_v, causal=layer.causal, qv=layer.qv)
+    if layer.sparse and replace(layer, sparse=False, sinks=False) != plain:
+        raise InputError("sparse is true, so kv_heads must be 1, and the indices alone choose the keys of each query.")
     if layer.rope and layer.qv:
         raise InputError("rope is true, but absorbed MLA (qv) is never rotated as it is read.")
     if layer.block_mask != "none" and not ((graph := layer.graph) and "mask_mod" in graph.results):

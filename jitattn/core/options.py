@@ -115,7 +115,7 @@ APPENDING = (
 )
 # Of `sparse_attention`, which is no torch operator.
 SPARSE = (
-    Option("indices", INDEXES, "Each token's slots of the cache.", ops=_BOTH, tag="sparse", file_key="sparse"),
+    Option("indices", INDEXES, "Each token's slots of the cache.", tag="sparse", file_key="sparse"),
     Option("topk_length", INDEXES, "For each token or request, how many of its indices count."),
     Option("extra_k", TOKENS, "A second cache, whose chosen keys join the same softmax.", shown_as="extra_kv"),
     Option("extra_indices", INDEXES, "Like `indices`, for that cache."),

@@ -61,7 +61,7 @@ def select(problem: Problem, forced: Backend | None) -> tuple[Selection, Family]
 def select_for_variant(variant: Variant, device: Device, forced: Backend | None) -> Selection:
     """As `select`, for a layer whose calls are not known yet."""
     return Selection(
-        *_first_or_forced(variant, device, forced, lambda each: registry.variant_refusal(each, variant, device.arch))
+        *_first_or_forced(variant, device, forced, lambda each: registry.layer_refusal(each, variant, device.arch))
     )
 
 

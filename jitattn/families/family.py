@@ -66,6 +66,10 @@ class Serves:
         return ", or ".join(pairs) or "any"
 
 
+def any_work(_: Problem) -> bool:
+    return True
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Family:
     name: str
@@ -76,7 +80,7 @@ class Family:
     steps: Callable[[Problem], Sequence[Step]]  # a server pays for this at every new shape, so keep it cheap
 
     # Whether a call is this family's kind of work. If not, the backend's next family is asked.
-    suits: Callable[[Problem], bool] = lambda _: True
+    suits: Callable[[Problem], bool] = any_work
 
     # Reasons to refuse that `serves` cannot express.
     variant_limit: Callable[[Variant, str], str | None] = lambda *_: None

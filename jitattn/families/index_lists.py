@@ -2,10 +2,17 @@
 
 from jitattn.compiler.recipe import Parameter
 from jitattn.core.dtypes import FP8
-from jitattn.core.packed_keys import PACKINGS
+from jitattn.core.packed_keys import PACKINGS, VALUE_DIM
 from jitattn.core.problem import Problem
+from jitattn.core.variant import Variant
 
 PREFIXES = ("", "extra_")
+
+
+def packing_limit(variant: Variant) -> str | None:
+    """A call's checks see to this, but a warm-up file can ask for anything."""
+    is_known = variant.head_dim in PACKINGS and (variant.head_dim_v, variant.dtype) == (VALUE_DIM, "bfloat16")
+    return None if is_known or variant.kv_dtype != FP8 else "no packed fp8 cache goes with these head sizes and queries"
 
 
 def parameters(byte_type: str, index_type: str) -> tuple[Parameter, ...]:

@@ -10,7 +10,7 @@ from jitattn.compiler.recipe import Recipe
 from jitattn.core.errors import JitAttnError
 from jitattn.core.options import Op
 from jitattn.core.variant import Variant
-from jitattn.families.family import Family
+from jitattn.families.family import Family, any_work
 
 
 class Backend(StrEnum):
@@ -54,6 +54,12 @@ def variant_refusal(backend: Backend, variant: Variant, arch: str) -> str | None
     return reasons[0] if all(reasons) else None
 
 
+def layer_refusal(backend: Backend, variant: Variant, arch: str) -> str | None:
+    """Why the backend cannot take a whole layer: the family that gets whatever work is left does not serve it."""
+    last = next(each for each in candidates(backend, Op.FORWARD, variant, arch) if each.suits is any_work)
+    return last.variant_refusal(variant, arch)
+
+
 def recipes_for(variant: Variant, arch: str, backends: tuple[Backend, ...] = COMPILED) -> tuple[Recipe, ...]:
     """Every kernel that a call of this variant can need on the target.
 
@@ -63,7 +69,8 @@ def recipes_for(variant: Variant, arch: str, backends: tuple[Backend, ...] = COM
     if len(reasons) == len(backends):
         raise JitAttnError(f"No kernel serves {variant.name} on {arch} ({'; '.join(reasons)}).")
     recipes: list[Recipe] = []
-    for backend, op in itertools.product(backends, Op):
+    ops = [Op.FORWARD] if variant.indices else list(Op)  # a model fills a sparse layer's cache itself
+    for backend, op in itertools.product(backends, ops):
         own = replace(variant, dtype=variant.out_dtype, kv_dtype=variant.out_dtype) if op is Op.MERGE else variant
         for family in candidates(backend, op, own, arch):
             recipes += () if family.variant_refusal(own, arch) else family.recipes(own, arch)

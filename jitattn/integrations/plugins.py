@@ -15,6 +15,8 @@ RELEASES = {"vllm": "0.35", "sglang": "1.0"}
 
 NOT_INVARIANT = "the last bits of jitattn's results depend on the batch and on where a prompt is cut"
 
+SGLANG_MAX_HEAD_DIM = 256  # its backend for FlashAttention leaves larger heads to FlashAttention-4
+
 _REPLACE_FA3 = "JITATTN_SGLANG_REPLACE_FA3"
 
 
@@ -101,8 +103,10 @@ def _refuse_head_sizes(server_args: Any, resolve: Any) -> None:
     config = model_config_of(server_args)
     kv_dtype = torch.float8_e4m3fn if flags.kv_cache_dtype == "fp8_e4m3" else torch.bfloat16
     for sizes in ((config.head_dim, config.v_head_dim), (config.swa_head_dim, config.swa_v_head_dim)):
-        # MLA has a refusal of its own, and placeholders for these sizes.
-        if config.attention_arch.name != "MLA" and (reason := kernel_refusal(torch.bfloat16, kv_dtype, *sizes)):
+        if config.attention_arch.name == "MLA":  # it has a refusal of its own, and placeholders for these sizes
+            return
+        too_large = max(sizes) > SGLANG_MAX_HEAD_DIM and f"in SGLang they end at {SGLANG_MAX_HEAD_DIM}"
+        if reason := too_large or kernel_refusal(torch.bfloat16, kv_dtype, *sizes):
             raise JitAttnError(f"jitattn does not serve this model's heads ({reason}). Choose another backend.")
 
 

@@ -15,7 +15,9 @@ from jitattn.core.problem import Device
 from jitattn.dispatch import describe
 from jitattn.runtime import kernel
 from tests.aot.test_model_config import EXPECTED
+from tests.attention.test_sparse import FORMATS
 from tests.store.host import ROOT
+from tests.support.sparse import draw
 
 
 def kinds_of(name):
@@ -78,6 +80,7 @@ def pretend_gpu(monkeypatch):
         ("gemma-2-9b.json", "sm_80", "bfloat16"),
         ("gpt-oss-20b.json", "sm_90a", FP8),
         ("deepseek-v3.json", "sm_90a", "bfloat16"),
+        ("deepseek-v3.json", "sm_90a", FP8),
     ],
 )
 def test_no_call_asks_for_a_kernel_outside_the_warm_up(pretend_gpu, model, arch, kv_dtype):
@@ -94,6 +97,17 @@ def test_no_call_asks_for_a_kernel_outside_the_warm_up(pretend_gpu, model, arch,
         serve(entry, "cpu", (1, 3, 257), (1, 4, 17, 8192), (1, 300, 131072))
         assert len(asked) >= 3  # attention, a merge and the append, at the least
         assert asked <= set(build_list.recipes([entry]))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_86"])
+def test_a_recording_of_sparse_calls_covers_them(pretend_gpu, tmp_path, arch):
+    asked = set()
+    pretend_gpu(arch, lambda recipe, _: asked.add(recipe) or types.SimpleNamespace(pack=lambda *_: b""))
+    jitattn.configure(record=tmp_path / "w.toml")
+    for case in FORMATS:
+        jitattn.sparse_attention(**draw(case, "cpu")[0])
+    assert len(asked) >= len(FORMATS) and all("sparse" in recipe.name for recipe in asked)
+    assert asked <= set(build_list.recipes(build_list.read([str(tmp_path / "w.toml")], {})))
 
 
 def test_a_call_outside_the_warm_up_names_the_entry_that_covers_it(pretend_gpu, tmp_path):

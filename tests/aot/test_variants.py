@@ -146,6 +146,7 @@ def test_one_head_has_a_shared_block_mask():
         ({"hooks": GRAPH.replace('"format":1', '"format":2')}, "has format 2, but this release reads up to 1"),
         ({"block_mask": True}, "block_mask is True, but must be none, shared or per_head"),
         ({"block_mask": "shared", "hooks": GRAPH}, "hooks has no mask_mod"),
+        ({"sparse": True, "kv_heads": 1, "softcap": 30}, "sparse is true, so"),
         ({"rope": True, "head_dim": 576, "head_dim_v": 512}, "rope is true, but absorbed MLA"),
     ],
 )

@@ -210,3 +210,12 @@ def test_the_recipes_of_a_variant_span_the_backends_and_the_append():
         recipes_for(variant, "sm_75")
     with pytest.raises(jitattn.JitAttnError, match="multiples of 8"):
         recipes_for(Variant("bfloat16", "bfloat16", 100, 100), "sm_90a")
+
+
+def test_a_layer_does_not_get_a_backend_that_serves_only_its_decodes(pretend):
+    pretend()
+    cache, lengths = torch.zeros(1, 200, 1, 512, dtype=torch.bfloat16), torch.tensor([200], dtype=torch.int32)
+    for tokens, family in ((1, "sm90/decode"), (200, "triton/attention")):
+        call = jitattn.flash_attn_with_kvcache, cache[:, :tokens], cache, cache
+        assert jitattn.explain(*call, cache_seqlens=lengths).family == family
+    assert jitattn.which_attn_to_use(1, 512, 1, None, torch.bfloat16, "auto", 16) == "triton"

@@ -45,7 +45,7 @@ def test_settings_formats_and_backends():
 def test_a_guide_names_every_attention_function():
     modules = ("jitattn.api", "jitattn.hooks")
     names = [name for name in jitattn.__all__ if getattr(jitattn, name).__module__.startswith(modules)]
-    assert unnamed(names, "api", "backends", "plan-run", "variants") == []
+    assert unnamed(names, "api", "backends", "plan-run", "sparse", "variants") == []
 
 
 def test_every_argument_is_explained():

@@ -27,8 +27,8 @@ def test_every_option_that_a_family_does_not_name_is_refused_by_name(each):
 
 @pytest.mark.parametrize("op", Op)
 def test_torch_serves_every_option(op):
-    [torch_family] = (each for each in registry.families_of(registry.Backend.TORCH) if each.op is op)
-    assert torch_family.serves.unserved(op, OPTIONS) is None
+    own = [each for each in registry.families_of(registry.Backend.TORCH) if each.op is op]
+    assert [name for name in OPTIONS if all(each.serves.unserved(op, [name]) for each in own)] == []
 
 
 def test_a_call_passes_over_each_family_that_does_not_name_its_option(pretend, monkeypatch):

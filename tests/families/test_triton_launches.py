@@ -111,8 +111,8 @@ def test_multiplying_divides_by_the_page_size(page_size):
         ({}, "sm_75", "this is sm_75"),
         ({}, "", "not an NVIDIA GPU"),
         ({"dtype": "float32", "kv_dtype": "float32"}, "sm_80", "float32"),
-        ({"head_dim": 264}, "sm_80", "264 and 128"),
-        ({"head_dim_v": 512}, "sm_80", "128 and 512"),
+        ({"head_dim": 520}, "sm_80", "520 and 128"),
+        ({"head_dim_v": 1024}, "sm_80", "128 and 1024"),
     ],
 )
 def test_a_refusal_gives_its_reason(changes, arch, reason):

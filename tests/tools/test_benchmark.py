@@ -121,3 +121,8 @@ def test_draws_are_sound_and_cover_every_model():
 def test_the_tree_of_drafts_is_checked_and_timed():
     tree, plan = plan_run.draft_tree("cpu")
     assert min(tree.value, tree.baseline, plan.value) > 0
+
+
+def test_sparse_attention_is_checked_and_timed(capsys):
+    assert main(["sparse", "--cpu", "--cases", "prefill-h64|h64-b64|decode-d512"]) == 0
+    assert capsys.readouterr().out.count("µs") == 3

@@ -45,6 +45,7 @@ FAMILY = Family(
     name="sm90/sparse",
     archs={recipes.ARCH},
     serves=Serves(options=SPARSE, needs=frozenset({"indices"}), head_dims=[(sorted(PACKINGS), (VALUE_DIM,))]),
+    variant_limit=lambda variant, _: index_lists.packing_limit(variant),
     limit=mla.scale_limit,
     recipes=_recipes,
     steps=_launches,

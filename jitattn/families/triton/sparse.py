@@ -18,7 +18,7 @@ _MAX_ROPE_DIM = 64
 def variant_limit(variant: Variant) -> str | None:
     if not 0 <= variant.head_dim - variant.head_dim_v <= _MAX_ROPE_DIM:
         return f"a sparse key has at most {_MAX_ROPE_DIM} channels beyond its value"
-    return None
+    return index_lists.packing_limit(variant)
 
 
 @functools.lru_cache(maxsize=256)

@@ -78,7 +78,7 @@ def test_mla_is_refused_at_start_up(start):
     ("head_dim", "options", "invariant", "refusal"),
     [
         (16, {}, "1", "where a prompt is cut"),
-        (512, {}, "0", "head_size"),
+        (1024, {}, "0", "head_size"),
         (24, {"kv_cache_dtype": "fp8"}, "0", "16 with"),
     ],
 )
