@@ -30,7 +30,8 @@ def attention_recipe(
     # The QK warpgroup's registers leave room for a quarter of the output. The rest is one wgmma or two.
     columns = {"qk_group_columns": variant.head_dim_v // 4, "wgmma_columns": 192}
     shared_bytes = 3 * block_bytes + _Q_ROPE_AND_BARRIER_BYTES
-    constants = {**constants, **columns, **_CONSTANTS}
+    operand = recipes.TYPES["float16" if variant.dtype == FP8 else variant.dtype]  # a quarter of bfloat16's upcast
+    constants = {**constants, **columns, **_CONSTANTS, "operand": operand}
     return recipes.recipe("mla", name, variant, constants, parameters, threads=256, shared_bytes=shared_bytes)
 
 

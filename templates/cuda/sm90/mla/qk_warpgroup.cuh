@@ -53,17 +53,25 @@ class QkWarpgroup {
  private:
   static constexpr int NOPE_STEPS = HEAD_DIM_V / 16;
 
+  // In shared memory, since there are no registers to do it in.
+  template <int STEPS, class Tile> DEVICE static void shrink(const Tile& queries, float factor) {
+    if (!UPCASTS || INDICES || uniform(factor == 1)) return;
+    const auto scaled = [&](u32 pair) { return scaled_pair<OPERAND>(pair, factor); };
+    ROLLED for (u32 step = 0; step < STEPS; step++) {
+      const uint4 x = load_chunk(matrix_address(queries, step));
+      store_chunk(matrix_address(queries, step), {scaled(x.x), scaled(x.y), scaled(x.z), scaled(x.w)});
+    }
+    __syncwarp();
+  }
+
   DEVICE void read_queries(const QueryScales& scales) {
     const Block& block = shared_.block(item_);
+    shrink<4>(block.rope, scales.rope);
+    shrink<NOPE_STEPS>(block.nope, scales.nope);
     UNROLL for (int step = 0; step < (ROPE_DIM ? 4 : 0); step++) {
-      const uint4 x = load_chunk(matrix_address(block.rope, step));
-      const auto scaled = [&](u32 pair) { return scales.rope == 1 ? pair : scaled_pair<O_TYPE>(pair, scales.rope); };
-      store_chunk(matrix_address(shared_.q_rope, step), {scaled(x.x), scaled(x.y), scaled(x.z), scaled(x.w)});
+      store_chunk(matrix_address(shared_.q_rope, step), load_chunk(matrix_address(block.rope, step)));
     }
     UNROLL for (int step = 0; step < NOPE_STEPS; step++) ldmatrix(q_nope_[step], matrix_address(block.nope, step));
-    if (UPCASTS && !INDICES && uniform(scales.nope != 1)) {
-      UNROLL for (auto& step : q_nope_) UNROLL for (u32& pair : step) pair = scaled_pair<O_TYPE>(pair, scales.nope);
-    }
     fence_proxy_async();
     sync_warpgroup();
     publish(item_);
@@ -173,7 +181,7 @@ class QkWarpgroup {
   const WorkTile& work_;
   u32 item_;
   const ScoreScale scale_;
-  OnlineSoftmax<O_TYPE> softmax_;
+  OnlineSoftmax<OPERAND> softmax_;
   u32 q_nope_[NOPE_STEPS][4];
   float scores_[BLOCK_KEYS / 2];
   OutputColumns<0, QK_GROUP_COLUMNS> output_;

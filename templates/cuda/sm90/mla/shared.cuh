@@ -12,7 +12,7 @@
 
 static_assert(TILE_ROWS == WGMMA_ROWS && BLOCK_KEYS == WGMMA_ROWS, "queries and keys share one layout and one loader");
 constexpr int STAGES = 3, WARPS_PER_GROUP = WARPGROUP / WARP;
-constexpr bool UPCASTS = KV_TYPE == Type::e4m3;  // in shared memory, to O_TYPE
+constexpr bool UPCASTS = KV_TYPE == Type::e4m3;  // in shared memory, to OPERAND
 static_assert(QK_GROUP_COLUMNS % 64 == 0 && (HEAD_DIM_V - QK_GROUP_COLUMNS) % WGMMA_COLUMNS == 0,
               "a wgmma takes whole subtiles");
 

@@ -7,7 +7,7 @@ constexpr int SCALES_CHUNK = HEAD_DIM_V / 16;
 
 struct Unscaled {
   DEVICE Unscaled(u32) {}
-  DEVICE u32 upcast(u32 four, int half, int) const { return upcast_to<O_TYPE>(four, half); }
+  DEVICE u32 upcast(u32 four, int half, int) const { return upcast_to<OPERAND>(four, half); }
 };
 
 // Makes the first SUBTILES of `tile`, each from 64 bytes of a row. A row's eight lanes take eight channels each.
