@@ -1,7 +1,6 @@
 """`attn_implementation="jitattn"` against `eager`, in float32 on a CPU."""
 
 import contextlib
-import copy
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from tests.integrations.models import (
     BATCHES,
     CHUNKED,
     CLOSE,
-    DECODER,
     DECODERS,
     POSITIONS,
     SIZES,
@@ -164,13 +162,13 @@ def test_layers_that_share_keys_take_the_last_queries(form, kept, falls_back):
     if form != "gaps":
         inputs = {"input_ids": inputs["input_ids"], "position_ids": POSITIONS}
     offsets = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 9, 10, 14, 23, 24, 28]))
-    with falls_back("between tokens" if form == "gaps" else None):
+    with falls_back(None):
         got = model(**inputs, **offsets if form == "offsets" else {}, logits_to_keep=kept).logits
     assert_close(got, under("eager", model)(**inputs, use_cache=False).logits[:, -kept:], **CLOSE)
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_an_exported_model_serves_other_padding_and_packing(family):
+def test_an_exported_model_serves_other_padding_and_packing(family, falls_back):
     if family == "bert":
         model = build(family, transformers.AutoModel, **SIZES, initializer_range=0.15)
         example, other = batch("xxxxxx"), batch("xxxx..")
@@ -178,8 +176,16 @@ def test_an_exported_model_serves_other_padding_and_packing(family):
         model, other = decoder(family, use_cache=False), {**batch("x" * 14), "position_ids": POSITIONS}
         del other["attention_mask"]
         example = other | {"position_ids": torch.arange(14)[None]}
-    exported = torch.export.export(model, (), example).module()
+    with falls_back(None):
+        exported = torch.export.export(model, (), example).module()
     assert_close(exported(**other)[0], under("eager", model)(**other)[0], **CLOSE)
+
+
+def test_a_model_that_is_exported_with_gradients_on_falls_back(falls_back):
+    model, ids = build("bert", transformers.AutoModel, **SIZES | {"num_hidden_layers": 1}), batch("xxxx")["input_ids"]
+    with torch.enable_grad(), falls_back("gradients"):
+        exported = torch.export.export(model, (ids,)).module()
+    assert_close(exported(ids)[0], under("eager", model)(ids)[0], **CLOSE)
 
 
 @pytest.mark.parametrize("padding", ["unpadded", "left", "right", "both"])
@@ -192,7 +198,7 @@ def test_an_encoder(padding, falls_back):
 @pytest.mark.parametrize("padding", ["unpadded", "left", "right", "both"])
 def test_an_encoder_with_a_two_way_window(padding, falls_back):
     model, inputs = modernbert(), batch(*BATCHES[padding])
-    with falls_back("both sides" if padding == "both" else None):
+    with falls_back(None):
         assert_like_eager(model, inputs, inputs["attention_mask"].bool())
 
 
@@ -219,52 +225,19 @@ def test_cross_attention(cache, falls_back):
         assert_generates_like_eager(bart(), batch(*BATCHES["right"]), cache_implementation=cache)
 
 
-def test_chunks_are_served_until_the_cache_drops_the_first(falls_back):
+def test_chunks_before_and_after_the_cache_drops_the_first(falls_back):
     model, inputs = decoder("llama4_text", **CHUNKED), batch(*BATCHES["left"])
     with falls_back(None):
         assert_like_eager(model, inputs, inputs["attention_mask"].bool())
-    with falls_back("chunks"):
         assert_generates_like_eager(model, inputs)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
-def test_padding_between_tokens_falls_back(family, cache, falls_back):
-    with falls_back("between tokens"):
-        assert_generates_like_eager(decoder(family), batch("xxxxxxxx", ".xx..xxx"), cache_implementation=cache)
-
-
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
-def test_the_caller_s_own_mask_falls_back(dtype, falls_back):
-    model, ids = decoder("llama"), batch(*BATCHES["unpadded"])["input_ids"]
-    visible = (torch.rand(2, 1, 11, 11) < 0.5) | torch.eye(11, dtype=torch.bool)
-    additive = torch.zeros(()).where(visible, -torch.inf)
-    with falls_back("as a tensor"):
-        got = model(ids, attention_mask=visible if dtype == torch.bool else additive).logits
-    assert_close(got, under("eager", model)(ids, attention_mask=additive).logits, **CLOSE)
-
-
-def test_two_way_attention_among_image_tokens_falls_back(falls_back):
-    vision = SIZES | {"image_size": 8, "patch_size": 2}
-    text = DECODER | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
-    fields = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4, "image_token_index": 2}
-    model, inputs = build("gemma3", transformers.AutoModelForImageTextToText, **fields), batch("x" * 11)
-    model.model.multi_modal_projector.mm_input_projection_weight.normal_()
-    inputs["input_ids"][:, 3:7] = 2
-    inputs |= {"token_type_ids": (inputs["input_ids"] == 2).long(), "pixel_values": torch.randn(1, 3, 8, 8)}
-    with falls_back("overlay"):
-        assert_like_eager(model, inputs)
-
-
-def test_a_position_bias_falls_back(falls_back):
-    model = build("t5", transformers.AutoModelForSeq2SeqLM, vocab_size=97, d_model=32, d_ff=32, num_layers=1)
-    config = copy.deepcopy(model.config)
-    eager = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").eval()
-    eager.load_state_dict(model.state_dict())
-    inputs = batch(*BATCHES["right"])
-    inputs["decoder_input_ids"] = inputs["input_ids"][:, :5]
-    with falls_back("position_bias"):
-        assert_close(model(**inputs).logits, eager(**inputs).logits, **CLOSE)
+def test_padding_between_tokens(family, cache, falls_back):
+    with falls_back(None):
+        inputs = batch("xxxxxxxx", ".xx..xxx")
+        assert_generates_like_eager(decoder(family), inputs, tokens=3, cache_implementation=cache)
 
 
 def test_the_weights_are_returned_when_asked_for(falls_back):

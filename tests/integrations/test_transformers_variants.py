@@ -105,8 +105,7 @@ def test_a_padded_pass(family, padding, weights, falls_back):
         "bert": lambda: build("bert", transformers.AutoModel, **SIZES, initializer_range=0.15),
         "modernbert": modernbert,
     }
-    reason = "both sides" if (family, padding) == ("modernbert", "both") else None
-    with falls_back("output_attentions" if weights else reason):
+    with falls_back("output_attentions" if weights else None):
         assert_runs_as_alone(models[family](), batch(*BATCHES[padding]), output_attentions=weights)
 
 
@@ -131,7 +130,7 @@ def test_packed_sequences_keep_their_row(form, weights, falls_back):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_padding_between_tokens_is_not_counted(cache, falls_back):
-    with falls_back("between tokens"):
+    with falls_back(None):
         assert_generates_as_alone(decoder("llama"), batch("xxxxxxxx", ".xx..xxx"), cache_implementation=cache)
 
 
@@ -139,9 +138,9 @@ def test_padding_between_tokens_that_a_cache_has_dropped_is_not_counted():
     assert_generates_as_alone(decoder("mistral", num_hidden_layers=1), batch("x" * 11, ".xx..xxxxxx"))
 
 
-def test_chunks_that_fall_back(falls_back):
+def test_chunks_that_a_cache_has_cut(falls_back):
     model = decoder("llama4_text", **CHUNKED | {"no_rope_layers": [1, 1]})  # other layers scale queries by their slot
-    with falls_back("chunks"):
+    with falls_back(None):
         assert_generates_as_alone(model, batch(*BATCHES["left"]))
 
 
@@ -150,7 +149,7 @@ def test_packed_sequences_under_an_overlay(falls_back):
     config, embeddings = with_hooks(hooks, model).config, torch.empty(1, 14, 0)
     overlay = {"position_ids": POSITIONS, "and_mask_function": lambda b, h, q_idx, kv_idx: kv_idx >= 0}
     mask = transformers.masking_utils.create_causal_mask(config, embeddings, None, None, **overlay)
-    with falls_back("overlay"):
+    with falls_back(None):
         got = model(ids, attention_mask=mask, position_ids=POSITIONS, use_cache=False).logits
     assert_close(got[0], torch.cat([alone(model, hooks, part, 0) for part in ids[0].split((9, 1, 4))]), **CLOSE)
 
@@ -158,12 +157,20 @@ def test_packed_sequences_under_an_overlay(falls_back):
 def test_under_the_caller_s_own_mask_the_positions_are_position_ids(falls_back):
     model, hooks, ids = decoder("llama"), hooks_for(1, 9), batch("x" * 14)["input_ids"]
     mask = torch.block_diag(*(torch.ones(count, count).tril() for count in (9, 1, 4))).bool()[None, None]
-    with falls_back("as a tensor"):
+    with falls_back(None):
         result = with_hooks(hooks, model)(ids, attention_mask=mask, position_ids=POSITIONS)
     with pytest.raises(NotImplementedError, match="4-D tensor, which does not say where the cached keys stand"):
         model(ids[:, :1], attention_mask=torch.zeros(1, 1, 1, 15), past_key_values=result.past_key_values)
     want = torch.cat([alone(model, hooks, part, 0) for part in ids[0].split((9, 1, 4))])
     assert_close(result.logits[0], want, **CLOSE)
+
+
+def test_a_score_mod_does_not_lift_what_an_additive_mask_hides():
+    model, ids = decoder("llama", num_hidden_layers=1), batch("x" * 7)["input_ids"]
+    hooks = {"score_mod": lambda score, b, h, q_idx, kv_idx: score.tanh()}
+    mask = torch.full((1, 1, 7, 7), torch.finfo(torch.float32).min).triu(1)
+    got = with_hooks(hooks, model)(ids, attention_mask=mask).logits[0]
+    assert_close(got, alone(model, hooks, ids[0], 0), **CLOSE)
 
 
 def test_a_model_that_makes_no_mask():

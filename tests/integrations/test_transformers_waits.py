@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jitattn.integrations.transformers import attention, masks, register
+from jitattn.integrations.transformers import attention, masks, paged, register
 from tests.integrations.models import (
     BATCHES,
     CHUNKED,
@@ -19,9 +19,11 @@ from tests.integrations.models import (
     POSITIONS,
     bart,
     batch,
+    batched,
     decoder,
     generated,
     modernbert,
+    prompts_of,
     under,
 )
 
@@ -132,6 +134,31 @@ def test_an_encoder_reads_once_and_so_does_its_decoder():
     with host_reads() as reads:
         model(**batch(*BATCHES["right"]), **targets)
     assert len(reads) == 2, reads
+
+
+@pytest.mark.parametrize(("queries", "count"), [(1, 0), (4, 0), (20, 1)])
+def test_an_overlay_is_read_only_for_many_queries(queries, count):
+    x, real = torch.randn(2, 1, 20, 16), batch("x" * 20, "..xx..xxxxxxxxxxxxxx")["attention_mask"].bool()
+    sizes = {"batch_size": 2, "q_length": queries, "q_offset": 20 - queries, "kv_length": 20}
+    with host_reads() as reads:
+        mask = masks.make_mask(**sizes, attention_mask=real, mask_function=lambda b, h, i, j: j <= i + 1)
+        for given in (mask, mask, torch.zeros(queries, 20)):
+            attention.attend(None, x[:, :, -queries:], x, x, given, position_bias=x[:, :, -queries:, :1])
+    assert len(reads) == count, reads
+
+
+def test_continuous_batching_reads_nothing(monkeypatch):
+    counts, attend = [], paged.attend
+
+    def counted(*arguments):  # a mode holds for one thread, and the batches run in another
+        with host_reads() as reads:
+            out = attend(*arguments)
+        counts.append(len(reads))
+        return out
+
+    monkeypatch.setattr(paged, "attend", counted)
+    batched(decoder("llama", num_hidden_layers=1), prompts_of(14, shared=0), tokens=2)
+    assert set(counts) == {0}
 
 
 def test_masks_that_are_read_together_keep_their_own_answers():

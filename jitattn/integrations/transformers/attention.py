@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
-from jitattn.integrations.transformers import fallback, positions, reading
+from jitattn.integrations.transformers import fallback, kernels, paged, positions, reading
 from jitattn.integrations.transformers.mask import Mask
 from jitattn.integrations.transformers.packing import Packing, packing_at, starts_by_positions, stated_packing
+from jitattn.integrations.transformers.terms import terms_of
 from jitattn.integrations.transformers.variants import UserVariant
 
 # Models pass on whatever keywords they were given, so unknown ones must be ignored. These change the result.
@@ -39,6 +39,11 @@ def attend(
 
     As under `eager`, a mask alone says what a query sees. `is_causal` and `sliding_window` count where there is none.
     """
+    options = {"softmax_scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if "read_index" in keywords:
+        _check(None, query, key, keywords)
+        _check_paged(attention_mask, position_bias, _variant)
+        return paged.attend(module, query, key, value, options, keywords), None
     mask = attention_mask if isinstance(attention_mask, Mask) else None
     packing = _packing(attention_mask, query, key, keywords)
     _check(attention_mask, query, key, keywords)
@@ -51,11 +56,11 @@ def attend(
     if _variant:
         _variant.check(module, attention_mask, packing, window, query.shape[2], key.shape[2])
 
-    if reason := _refusal(attention_mask, dropout, position_bias, wants_weights):
+    if reason := _refusal(attention_mask, position_bias, (query, key, value, s_aux), dropout, wants_weights):
         fallback.report(reason)
-        terms = [position_bias, attention_mask.dense() if isinstance(attention_mask, Mask) else attention_mask]
+        dense = [position_bias, attention_mask.dense() if isinstance(attention_mask, Mask) else attention_mask]
         if packing or (mask is None and window != (-1, -1)):
-            terms.append(fallback.visible_keys((-1, -1) if mask else window, packing, query, key))
+            dense.append(fallback.visible_keys((-1, -1) if mask else window, packing, query, key))
         hooks = None
         if _variant:
             places = positions.of_tokens(attention_mask, packing, keywords.get("position_ids"), query, key)
@@ -64,7 +69,7 @@ def attend(
             query,
             key,
             value,
-            [term for term in terms if term is not None],
+            [term for term in dense if term is not None],
             hooks=hooks,
             scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
             softcap=softcap or 0.0,
@@ -73,11 +78,29 @@ def attend(
             wants_weights=wants_weights,
         )
 
-    # Only with num_splits=0 may a decode step split its keys among SMs.
-    options = {"softmax_scale": scaling, "softcap": softcap, "sinks": s_aux, "window_size": window, "num_splits": 0}
-    if _variant:
+    options |= {"window_size": window, "attention_chunk": mask.chunk if mask else 0}
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    lengths, terms = kernels.lengths_of(mask, q.device), terms_of(attention_mask, position_bias, packing, query, key)
+    if _variant and terms:
+        places = positions.of_tokens(attention_mask, packing, keywords.get("position_ids"), query, key)
+        options |= _variant.over_terms(terms, *places, query.dtype)
+    elif _variant:
         options |= _variant.for_kernel(mask, packing, query, key)
-    return _run(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask, packing, options), None
+    elif terms:
+        return kernels.run_with_terms(q, k, v, lengths, packing, options, terms), None
+    return kernels.run(q, k, v, lengths, packing, options), None
+
+
+def _check_paged(mask: object, position_bias: Tensor | None, variant: UserVariant | None) -> None:
+    for is_given, what in (
+        (isinstance(mask, Tensor), "a mask of its own"),
+        (position_bias is not None, "a position_bias"),
+        (variant is not None, "hooks"),
+    ):
+        if is_given:
+            raise NotImplementedError(
+                f"The model's attention has {what}, which jitattn does not serve over the paged cache. Use generate."
+            )
 
 
 def _check(mask: object, query: Tensor, key: Tensor, keywords: dict[str, Any]) -> None:
@@ -89,7 +112,7 @@ def _check(mask: object, query: Tensor, key: Tensor, keywords: dict[str, Any]) -
             )
     if isinstance(mask, Mask):
         unlimited = mask.window == (-1, -1) and mask.key_starts is None and mask.key_ends is None
-        if not (unlimited or mask.refusal) and (mask.shape[3] != key.shape[2] or mask.shape[2] != query.shape[2]):
+        if not unlimited and (mask.shape[3] != key.shape[2] or mask.shape[2] != query.shape[2]):
             raise ValueError(
                 f"The attention mask has shape {mask.shape}, but the layer has {query.shape[2]} queries and "
                 f"{key.shape[2]} keys. Pass an attention_mask that covers the cached tokens and the new ones."
@@ -127,35 +150,20 @@ def _packing(mask: Mask | Tensor | None, query: Tensor, key: Tensor, keywords: d
     return packing.without_first_queries(mask.dropped, mask.shape[2]) if packing and mask.dropped else packing
 
 
-def _refusal(mask: object, dropout: float, position_bias: Tensor | None, wants_weights: bool) -> str | None:
-    if isinstance(mask, Mask) and mask.refusal:
-        return mask.refusal
-    if isinstance(mask, Tensor):
-        return "the layer is given its mask as a tensor"
-    if position_bias is not None:
-        return "the model adds a position_bias to its scores"
+def _refusal(
+    mask: Mask | Tensor | None,
+    bias: Tensor | None,
+    operands: tuple[Tensor | None, ...],
+    dropout: float,
+    wants_weights: bool,
+) -> str | None:
     if dropout:
         return "the model is training with attention dropout"
-    return "output_attentions is set" if wants_weights else None
-
-
-def _run(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, packing: Packing | None, options: dict[str, Any]) -> Any:
-    options["attention_chunk"] = mask.chunk if mask else 0
-    if packing:
-        offsets = packing.cu_seqlens_q.to(q.device), packing.cu_seqlens_k.to(q.device)
-        bounds = packing.max_seqlen_q, packing.max_seqlen_k
-        out = flash_attn_varlen_func(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *offsets, *bounds, **options)
-        return out.unflatten(0, q.shape[:2])
-    if mask is None:
-        return flash_attn_varlen_func(q, k, v, None, None, **options)
-
-    # The layers of one model may lie on several devices.
-    starts, ends, query_ends = (
-        x if x is None else x.to(q.device) for x in (mask.key_starts, mask.key_ends, mask.query_ends)
-    )
-    if starts is not None:
-        k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (k, v))
-        return flash_attn_with_kvcache(q, k, v, cache_seqlens=ends, cache_leftpad=starts, **options)
-    if query_ends is not None:
-        options["out"] = q.new_zeros(*q.shape[:-1], v.shape[-1])  # rows of padding are not written
-    return flash_attn_varlen_func(q, k, v, None, None, seqused_q=query_ends, seqused_k=ends, **options)
+    if wants_weights:
+        return "output_attentions is set"
+    has_terms = bias is not None or (mask.has_terms if isinstance(mask, Mask) else mask is not None)
+    # No kernel has a backward pass. The torch backend has one, but is slow with hooks, and cannot be exported.
+    avoids_torch_backend = torch.is_grad_enabled() and (has_terms or torch.compiler.is_exporting())
+    if avoids_torch_backend and any(isinstance(x, Tensor) and x.requires_grad for x in (*operands, mask, bias)):
+        return "the call needs gradients; for inference, call under torch.no_grad()"
+    return None

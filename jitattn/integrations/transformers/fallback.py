@@ -1,4 +1,4 @@
-"""Attention under a dense mask, for what no kernel expresses. Tensors are (batch, heads, tokens, dim)."""
+"""Attention under a dense mask, for what no kernel computes. Tensors are (batch, heads, tokens, dim)."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,6 @@
 """What the layers of a model get in place of a dense mask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -33,7 +33,8 @@ class Mask:
     arguments: dict[str, Any]  # of the mask function
     window: tuple[int, int] = (-1, -1)
     chunk: int = 0
-    refusal: str | None = None  # why no kernel expresses it. Only `dense` then says what it is.
+    is_dense: bool = False  # only `dense` says what it is. The limits and lengths then only save work.
+    real_keys: Tensor | None = None  # (batch, 1, 1, keys), for padding that the lengths cannot cut
     key_starts: Tensor | None = None  # each of these is (batch,), and None if it would cut nothing
     key_ends: Tensor | None = None
     query_ends: Tensor | None = None
@@ -42,6 +43,7 @@ class Mask:
     may_be_packed: bool = False  # only the positions can tell, and only the layers get those
     packed_by: Tensor | None = None  # the positions from which `packing` was read
     places: Tensor | None = None  # for a user's hooks, as `positions.places` gives them
+    origins: tuple[Hashable, Tensor] | None = None  # those of `Terms`, after the sizes that they are for
     dropped: int = 0  # queries that the model has cut from the start of each row. `packing` still counts them.
     _dense: Tensor | None = None
 
@@ -51,15 +53,23 @@ class Mask:
     def shape(self) -> tuple[int, int, int, int]:
         return self.arguments["batch_size"], 1, self.arguments["q_length"], self.arguments["kv_length"]
 
+    @property
+    def has_terms(self) -> bool:
+        return self.is_dense or self.real_keys is not None
+
     def contiguous(self) -> "Mask":
         return self
 
     def dense(self) -> Tensor:
-        """The additive mask that `eager` would get."""
+        """The pairs that `eager` would let see each other."""
         if self._dense is None:
-            arguments: dict[str, Any] = self.arguments | {"allow_is_bidirectional_skip": False}
-            self._dense = masking_utils.eager_mask(**arguments)
-        return self._dense
+            no_skip: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            self._dense = masking_utils.sdpa_mask(**self.arguments | no_skip)
+        return self._dense  # type: ignore[return-value]
+
+    def visible(self) -> Tensor | None:
+        """What a kernel must look up, beyond its limits and lengths."""
+        return self.dense() if self.is_dense else self.real_keys
 
     def __getitem__(self, index: object) -> "Mask":
         """Serves `[:, :, -n:, :]`: Gemma 4's last layers run only on the tokens whose logits are wanted."""
@@ -72,8 +82,9 @@ class Mask:
             return self
         changes = {"q_length": queries - dropped, "q_offset": self.arguments.get("q_offset", 0) + dropped}
         ends = None if self.query_ends is None else (self.query_ends - dropped).clamp_(min=0)
+        dense = None if self._dense is None else self._dense[:, :, dropped:]
         return replace(
-            self, arguments=self.arguments | changes, query_ends=ends, dropped=self.dropped + dropped, _dense=None
+            self, arguments=self.arguments | changes, query_ends=ends, dropped=self.dropped + dropped, _dense=dense
         )
 
     def __getattr__(self, name: str) -> NoReturn:

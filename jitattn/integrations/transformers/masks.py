@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import masking_utils
 
-from jitattn.integrations.transformers import reading
+from jitattn.api.sdpa import FEW_QUERIES
+from jitattn.integrations.transformers import reach, reading
 from jitattn.integrations.transformers.mask import Mask, Question
 from jitattn.integrations.transformers.packing import starts_by_ids
-from jitattn.integrations.transformers.rules import rule_of, sequence_ids_of
+from jitattn.integrations.transformers.rules import Rule, rule_of
 
 _PLAIN = (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function)
 
@@ -19,24 +21,35 @@ def make_mask(**arguments: Any) -> Mask:
     """Takes the keywords of `masking_utils.sdpa_mask`."""
     if isinstance(made := arguments.get("attention_mask"), Mask):
         return made  # with a static cache, `generate` makes the mask and the model then asks for it again
+    arguments.setdefault("mask_function", masking_utils.causal_mask_function)
+    if "q_length" not in arguments:
+        arguments |= _from_cache_position(**arguments)
     if not torch.compiler.is_compiling():
         return _make_and_enqueue(arguments, for_a_graph=isinstance(arguments.get("q_offset"), Tensor))
     if torch.compiler.is_exporting():
-        if (mask := _make(arguments)).question:
-            return Mask(arguments, refusal="an exported graph cannot read padding or packing on the host")
+        if (mask := _make(arguments)).question:  # an exported graph cannot read the answer on the host
+            return Mask(arguments, mask.window, is_dense=True, key_ends=mask.key_ends)
         return mask
-    if made is None and arguments.get("mask_function") in _PLAIN:
+    if made is None and arguments["mask_function"] in _PLAIN:
         return _make(arguments)
     return _make_outside_graph(arguments, for_a_graph=True)  # type: ignore[no-any-return]
+
+
+def _from_cache_position(cache_position: Tensor, kv_length: int, kv_offset: int = 0, **_: Any) -> dict[str, Any]:
+    """The first releases of transformers 5 list the queries' positions."""
+    queries = len(cache_position)
+    offset = kv_offset if queries == kv_length else cache_position[0]
+    return {"q_length": queries, "q_offset": offset, "device": cache_position.device}
 
 
 def _make(arguments: dict[str, Any]) -> Mask:
     if isinstance(offset := arguments.get("q_offset"), Tensor):
         arguments["q_offset"] = offset.clone()  # a static cache advances it in place
-    mask, real = _describe(arguments, **arguments), arguments.get("attention_mask")
-    if sequence_ids_of(arguments.get("mask_function")) is None:
+    rule, real = rule_of(arguments["mask_function"]), arguments.get("attention_mask")
+    mask = _describe(arguments, rule, **arguments)
+    if rule.sequence_ids is None:
         mask.may_be_packed = _may_be_packed(mask, real is not None)
-    if real is not None and (mask.may_be_packed or not mask.refusal):
+    if real is not None and (mask.may_be_packed or not mask.is_dense):
         first, (rows, _, _, keys) = arguments.get("kv_offset", 0), mask.shape
         mask.question = _padding_question(real[:, first : first + keys], rows, keys)
     return mask
@@ -55,8 +68,17 @@ def _may_be_packed(mask: Mask, has_attention_mask: bool) -> bool:
 
 
 def _make_and_enqueue(arguments: dict[str, Any], for_a_graph: bool) -> Mask:
-    reading.enqueue(mask := _make(arguments), for_a_graph)
+    mask = _make(arguments)
+    if mask.is_dense and mask.shape[2] <= FEW_QUERIES:
+        mask.dense()  # a compiled decode step then takes a tensor, and need not trace the mask function
+    elif mask.is_dense and mask.window[1] < 0 and not _is_captured(mask):
+        mask.question = reading.together(mask.question, reach.question(mask.dense()))
+    reading.enqueue(mask, for_a_graph)
     return mask
+
+
+def _is_captured(mask: Mask) -> bool:
+    return torch.device(mask.arguments.get("device", "cpu")).type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 _make_outside_graph = torch.compiler.disable(  # type: ignore[no-untyped-call]
@@ -66,22 +88,22 @@ _make_outside_graph = torch.compiler.disable(  # type: ignore[no-untyped-call]
 
 def _describe(
     arguments: dict[str, Any],
+    rule: Rule,
     *,
     batch_size: int,
     q_length: int,
     kv_length: int,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    mask_function: Any = masking_utils.causal_mask_function,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Mask:
-    """Apart from padding. A refusal does not raise, as some models make masks that no layer uses."""
-    if (rule := rule_of(mask_function)) is None:
-        return Mask(arguments, refusal="the model adds an overlay to its mask, as for image tokens")
-    if rule.chunk and (kv_offset or rule.right or rule.sequence_ids is not None):
-        return Mask(arguments, refusal="the chunks of its mask do not start at the first key")
-    mask = Mask(arguments, (rule.left, rule.right), rule.chunk)
+    """Apart from padding."""
+    mask = Mask(arguments, (rule.left, rule.right), rule.chunk, is_dense=not rule.is_whole)
+    if rule.chunk and (mask.is_dense or kv_offset or rule.right or rule.sequence_ids is not None):
+        # A kernel's chunks start at its first key, and these may not. None is longer than such a window.
+        left = rule.chunk - 1 if rule.left < 0 else rule.left
+        mask = Mask(arguments, (left, rule.right), is_dense=True)
     if rule.sequence_ids is not None:
         mask.question = reading.packing_question(starts_by_ids(rule.sequence_ids))
         return mask
@@ -92,7 +114,7 @@ def _describe(
     ends_there = not isinstance(filled, Tensor) and filled == kv_length
     if local and not ends_there:
         if not causal or (not isinstance(filled, Tensor) and filled > kv_length):
-            return Mask(arguments, refusal="the last query does not stand at the last key")
+            return Mask(arguments, is_dense=True)
         mask.key_ends = torch.zeros(batch_size, dtype=torch.int32, device=device).add_(filled)
     return mask
 
@@ -104,21 +126,23 @@ def _padding_question(real: Tensor, batch: int, keys: int) -> Question:
     starts = (seen == 0).sum(1, dtype=torch.int32)
     ends = starts + real.sum(1, dtype=torch.int32)
     gaps = real & (torch.arange(real.shape[1], device=real.device) >= ends[:, None])
-    return Question(torch.stack((gaps.any(), starts.any(), (ends < keys).any())), partial(_cut_padding, starts, ends))
+    facts = torch.stack((gaps.any(), starts.any(), (ends < keys).any()))
+    return Question(facts, partial(_cut_padding, real, starts, ends))
 
 
-def _cut_padding(starts: Tensor, ends: Tensor, mask: Mask, has_gaps: int, on_left: int, on_right: int) -> None:
+def _cut_padding(
+    real: Tensor, starts: Tensor, ends: Tensor, mask: Mask, has_gaps: int, on_left: int, on_right: int
+) -> None:
     mask.may_be_packed &= not (has_gaps or on_left or on_right)
-    if mask.refusal:
-        return
-    if has_gaps:
-        mask.refusal = "attention_mask has padding between tokens; pad on the left to generate"
+    if mask.is_dense:
         return
     if on_left:
         mask.key_starts = starts if mask.key_ends is None else starts.minimum(mask.key_ends)
-    if on_right and mask.window[1] != 0:  # under a causal mask, no real token sees the padding on its right
+    cuts_right = on_right and mask.window[1] != 0  # under a causal mask, no real token sees the padding on its right
+    has_window = mask.window != (-1, -1)
+    if has_gaps or (cuts_right and has_window and on_left):  # no kernel takes both key_starts and query_ends
+        mask.real_keys = functional.pad(real, (0, mask.shape[3] - real.shape[1]))[:, None, None]
+    elif cuts_right:
         mask.key_ends = ends
-        if mask.window != (-1, -1):
-            if on_left:
-                mask.refusal = "a two-way window has padding on both sides"
+        if has_window:
             mask.query_ends = (ends + (mask.shape[2] - mask.shape[3])).clamp_(min=0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jitattn.integrations.transformers.mask import Mask
 from jitattn.integrations.transformers.packing import Packing, starts_by_ids
-from jitattn.integrations.transformers.rules import sequence_ids_of
+from jitattn.integrations.transformers.rules import rule_of
 
 # The columns of `places`.
 ROW, QUERY_SHIFT, KEY_SHIFT, LAST = range(4)
@@ -38,7 +38,7 @@ def places(mask: Mask | None, packing: Packing | None, query: Tensor, key: Tenso
 def of_tokens(
     mask: Mask | Tensor | None, packing: Packing | None, position_ids: Tensor | None, query: Tensor, key: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The positions of the queries and of the keys, each (batch or 1, tokens), for the fallback."""
+    """The positions of the queries and of the keys, each (batch or 1, tokens)."""
     rows, queries, keys = query.shape[0], query.shape[2], key.shape[2]
     if packing:
         cu_q, cu_k = packing.cu_seqlens_q.to(query.device), packing.cu_seqlens_k.to(query.device)
@@ -49,7 +49,7 @@ def of_tokens(
             return position_ids, position_ids
         return i + (keys - queries), j
 
-    if (ids := sequence_ids_of(mask.arguments.get("mask_function"))) is not None:
+    if (ids := rule_of(mask.arguments["mask_function"]).sequence_ids) is not None:
         j = j - (j * starts_by_ids(ids.to(j.device))).cummax(1).values
         return j[:, keys - queries :], j
     i, j = i + _on(i.device, mask.arguments.get("q_offset", 0)), j + mask.arguments.get("kv_offset", 0)

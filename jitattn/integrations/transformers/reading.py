@@ -53,6 +53,17 @@ def _pack(starts: Tensor, mask: Mask, sequences: int) -> None:
     mask.packing = packing_at(starts, sequences)
 
 
+def together(first: Question | None, second: Question) -> Question:
+    if first is None:
+        return second
+
+    def answer(mask: Mask, *numbers: int) -> None:
+        first.answer(mask, *numbers[: len(first.facts)])
+        second.answer(mask, *numbers[len(first.facts) :])
+
+    return Question(torch.cat((first.facts, second.facts)), answer)
+
+
 def enqueue(mask: Mask, for_a_graph: bool) -> None:
     """Reads as soon as every kind of layer has its mask: the layers may be compiled, and a graph cannot wait."""
     config = mask.arguments.get("config")

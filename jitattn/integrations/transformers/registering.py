@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from jitattn.integrations.transformers import batching
 from jitattn.integrations.transformers.attention import attend
 from jitattn.integrations.transformers.masks import make_mask
 from jitattn.integrations.transformers.variants import Hook, UserVariant
@@ -18,9 +19,10 @@ _RESERVED = ("flash", "sdpa", "flex_attention", "/", "|")
 _variants: set[str] = set()
 
 
-def install(name: str, function: Any) -> None:
+def install(name: str, function: Any, has_hooks: bool = False) -> None:
     AttentionInterface.register(name, function)
     AttentionMaskInterface.register(name, make_mask)
+    batching.admit(name, function, has_hooks)
 
 
 def register(name: str, *, score_mod: Hook | None = None, mask_mod: Hook | None = None) -> None:
@@ -40,7 +42,8 @@ def register(name: str, *, score_mod: Hook | None = None, mask_mod: Hook | None 
     _refuse_models_that_would_drop_hooks()
     _variants.add(name)
     hooked = functools.partial(attend, _variant=UserVariant(name, score_mod, mask_mod))
-    install(name, torch.compiler.disable(hooked, reason="jitattn traces hooks itself"))  # type: ignore[no-untyped-call]
+    hooked = torch.compiler.disable(hooked, reason="jitattn traces hooks itself")  # type: ignore[no-untyped-call]
+    install(name, hooked, has_hooks=True)
 
 
 def _check_name(name: object) -> None:

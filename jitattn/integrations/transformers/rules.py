@@ -1,7 +1,7 @@
 """Reads the limits of a kernel from one of transformers' mask functions.
 
 Only the function itself says whether a mask has a window, a chunk or an overlay. transformers builds it from a few
-closures, which are recognised here by name. Anything else is not guessed at.
+closures, which are recognised here by name. Anything else is not guessed at, but evaluated.
 """
 
 from collections.abc import Callable
@@ -16,21 +16,11 @@ class Rule(NamedTuple):
     right: int = -1
     chunk: int = 0
     sequence_ids: Tensor | None = None  # (batch, tokens): which of the packed sequences holds each token
+    is_whole: bool = True  # otherwise the function hides more than the rest of this says
 
 
-def rule_of(function: Callable[..., Any]) -> Rule | None:
-    """None if the function has a part that no kernel expresses."""
+def rule_of(function: Callable[..., Any]) -> Rule:
     return _narrowed(Rule(), function)
-
-
-def sequence_ids_of(function: Any) -> Tensor | None:
-    """As `Rule.sequence_ids`, also where the function has parts that no kernel expresses."""
-    match _parts_of(function):
-        case "packed_sequence_mask_function", Tensor() as ids:
-            return ids
-        case "and_masks", parts:
-            return next((ids for ids in map(sequence_ids_of, parts) if ids is not None), None)
-    return None
 
 
 def _parts_of(function: Any) -> tuple[str | None, Any]:
@@ -40,8 +30,8 @@ def _parts_of(function: Any) -> tuple[str | None, Any]:
     return function.__qualname__.partition(".")[0], function.__closure__[0].cell_contents
 
 
-def _narrowed(rule: Rule | None, function: Any) -> Rule | None:
-    if rule is None or function is masking_utils.bidirectional_mask_function:
+def _narrowed(rule: Rule, function: Any) -> Rule:
+    if function is masking_utils.bidirectional_mask_function:
         return rule
     if function is masking_utils.causal_mask_function:
         return rule._replace(right=0)
@@ -61,7 +51,7 @@ def _narrowed(rule: Rule | None, function: Any) -> Rule | None:
             return rule._replace(sequence_ids=captured)
         case "remap_positions_for_packed_sequence":  # keeps the distances within each sequence
             return _narrowed(rule, captured)
-    return None
+    return rule._replace(is_whole=False)
 
 
 def _tighter(limit: int, other: int) -> int:

@@ -11,6 +11,7 @@ from jitattn.integrations.transformers.mask import Mask
 from jitattn.integrations.transformers.packing import Packing
 from jitattn.integrations.transformers.positions import KEY_SHIFT, LAST, QUERY_SHIFT, ROW
 from jitattn.integrations.transformers.reading import has_cross_attention
+from jitattn.integrations.transformers.terms import Terms, located
 
 Hook: TypeAlias = Callable[..., Any]
 
@@ -50,6 +51,30 @@ class UserVariant(NamedTuple):
             "mask_mod": None if mask_mod is None else placed_mask_mod,
         }
 
+    def over_terms(self, terms: Terms, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+        """As `for_kernel`, after a mask or a bias that is a tensor. Takes the tokens' positions."""
+        (_, score_mod, mask_mod), (visible, bias, origins) = self, terms
+        rows = len(visible if bias is None else bias)  # type: ignore[arg-type]
+        queries, keys = (each.to(origins.device, torch.int32).expand(rows, -1) for each in (queries, keys))
+        own, hidden = terms.hooks(), torch.finfo(dtype).min / 2
+        add_bias, is_visible = own["score_mod"], own["mask_mod"]
+
+        def placed(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> tuple[Tensor, ...]:
+            row, h, i, j = located(origins, b, h, q_idx, kv_idx)
+            return row, h, queries[row, i], keys[row, j]
+
+        def both_score_mods(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
+            score = score if add_bias is None else add_bias(score, b, h, q_idx, kv_idx)
+            return score if score_mod is None else score_mod(score, *placed(b, h, q_idx, kv_idx))
+
+        def both_mask_mods(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
+            kept = True if is_visible is None else is_visible(b, h, q_idx, kv_idx)
+            if bias is not None:  # a score_mod could lift a pair that an additive mask hides
+                kept = kept & (bias[located(origins, b, h, q_idx, kv_idx)].float() > hidden)
+            return kept if mask_mod is None else kept & mask_mod(*placed(b, h, q_idx, kv_idx))
+
+        return {"score_mod": None if add_bias is score_mod is None else both_score_mods, "mask_mod": both_mask_mods}
+
     def applied(self, queries: Tensor, keys: Tensor, scores: Tensor, visible: Tensor) -> Tensor:
         """For the fallback. Takes the tokens' positions, and gives the new scores with -inf for hidden pairs."""
         from jitattn.hooks import eager
@@ -78,7 +103,7 @@ def _unknown_positions(
     if isinstance(mask, Mask):
         if packing and mask.arguments.get("kv_offset"):
             return "the batch is packed and the cache has dropped keys"
-        if mask.window[1] == 0 or mask.refusal:
+        if mask.window[1] == 0 or mask.has_terms:
             return None
         first_query = mask.arguments.get("q_offset", 0) - mask.arguments.get("kv_offset", 0)
         if not isinstance(first_query, Tensor) and first_query + q == kv:
