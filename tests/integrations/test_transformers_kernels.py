@@ -134,6 +134,9 @@ def test_continuous_batching(family, backend):
     assert_batches_as_exactly_as_eager(family, backend.device)
 
 
-@pytest.mark.parametrize("backend", [pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu)], indirect=True)
-def test_continuous_batching_in_cuda_graphs(backend):
+@on_kernels
+def test_continuous_batching_in_cuda_graphs(backend, monkeypatch):
+    if backend.emulates:  # it has no graphs, but can run the padded batches that they take
+        runner = pytest.importorskip("transformers.generation.continuous_batching.model_runner").ModelRunner
+        monkeypatch.setattr(runner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
     assert_batches_as_exactly_as_eager("llama", backend.device, use_cuda_graph=True)

@@ -2,7 +2,7 @@
 
 import math
 
-from jitattn.hooks.ir.builder import Builder
+from jitattn.hooks.ir.builder import Builder, Value
 from jitattn.hooks.ir.graph import Hooks
 
 
@@ -10,12 +10,14 @@ def dense_terms(*, mask: bool = False, bias: str | None = None) -> Hooks:
     """For a boolean `mask`, a `bias` of this dtype, or both. No model and no size changes it."""
     builder = Builder()
     score, b, h, q_idx, kv_idx = map(builder.argument, ("score", "b", "h", "q_idx", "kv_idx"))
-    row, query, key = (builder.load("origins", "int32", (b, b.like(column))) for column in range(3))
-    at = row, h, q_idx + query, kv_idx + key
+
+    def read(name: str, dtype: str) -> Value:
+        origins = name, "origins"  # each hook captures the table for itself
+        row, query, key = (builder.load(origins, "int32", (b, b.like(column))) for column in range(3))
+        return builder.load(name, dtype, (row, h, q_idx + query, kv_idx + key))
+
     biased = None
     if bias:
-        added = builder.load("bias", bias, at)
-        biased = score + added.apply("eq", -math.inf).select(
-            added, added.apply("max", builder.number("least", "float32"))
-        )
-    return builder.finish(biased, builder.load("visible", "bool", at) if mask else None)[0]
+        added, least = read("bias", bias), builder.number("least", "float32")
+        biased = score + added.apply("eq", -math.inf).select(added, added.apply("max", least))
+    return builder.finish(biased, read("visible", "bool") if mask else None)[0]
