@@ -54,6 +54,12 @@ def test_windows_caps_and_sinks(family, calls, falls_back):
     assert bool(calls) == (family != "mistral")  # which has only sliding layers
 
 
+def test_latents_that_the_model_expands(falls_back):
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    with falls_back(None):
+        assert_batches_like_eager(decoder("deepseek_v3", **sizes, num_key_value_heads=4, first_k_dense_replace=2))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_compiled_and_so_padded_batches(family):

@@ -65,6 +65,8 @@ def test_image_tokens_in_layers_that_share_keys(falls_back):
     with falls_back(None):
         got = model(**inputs, logits_to_keep=7).logits
     assert_close(got, under("eager", model)(**inputs).logits[:, -7:], **CLOSE)
+    del inputs["mm_token_type_ids"]
+    assert not torch.allclose(got, model(**inputs).logits[:, -7:], **CLOSE)
 
 
 @pytest.mark.sampled(every=3)

@@ -39,7 +39,7 @@ def attend(
 
     As under `eager`, a mask alone says what a query sees. `is_causal` and `sliding_window` count where there is none.
     """
-    options = {"softmax_scale": scaling, "softcap": softcap, "sinks": s_aux}
+    options: dict[str, Any] = {"softmax_scale": scaling, "softcap": softcap, "sinks": s_aux}
     if "read_index" in keywords:
         _check(None, query, key, keywords)
         _check_paged(attention_mask, position_bias, _variant)

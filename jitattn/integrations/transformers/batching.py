@@ -85,7 +85,7 @@ def _keep_block_table(original: Callable[..., None], config: Any, *others: Any, 
         original(config, *others, **more)
 
 
-@torch.compiler.disable(reason="as transformers' own update of its paged cache")  # type: ignore[misc, no-untyped-call]
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # as the original is
 def _update(
     original: Callable[..., tuple[Tensor, Tensor]],
     cache: Any,

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
-from torch.nn import functional
 
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
 
@@ -60,17 +59,19 @@ def _step_of_group(cache: Any, key: Tensor, value: Tensor, layer: int, keywords:
     if isinstance(offsets, dict):
         kind = "sliding_attention" if window else "full_attention"
         offsets, longest = offsets[kind], longest[kind]
-    channels = value.shape[-1]
+    if window and not READS_IN_PLACE:
+        raise NotImplementedError(
+            f"The model has sliding layers, but transformers is {transformers.__version__}. Early releases read the "
+            "wrong keys from their paged cache once the window is full. Install 5.17 or later, or use generate."
+        )
     if not READS_IN_PLACE:
         offsets = offsets.cummax(0).values  # those of the padding are 0
     elif not window and _has_cached_keys(keywords, group):
         keys, values = (x[place].unflatten(0, (-1, cache.block_size)) for x in (cache.key_cache, cache.value_cache))
-        pages = Pages(keys, values[..., :channels], _table(keywords, group, offsets, cache.block_size))
+        pages = Pages(keys, values, _table(keywords, group, offsets, cache.block_size))
         return Step(key, value, offsets, longest, window, pages)
-    if channels < key.shape[-1]:  # the cache has one head size
-        value = functional.pad(value, (0, key.shape[-1] - channels))
     key, value = cache.update(key, value, layer, keywords["read_index"], keywords["write_index"])
-    return Step(key.transpose(0, 1)[None], value.transpose(0, 1)[None, ..., :channels], offsets, longest, window)
+    return Step(key.transpose(0, 1)[None], value.transpose(0, 1)[None], offsets, longest, window)
 
 
 def _has_cached_keys(keywords: dict[str, Any], group: int) -> bool:
@@ -110,7 +111,7 @@ def attend(
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     longest = keywords.get("max_length_q", keywords.get("max_seqlen_q"))
     run = _run_outside_graph if step.pages and step.pages.overlap and torch.compiler.is_compiling() else _run
-    return run(q, k, v, keywords["cu_seq_lens_q"], longest, step, options)  # type: ignore[no-any-return]
+    return run(q, k, v, keywords["cu_seq_lens_q"], longest, step, options)
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: Any, step: Step, options: dict[str, Any]) -> Tensor:

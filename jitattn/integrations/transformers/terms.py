@@ -40,7 +40,8 @@ def terms_of(
     given: Mask | Tensor | None, bias: Tensor | None, packing: Packing | None, query: Tensor, key: Tensor
 ) -> Terms | None:
     """None if a kernel's limits and lengths say it all."""
-    mask, visible = (given, given.visible()) if isinstance(given, Mask) else (None, given)
+    mask = given if isinstance(given, Mask) else None
+    visible: Tensor | None = given.visible() if isinstance(given, Mask) else given
     if visible is None and bias is None:
         return None
     shape = (*query.shape[:3], key.shape[2])
@@ -48,7 +49,8 @@ def terms_of(
         if term is not None and not _broadcasts(term.shape, shape):
             raise ValueError(f"{name} has shape {tuple(term.shape)}, but must broadcast to the scores' {shape}.")
     if visible is not None and visible.dtype != torch.bool:
-        visible, bias = None, visible if bias is None else bias + visible.to(bias.device)
+        bias = visible if bias is None else bias + visible.to(bias.device)
+        visible = None
     if bias is not None and bias.dtype not in _BIAS_DTYPES:
         bias = bias.float()
     visible, bias = (None if x is None else _along_keys(x.to(query.device)).expand(shape) for x in (visible, bias))
