@@ -47,7 +47,7 @@ def _lower(*arguments: Any) -> None:
     for name in _OPERATORS[operator]:
         cuts[name] = []
         if call[name] is not None:
-            bases[name], cuts[name] = written_views.uncut(call[name])
+            bases[name], cuts[name] = written_views.uncut(call[name], shares_inputs=arguments[-1] != 0)
     originals = written_views.to_copy(arguments[-1], [base for name, base in bases.items() if name != "lse"])
     copies = {id(base): torch.ops.jitattn.private_copy.default(base) for base in originals}
     call |= {name: copies.get(id(base), base) for name, base in bases.items()}
@@ -70,13 +70,17 @@ _library.impl("guard_shared_inputs", written_views.guard_shared_inputs, "Composi
 
 def trace(call: Call) -> tuple[Tensor, Tensor | None]:
     """As `dispatch`, in a form that torch.compile can follow. Arguments are checked when the graph runs."""
+    # Dynamo must meet v before k. If the first view of a buffer starts it, the buffer's size becomes a symbol, and
+    # torch then fails to merge the two.
+    head_dim_v = call["v"].shape[-1]
     tensors = [name for name, value in call.items() if isinstance(value, Tensor)]
-    if "hooks" in call or needs_gradients(call, tensors):  # the graph breaks, and autograd follows the torch backend
+    # The graph breaks, and autograd follows the torch backend. An export cannot break, and keeps the operator.
+    if "hooks" in call or (needs_gradients(call, tensors) and not torch.compiler.is_exporting()):
         reason = "jitattn's operators take no score_mod, mask_mod or block_mask, and have no gradients"
         return torch.compiler.disable(dispatch, reason=reason)(call)  # type: ignore[no-any-return, no-untyped-call]
     call = {**_DEFAULTS, **call}
     q = call["qv"] if call["q"] is None else call["q"]
-    shape = (*q.shape[:-1], call["v"].shape[-1])
+    shape = (*q.shape[:-1], head_dim_v)
     if call["out"] is None:
         call["out"] = q.new_empty(shape, dtype=torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype)
     if call["return_softmax_lse"]:

@@ -25,15 +25,17 @@ def to_copy(digest: int, written: list[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in repeats if all(tensor is not other for other in first)}.values())
 
 
-def uncut(view: Tensor) -> tuple[Tensor, list[int]]:
+def uncut(view: Tensor, shares_inputs: bool) -> tuple[Tensor, list[int]]:
     """The tensor that a view was cut from, and the cut: shape, strides, and the offset from that tensor's own start.
 
     Torch would make the view again at the first call's offset in the buffer, or at 0 if that offset is a symbol.
+    Where it merges inputs that overlap, it drops the third factor of a symbolic stride, so strides are then constants.
     """
     base = view._base
     if base is None or base.dtype != view.dtype:
         return view, []
-    return base, [*view.shape, *view.stride(), int(view.storage_offset() - base.storage_offset())]
+    strides = map(int, view.stride()) if shares_inputs else view.stride()
+    return base, [*view.shape, *strides, int(view.storage_offset() - base.storage_offset())]
 
 
 def recut(base: Tensor, cut: list[int]) -> Tensor:
@@ -46,7 +48,7 @@ def guard_shared_inputs(written: list[Tensor | None]) -> Tensor:
 
     The keys of torch's cache of graphs leave offsets out too, so the graph must hold a digest of them. It is returned
     as the last size of an empty tensor, which is how an operator can hand Dynamo a constant. Its lowest
-    bits mark the tensors whose buffer an earlier one has too, for `to_copy`.
+    bits mark the tensors whose buffer an earlier one has too, for `to_copy`. It is 0 if no inputs share a buffer.
     """
     from torch._dynamo.guards import GuardBuilder, install_guard  # Dynamo takes a second to import
     from torch._dynamo.source import TensorProperty, TensorPropertySource
@@ -61,7 +63,7 @@ def guard_shared_inputs(written: list[Tensor | None]) -> Tensor:
                 offsets.append(int(shared.storage_offset()))  # which also makes a symbol a constant
                 guarded = (TensorPropertySource(source, TensorProperty.STORAGE_OFFSET) for source in sources)
                 install_guard(*(each.make_guard(GuardBuilder.EQUALS_MATCH) for each in guarded))
-    return torch.empty(0, hash(tuple(offsets)) % 2**48 << len(written) | repeats)
+    return torch.empty(0, hash(tuple(offsets)) % 2**48 << len(written) | repeats if offsets else 0)
 
 
 def _inputs_sharing(tensor: Tensor | None) -> dict[Tensor, list[Any]]:

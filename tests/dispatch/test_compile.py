@@ -135,7 +135,6 @@ def cut_and_append(q, cache, new, lengths):
 )
 @pytest.mark.parametrize("as_before_2_13", sorted({True, written_views.COPIES_WRONGLY}))
 @torch.inference_mode()
-@pytest.mark.sampled(every=2)
 def test_the_caches_of_all_layers_may_share_one_buffer(backend, step, caches, as_before_2_13, monkeypatch):
     monkeypatch.setattr(written_views, "COPIES_WRONGLY", as_before_2_13)
     torch.compiler.reset()
@@ -146,3 +145,31 @@ def test_the_caches_of_all_layers_may_share_one_buffer(backend, step, caches, as
         out = fast(q, *caches(buffer[layer]), new, lengths)
         assert torch.equal(out, step(q, *caches(eager[layer]), new, lengths))
         assert torch.equal(buffer, eager)
+
+
+@torch.no_grad()
+def test_keys_and_values_may_be_views_that_overlap():
+    """As in transformers' paged cache, where only the page table keeps them apart."""
+
+    def step(q, k_cache, v_cache, new):
+        return jitattn.flash_attn_with_kvcache(q, k_cache, v_cache, new, -new, cache_seqlens=ints(5), page_table=table)
+
+    torch.compiler.reset()
+    q, new, table, buffer = randn(1, 1, 4, 64), randn(1, 1, 2, 64), ints(0, 2)[None], randn(5, 3, 2, 64)
+    eager, fast = buffer.clone(), torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert torch.equal(fast(q, buffer[:-1], buffer[1:], new), step(q, eager[:-1], eager[1:], new))
+    assert torch.equal(buffer, eager)
+
+
+def test_a_layer_with_weights_exports_and_keeps_its_gradients():
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            return jitattn.flash_attn_func(x, x, x, causal=True)
+
+    layer, x = Layer(16, 16), torch.randn(1, 8, 2, 16)
+    results = [
+        (out := each(x), *torch.autograd.grad(out.square().sum(), [*each.parameters()]))
+        for each in (torch.export.export(layer, (x,)).module(), layer)
+    ]
+    torch.testing.assert_close(*results)
