@@ -13,25 +13,27 @@ class Producer {
 
   DEVICE void fill_up_to(u32 end_item) {
     ROLLED for (; item_ < end_item && blocks_left_ >= 0; item_++) {
-      if constexpr (UPCASTS) were_keys_ = were_keys_ << 1 | blocks_left_ > 0;
-      if (blocks_left_ > 0) blocks_left_--, keys_.load_next(p_, shared_, item_);
+      const bool is_keys = blocks_left_ > 0;
+      if (is_keys) blocks_left_--, keys_.load_next(p_, shared_, item_);
       else produce_queries();
+      if constexpr (UPCASTS) pending_ = pending_ << 1 | (is_keys || (Q_TYPE == Type::e4m3 && blocks_left_ > 0));
     }
   }
 
   // Over an fp8 cache, this makes the stages full that `fill_up_to` has begun.
   DEVICE void upcast_up_to(u32 end_item) {
-    ROLLED for (; UPCASTS && upcast_item_ < min(end_item, item_); upcast_item_++) {
-      const u32 later = item_ - 1 - upcast_item_;
+    ROLLED while (UPCASTS && pending_ > 1) {
+      const u32 later = pending_ >= 8 ? 2 : pending_ >> 2, item = item_ - 1 - later;
+      if (item >= end_item) return;
       if (later == 0) cp_async_wait<0>();
       else if (later == 1) cp_async_wait<1>();
       else cp_async_wait<2>();
       __syncwarp();
-      const bool is_end = later == 0 && blocks_left_ < 0;
-      if (were_keys_ >> later & 1 || (Q_TYPE == Type::e4m3 && !is_end)) KeyLoader::upcast(shared_.block(upcast_item_));
+      if (pending_ >> later & 1) KeyLoader::upcast(shared_.block(item));
+      pending_ = pending_ & low_bits(later) | 1 << later;
       fence_proxy_async();
       __syncwarp();
-      shared_.pipe.full(upcast_item_).arrive_if(lane() == 0);
+      shared_.pipe.full(item).arrive_if(lane() == 0);
     }
   }
 
@@ -69,7 +71,7 @@ class Producer {
   WorkRange range_;
   ExtraRows extra_rows_;
   KeyLoader keys_;
-  u32 iter_ = 0, item_ = 0, upcast_item_ = 0;
-  u32 were_keys_ = 0;    // a bit for each of the last items
+  u32 iter_ = 0, item_ = 0;
+  u32 pending_ = 1;      // below a leading 1, a bit for each item that is not yet full: whether it is fp8
   int blocks_left_ = 0;  // of the current work tile; -1 after the last
 };
