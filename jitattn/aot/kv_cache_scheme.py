@@ -39,5 +39,5 @@ def applied(needs: Needs, config: Table, folder: Folder | None, origin: str) -> 
     if not is_fp8:
         reason = f"it is quantized as {config_files.brief(scheme)}, and not as fp8. --kv-dtype overrides that."
         return Needs(needs.entries, [*needs.unserved, Unserved(f"the KV cache of {origin}", reason)])
-    added = [replace(entry, kv_dtype=FP8) for entry in needs.entries if entry.layer.causal]
+    added = [replace(entry, kv_dtype=FP8) for entry in needs.entries if entry.layer.causal and not entry.layer.hooks]
     return Needs([*needs.entries, *added], needs.unserved)

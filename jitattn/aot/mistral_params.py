@@ -28,10 +28,10 @@ def _decoder(params: Table, origin: str) -> list[Table]:
         kv_heads = size(params, "n_kv_heads", origin, heads)
         return [{"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "window": _windows(params, origin)}]
     plain, rotary, rank, values = (size(params, key, origin) for key in _MLA)
-    shared = {"heads": heads, "traits": ["sparse"] if params.get("dsa") else []}
+    absorbed = {"heads": heads, "kv_heads": 1, "head_dim": rank + rotary, "head_dim_v": rank, "qv": True}
     return [
-        shared | {"kv_heads": heads, "head_dim": plain + rotary, "head_dim_v": values},
-        shared | {"kv_heads": 1, "head_dim": rank + rotary, "head_dim_v": rank, "qv": True},
+        {"heads": heads, "kv_heads": heads, "head_dim": plain + rotary, "head_dim_v": values},
+        absorbed | {"traits": ["sparse"] if params.get("dsa") else []},
     ]
 
 

@@ -72,7 +72,8 @@ def _with_stated_indexer(found: list[Table], config: Table) -> list[Table]:
     """vLLM goes by the key, also in a family whose code in transformers ignores it."""
     if not config.get("index_topk") or any(layer["traits"] for layer in found):
         return found
-    return [layer | {"traits": ["sparse"] * layer["causal"]} for layer in found]
+    is_mla = any(layer.get("qv") for layer in found)  # only its absorbed form is then sparse
+    return [layer | {"traits": ["sparse"] * bool(layer.get("qv") if is_mla else layer["causal"])} for layer in found]
 
 
 def layers(config: Table, origin: str) -> list[Table]:

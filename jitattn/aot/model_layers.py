@@ -34,7 +34,7 @@ _KEYWORDS = {
 _MEMBERS = {
     "indexer": "sparse",
     "compressor": "compressed",
-    "relative_(attention|position)_bias|rel_pos": "position_bias",
+    "relative_(attention|position)_bias|rel_pos": "own_bias",
 }
 
 Table = dict[str, Any]
@@ -68,12 +68,16 @@ def _spelt_traits(module: nn.Module) -> list[str]:
     return [trait for name, trait in _KEYWORDS.items() if name in words]
 
 
-def _traits(module: nn.Module, layer: Table) -> list[str]:
+def _traits(module: nn.Module, config: Any, layer: Table) -> list[str]:
     """Members tell of a layer that was not run, and of what lies behind a mask of its own."""
     passed: list[str] = layer["traits"] if "traits" in layer else _spelt_traits(module)
     names = " ".join(name for name, _ in (*module.named_modules(), *module.named_parameters()))
     held = [trait for pattern, trait in _MEMBERS.items() if re.search(pattern, names)]
-    return passed if passed not in ([], ["own_mask"]) else held or passed
+    traits = passed if passed not in ([], ["own_mask"]) else held or passed
+    if "sparse" in passed or hasattr(type(config), "index_topk"):  # the integration gives such a model eager's mask
+        chosen = ["sparse" if trait == "compressed" else trait for trait in traits if trait != "own_mask"]
+        return ["additive_mask", *dict.fromkeys(chosen)]
+    return traits
 
 
 def _limits(config: Any, causal: bool, window: int | None, local_size: int | None) -> Table:
@@ -278,7 +282,7 @@ def _layers_of(model: Any, notes: list[str]) -> Iterator[Table]:
         elif not found:
             raise UnknownLayerError(f"{name} could not be run, and does not state its sizes")
         for layer in found:
-            more = {"name": name, "traits": _traits(module, layer)}
+            more = {"name": name, "traits": _traits(module, config, layer)}
             yield from _with_absorbed_form(module, layer | more | {"alibi": _has_alibi(module, config)})
 
 

@@ -45,10 +45,10 @@ def test_the_file_and_its_folder_are_the_same_in_any_encoding(read):
     assert read(PARAMS, "params.json", "utf-16") == read(PARAMS)
 
 
-def test_sparse_layers_are_named_and_the_tower_is_kept(read):
-    entries, unserved = read(SPARSE | {"vision_encoder": VISION})
-    assert [entry.layer.head_dim for entry in entries] == [80]
-    assert ["indexer" in each.reason for each in unserved] == [True, True]
+def test_an_indexer_adds_the_sparse_form(read):
+    entries, unserved = read(SPARSE)
+    assert [entry.layer for entry in entries if entry.layer.sparse] == [Layer(8, 1, 576, 512, qv=True, sparse=True)]
+    assert unserved == []
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from jitattn.aot import asking, build_list, model_config
 from jitattn.aot.layer import Layer
 from jitattn.core import log
 from jitattn.core.errors import InputError
+from jitattn.hooks.ir.dense_terms import dense_terms
 
 CONFIGS = Path(__file__).with_name("configs")
 EXPECTED = json.loads((CONFIGS / "expected.json").read_text())
@@ -29,17 +30,23 @@ OTHERS = {
 }
 # Words of the reason why a family's layers have no kernel, and how many kinds of layer it has beside those.
 UNSERVED = {
-    "t5": ("T5Attention.*position bias", 0),
-    "deepseek_v32": ("DeepseekV32Attention.*indexer", 0),
-    "glm_moe_dsa": ("indexer", 0),
-    "deepseek_v4": ("compressed keys", 1),
-    "deepseek_v3": ("indexer", 0),
+    "novel_indexer": ("indexer.*no single cache", 0),
     "doge": ("mask that the model makes", 1),
     "t5gemma2": ("mask that the model makes", 3),
-    "wav2vec2-bert": ("position bias", 0),
     "swin": ("position bias", 0),
 }
+# The layers that a family needs beside its plain ones.
+BIAS = dense_terms(bias="bfloat16").to_json()
+LATENT = {"kv_heads": 1, "head_dim": 576, "head_dim_v": 512, "qv": True, "sparse": True}
+FURTHER = {
+    "t5": {Layer(8, 8, 64, 64, causal=causal, hooks=BIAS) for causal in (True, False)},
+    "deepseek_v32": {Layer(128, **LATENT), Layer(128, 128, 192, 128, causal=False, hooks=BIAS)},
+    "glm_moe_dsa": {Layer(64, **LATENT), Layer(64, 64, 256, 256, causal=False, hooks=BIAS)},
+    "deepseek_v4": {Layer(64, 1, 512, 512, sparse=True), Layer(64, 1, 512, 512, causal=False, sinks=True, hooks=BIAS)},
+    "deepseek_v3": {Layer(128, **LATENT)},
+}
 UNUSUAL = {
+    "novel_indexer": {"model_type": "llama", "index_topk": 64},
     "deepseek_v32": {"num_hidden_layers": 1},
     "glm_moe_dsa": {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]},
     "deepseek_v4": {
@@ -68,7 +75,7 @@ UNUSUAL = {
 }
 OTHER_CONFIGS = {
     family: {"model_type": family, "num_hidden_layers": 4} | UNUSUAL.get(family, {})
-    for family in [*OTHERS, *UNSERVED, "mamba", "gemma3n"]
+    for family in [*OTHERS, *FURTHER, *UNSERVED, "mamba", "gemma3n"]
 }
 PLAIN = [
     {"model_type": family, **SIZES, **dict.fromkeys(keys, 8), **window}
@@ -125,6 +132,14 @@ def test_samples(answer_to, caplog, name):
 @pytest.mark.parametrize("family", OTHERS)
 def test_other_families(answer_to, family):
     assert layers(OTHER_CONFIGS[family]) == OTHERS[family]
+
+
+@pytest.mark.parametrize("family", FURTHER)
+def test_sparse_and_biased_layers_get_their_kernels(answer_to, family):
+    entries, unserved = needs(OTHER_CONFIGS[family])
+    assert unserved == []
+    assert {entry.layer for entry in entries if entry.layer.sparse or entry.layer.hooks} == FURTHER[family]
+    assert all(entry.kv_dtype == "float8_e4m3fn" for entry in entries if entry.layer.sparse)
 
 
 @pytest.mark.parametrize("family", UNSERVED)

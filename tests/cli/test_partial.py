@@ -6,14 +6,14 @@ import pytest
 
 import jitattn
 from jitattn.aot import build_list
-from tests.aot.test_mistral_params import SPARSE
+from tests.aot.test_mistral_params import PARAMS
 
 BOTH = "--config warmup.toml --config params.json --arch sm_90a"
 
 
 @pytest.fixture
 def host(host):
-    (host.folder / "params.json").write_text(json.dumps(SPARSE))
+    (host.folder / "params.json").write_text(json.dumps(PARAMS | {"head_dim": 1024}))
     return host
 
 
@@ -22,9 +22,9 @@ def test_warmup_builds_the_other_layers_and_fails(host):
     done = host.cli(f"warmup {BOTH} --json", 1)
     report = json.loads(done.out)
     assert len(report["kernels"]) == len(host.kernel_files()) == 4
-    assert len(report["unserved"]) == 2
+    assert len(report["unserved"]) == 1
     assert all(f"{each['layer']}: {each['reason']}" in done.err for each in report["unserved"])
-    assert "indexer" in host.cli(f"warmup {BOTH} --allow-partial").err
+    assert "heads of 1024" in host.cli(f"warmup {BOTH} --allow-partial").err
 
 
 @pytest.mark.parametrize(("command", "check"), [("lock", "lock --check"), ("bundle create", "bundle verify")])
@@ -32,16 +32,16 @@ def test_a_partial_file_is_written_only_on_request(host, command, check):
     assert "out is not written" in host.cli(f"{command} {BOTH} -o out", 1).err
     assert not (host.folder / "out").exists()
     assert not host.compiles()
-    assert "indexer" in host.cli(f"{command} {BOTH} -o out --allow-partial").err
+    assert "heads of 1024" in host.cli(f"{command} {BOTH} -o out --allow-partial").err
     assert "4 kernels" in host.cli(f"{check} out").out
 
 
 def test_an_empty_file_is_never_written(host):
-    assert "No layer has a kernel" in host.cli("lock --config params.json --allow-partial", 1).err
+    assert "No layer has a kernel" in host.cli("lock --config params.json --arch sm_90a --allow-partial", 1).err
 
 
 def test_the_function_raises_after_the_work(host):
-    assert "indexer" in host.failure("jitattn.warmup(['warmup.toml', 'params.json'])")
+    assert "heads of 1024" in host.failure("jitattn.warmup(['warmup.toml', 'params.json'], arch='sm_90a')")
     assert len(host.kernel_files()) == 4
 
 

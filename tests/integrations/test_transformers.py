@@ -272,7 +272,9 @@ def test_a_model_that_applies_its_own_mask_raises(family, fields):
 def test_what_cannot_fall_back_raises():
     model, inputs = decoder("llama"), batch(*BATCHES["left"])
     offsets = torch.tensor([0, 33])
-    with pytest.raises(NotImplementedError, match=r"indices .* sparse attention"):
+    with pytest.raises(NotImplementedError, match=r"block_indices .* chosen blocks"):
+        model(**inputs, block_indices=offsets)
+    with pytest.raises(ValueError, match=r"indices is torch.int64 of shape \(2,\)"):
         model(**inputs, indices=offsets)
     with pytest.raises(ValueError, match="cu_seq_lens_q is given with padding"):
         model(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.integrations.transformers import fallback, kernels, paged, positions, reading
+from jitattn.integrations.transformers import fallback, indexers, kernels, paged, positions, reading
 from jitattn.integrations.transformers.mask import Mask
 from jitattn.integrations.transformers.packing import Packing, packing_at, starts_by_positions, stated_packing
 from jitattn.integrations.transformers.terms import terms_of
@@ -14,8 +14,7 @@ from jitattn.integrations.transformers.variants import UserVariant
 
 # Models pass on whatever keywords they were given, so unknown ones must be ignored. These change the result.
 _UNSERVED = {
-    "indices": "sparse attention",
-    "block_indices": "sparse attention",
+    "block_indices": "attention to chosen blocks",
     "sinks": "a sink for each token",
     "head_mask": "masked heads",
 }
@@ -32,6 +31,7 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     _variant: UserVariant | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
@@ -42,11 +42,15 @@ def attend(
     options: dict[str, Any] = {"softmax_scale": scaling, "softcap": softcap, "sinks": s_aux}
     if "read_index" in keywords:
         _check(None, query, key, keywords)
-        _check_paged(attention_mask, position_bias, _variant)
+        _check_paged(attention_mask, position_bias, indices, _variant)
         return paged.attend(module, query, key, value, options, keywords), None
-    mask = attention_mask if isinstance(attention_mask, Mask) else None
-    packing = _packing(attention_mask, query, key, keywords)
+    # Beside an indexer, the keys may be more than the tokens that `cu_seq_lens_k` counts, and the mask says it all.
+    is_indexed = isinstance(attention_mask, Tensor) and indexers.has_indexer(getattr(module, "config", None))
+    packing = None if is_indexed else _packing(attention_mask, query, key, keywords)
     _check(attention_mask, query, key, keywords)
+    if indices is not None:
+        attention_mask = indexers.restricted(attention_mask, indices, key.shape[2])
+    mask = attention_mask if isinstance(attention_mask, Mask) else None
     if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, rotation leaves them in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     if query.shape[0] != key.shape[0]:  # learned queries, shared by the batch
@@ -91,10 +95,13 @@ def attend(
     return kernels.run(q, k, v, lengths, packing, options), None
 
 
-def _check_paged(mask: object, position_bias: Tensor | None, variant: UserVariant | None) -> None:
+def _check_paged(
+    mask: object, position_bias: Tensor | None, indices: Tensor | None, variant: UserVariant | None
+) -> None:
     for is_given, what in (
         (isinstance(mask, Tensor), "a mask of its own"),
         (position_bias is not None, "a position_bias"),
+        (indices is not None, "indices"),
         (variant is not None, "hooks"),
     ):
         if is_given:

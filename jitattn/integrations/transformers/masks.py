@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import masking_utils
 
 from jitattn.api.sdpa import FEW_QUERIES
-from jitattn.integrations.transformers import reach, reading
+from jitattn.integrations.transformers import indexers, reach, reading
 from jitattn.integrations.transformers.mask import Mask, Question
 from jitattn.integrations.transformers.packing import starts_by_ids
 from jitattn.integrations.transformers.rules import Rule, rule_of
@@ -17,10 +17,12 @@ from jitattn.integrations.transformers.rules import Rule, rule_of
 _PLAIN = (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function)
 
 
-def make_mask(**arguments: Any) -> Mask:
+def make_mask(**arguments: Any) -> Mask | Tensor | None:
     """Takes the keywords of `masking_utils.sdpa_mask`."""
     if isinstance(made := arguments.get("attention_mask"), Mask):
         return made  # with a static cache, `generate` makes the mask and the model then asks for it again
+    if indexers.has_indexer(arguments.get("config")):
+        return masking_utils.eager_mask(**arguments)
     arguments.setdefault("mask_function", masking_utils.causal_mask_function)
     if "q_length" not in arguments:
         arguments |= _from_cache_position(**arguments)

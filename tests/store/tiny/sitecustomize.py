@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jitattn import compiler
 from jitattn.compiler.recipe import Artifact, Parameter, Recipe
-from jitattn.core.errors import CompileError
+from jitattn.core.errors import CompileError, JitAttnError
 from jitattn.families import registry
 
 
@@ -22,6 +22,12 @@ def recipe(head_dim=128, mask="causal", paged=False, arch="sm_90a"):
     return Recipe(
         name, "cuda", arch, "tiny.cu.jinja", "tiny", tuple(constants.items()), (Parameter("out", "pointer"),), 32
     )
+
+
+def recipes_for(variant, arch):
+    if variant.head_dim > 512:
+        raise JitAttnError("Its heads are too wide.")
+    return (recipe(variant.head_dim, variant.mask, variant.page_size > 0, arch),)
 
 
 def mock_compile(source):
@@ -37,7 +43,7 @@ def mock_compile(source):
 
 
 compiler.source.TEMPLATES = Path(__file__).parent
-registry.recipes_for = lambda variant, arch: (recipe(variant.head_dim, variant.mask, variant.page_size > 0, arch),)
+registry.recipes_for = recipes_for
 if os.environ.get("TINY_COMPILER") != "real":
     compiler.compile_rendered = mock_compile
 builtins.recipe = recipe  # for the tests' scripts
