@@ -23,6 +23,7 @@ def check(case, device):
     return results
 
 
+@pytest.mark.sanitizer
 @on(TORCH, INTERPRETER, EMULATED_CUDA, *ON_GPU)
 @pytest.mark.parametrize("case", FORMATS, ids=str)
 def test_each_format(backend, case):
