@@ -60,6 +60,10 @@ class Layer(record((each.file_key, not each.is_tensor and each.default) for each
         others = {key: value for key, default in implied.items() if (value := getattr(self, key)) != default}
         return table | others | {"window": list(self.window)}
 
+    def but(self, **fields: Any) -> "Layer":
+        """`replace`, for the fields that come from the table of options, which a type checker cannot see."""
+        return replace(self, **fields)
+
     def shard(self, ranks: int) -> "Layer":
         """One rank's part under tensor parallelism. Where KV heads are fewer than ranks, servers replicate them."""
         if self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0):

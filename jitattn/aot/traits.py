@@ -41,12 +41,12 @@ def _further(entry: Entry, traits: list[str], chooses_cache: bool) -> Iterator[E
     if not layer.qv and not {"position_bias", "additive_mask"}.isdisjoint(traits):  # only transformers passes these
         layer = replace(layer, hooks=dense_terms(bias=entry.dtype).to_json())
         if "additive_mask" in traits:
-            layer = replace(layer, causal=False, window=(-1, -1), chunk=0)
+            layer = layer.but(causal=False, window=(-1, -1), chunk=0)
         yield replace(entry, layer=layer, kv_dtype=entry.dtype, page_size=())
 
 
 def needs_of(layers: Iterable[Table], dtype: object, overrides: warmup_file.Choices, origin: str) -> Needs:
-    plain, further, unserved = [], [], []
+    plain, further, unserved = [], list[Entry](), []
     for described in layers:
         table = dict(described)
         name, traits = table.pop("name", "attention"), table.pop("traits", [])

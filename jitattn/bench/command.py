@@ -89,7 +89,7 @@ def run(
     targets = file_values.parse(options, "The options").get("arch", ())
     entries = build_list.read(configs, {**options, "arch": contenders.HOPPER})  # the layers are the same on any target
     if not (cases := layers.cases_by_layer(entries, prefills, decodes)):
-        raise InputError("Nothing is left to time. Give --prefill a size, or --decode one for a causal layer.")
+        raise InputError("Nothing is left to time. It takes a plain layer, and a size in --prefill or --decode.")
     if device == "cuda" and not torch.cuda.is_available():
         raise JitAttnError(
             f"torch {torch.__version__} sees no GPU, so no kernel can be timed. `jitattn doctor` says why. "

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from jitattn.aot.layer import Entry, Layer
+from jitattn.aot.layer import DEFAULTS, Entry, Layer
 from jitattn.bench.cases import Case
+from jitattn.core import log
 from jitattn.core.dtypes import FP8, DType
 from jitattn.core.errors import InputError
 
@@ -38,6 +39,12 @@ def parse_sizes(option: str, given: Sequence[str]) -> list[Size]:
             )
         sizes.append(size)
     return sizes
+
+
+def untimed_traits(layer: Layer) -> list[str]:
+    """What a case cannot stand for. Without it, the times would be those of another layer."""
+    names = ("sparse", "hooks", "block_mask", "rope", "softmax")
+    return [name for name in names if getattr(layer, name) != DEFAULTS[name]]
 
 
 def _cases(entry: Entry, prefills: Sequence[Size], decodes: Sequence[Size]) -> Iterator[Case]:
@@ -75,5 +82,8 @@ def cases_by_layer(
 ) -> dict[tuple[Layer, DType], list[Case]]:
     found: dict[tuple[Layer, DType], list[Case]] = {}
     for entry in entries:
+        if traits := untimed_traits(entry.layer):
+            log.warn_once(f"The layer ({entry.layer}) is left out, as no case can time its {' or '.join(traits)}.")
+            continue
         found.setdefault((entry.layer, entry.dtype), []).extend(_cases(entry, prefills, decodes))
     return {layer: list(dict.fromkeys(cases)) for layer, cases in found.items() if cases}

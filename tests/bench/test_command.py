@@ -133,9 +133,17 @@ def test_every_case_has_a_variant_that_warm_up_builds():
     configs = list(map(str, (ROOT / "lockfiles").glob("*.toml")))
     entries = build_list.read(configs, {"arch": "sm_90a", "kv_dtype": "auto,fp8"})
     assert any(entry.layer.qv for entry in entries)
-    for entry in entries:
+    for entry in (entry for entry in entries if not entry.layer.sparse):
         (cases,) = layers.cases_by_layer([entry], [Size(1, 64)], [Size(2, 64)]).values()
         assert {case.variant for case in cases} <= set(entry.variants())
+
+
+@pytest.mark.parametrize("key", ["sparse = true", "rope = true", "softmax = false"])
+def test_a_layer_is_never_timed_as_a_plainer_one(bench, tmp_path, warnings, key):
+    (tmp_path / "layers.toml").write_text(f"heads = 4\nkv_heads = 1\nhead_dim = 64\n[[layer]]\n[[layer]]\n{key}\n")
+    report = json.loads(bench(f"{SMALL} --json --peers none").out)
+    assert [layer["name"] for layer in report["layers"]] == ["4/1 heads of 64, causal, bfloat16"]
+    assert any(f"no case can time its {key.split()[0]}" in warning for warning in warnings())
 
 
 def test_only_the_serving_backends_kernels_are_built_ahead(monkeypatch):
