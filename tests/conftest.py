@@ -16,6 +16,7 @@ from jitattn.core import log, settings
 from tests.support.backends import BACKENDS, CUDA, INTERPRETER, TRITON, UNPROMISED
 
 INHERITED = ("JITATTN_CACHE_DIR", "JITATTN_LOG")
+INTERPRETED_EVERY = 5  # Triton's interpreter is slow. A prime meets every value of a test's inner parameter.
 
 
 def pytest_configure(config):
@@ -35,12 +36,13 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     seen = collections.Counter()
     for item in items:
-        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("gpu"):
-            callspec = getattr(item, "callspec", None)
-            test = item.function, callspec and callspec.params.get("backend")  # each backend gets its own sample
-            if seen[test] % sampled.kwargs["every"]:
-                item.add_marker(pytest.mark.exhaustive)
-            seen[test] += 1
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        sampled = item.get_closest_marker("sampled")
+        every = sampled.kwargs["every"] if sampled else INTERPRETED_EVERY if backend is INTERPRETER else 1
+        test = item.function, backend  # each backend gets its own sample
+        if seen[test] % every and not item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.exhaustive)
+        seen[test] += 1
 
 
 def pytest_runtest_setup(item):

@@ -108,11 +108,12 @@ def random_case(seed, draw_kernel, most_queries, most_keys):
 
 
 @for_cases([random_case(seed, listed_kernel, 300, 1200) for seed in range(150)], (*NATIVE, *EMULATED))
+@pytest.mark.sampled(every=4)
 def test_combinations_on_common_kernels(backend, case):
     check(case, backend.device)
 
 
 @for_cases([random_case(seed, any_kernel, 12, 90) for seed in range(60)], [TORCH, INTERPRETER])
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=7)
 def test_combinations_where_nothing_is_compiled(backend, case):
     check(case, backend.device)

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 
 from tests.support.backends import COMPILED, NATIVE, ON_GPU, for_cases
@@ -45,6 +46,7 @@ def test_ragged_batches(backend, case):
     for kernel, masks in [({}, MASKS), ({"group": 1, "head_dim": 64}, MASKS[1:2]), ({"head_dim": 256}, MASKS[1:2])]
     for mask in masks
 )
+@pytest.mark.sampled(every=5)
 def test_lengths_around_the_edges_of_tiles(backend, case):
     check(case, backend.device)
 

@@ -50,6 +50,7 @@ def test_cuda(backend, case):
 
 
 @for_cases([Case(DECODES, **EXTENDED), SPARSE], (EMULATED_AMPERE, EMULATED_HOPPER))
+@pytest.mark.sampled(every=2)
 def test_triton(backend, case):
     check(case, backend.device)
 
@@ -71,6 +72,7 @@ def test_triton(backend, case):
     ],
 )
 @for_cases([Case(SPLIT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))
+@pytest.mark.sampled(every=3)
 def test_a_fault_is_noticed(backend, case, header, old, new, complaint, monkeypatch):
     def broken(recipe):
         source = render(recipe)

@@ -79,7 +79,7 @@ def faults_of(build, folder):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=7)
 def test_kernel_is_healthy(recipe, tmp_path):
     build = compile_recipe(recipe)
     assert faults_of(build, tmp_path) == [], build.log

@@ -48,6 +48,7 @@ def small_tiles(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sampled(every=5)
 def test_on_a_gpu_it_reads_no_tensor_in_a_capture_or_without_bounds(seed, pretend, small_tiles, monkeypatch):
     pretend("", "hip")
     monkeypatch.setattr(tiles, "requests_at_once", lambda _: 2)

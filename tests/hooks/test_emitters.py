@@ -71,6 +71,7 @@ def differing(expressions, found, wanted, tolerance=0.0):
 
 
 @pytest.mark.parametrize(("first", "second"), PAIRS, ids=str)
+@pytest.mark.sampled(every=3)
 def test_exact_operations_on_edge_values(emitted, first, second):
     expressions, bound = exact_table(first, second)
     grid = Grid(heads=len(expressions))
@@ -160,6 +161,7 @@ def test_exact_operations_as_nvrtc_compiles_them(monkeypatch, dtype):
 
 @pytest.mark.parametrize("probe", [cuda_probe, triton_probe])
 @pytest.mark.parametrize(("dtype", "is_compared"), [(torch.int32, True), (torch.float32, False)], ids=str)
+@pytest.mark.sampled(every=3)
 def test_all_forms_compile(probe, dtype, is_compared):
     first, second = (bound.score_mod for _, bound in (exact_table(dtype, dtype), approximate_table(is_compared)))
     bound = bind(lambda score, *pair: second(first(score, *pair), *pair), ())

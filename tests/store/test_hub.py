@@ -1,7 +1,9 @@
 """The real huggingface_hub client against a loopback server."""
 
+import copy
 import dataclasses
 import json
+import shutil
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +20,22 @@ REPO = "org/kernels"
 THREE_KERNELS = "report([obtain(), obtain(mask='full'), obtain(paged=True)])"
 
 
+@pytest.fixture(scope="module")
+def first_push():
+    return {}
+
+
 @pytest.fixture
-def published(host, hub):
-    host.cli("lock --config warmup.toml", JITATTN_CACHE_DIR="builder")
-    host.cli(f"hub push {REPO} --lockfile jitattn.lock", JITATTN_CACHE_DIR="builder")
+def published(host, hub, first_push, tmp_path_factory):
+    """One real push. Later tests get a copy of what it left on the host and on the hub."""
+    if not first_push:
+        host.cli("lock --config warmup.toml", JITATTN_CACHE_DIR="builder")
+        host.cli(f"hub push {REPO} --lockfile jitattn.lock", JITATTN_CACHE_DIR="builder")
+        first_push["folder"] = shutil.copytree(host.folder, tmp_path_factory.mktemp("pushed") / "host")
+        first_push["hub"] = copy.deepcopy((hub.heads, hub.commits, hub.private))
+    else:
+        shutil.copytree(first_push["folder"], host.folder, dirs_exist_ok=True)
+        hub.heads, hub.commits, hub.private = copy.deepcopy(first_push["hub"])
     hub.requests.clear()
     return hub
 

@@ -88,6 +88,7 @@ def test_a_lock_that_fails_warns_and_never_takes_another_commit(run, host, hub):
 
 
 @pytest.mark.parametrize("fault", ["silent", "stopped"])
+@pytest.mark.sampled(every=2)
 def test_a_hub_that_fails_costs_one_warning(fault, run, hub):
     if fault == "stopped":
         hub.stop()
