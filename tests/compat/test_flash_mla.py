@@ -25,8 +25,12 @@ def target(request):
 
 
 def as_they_need_it(case, device):
-    """FlashMLA takes 64 or 128 heads, lists of whole blocks, no index but -1 outside the cache."""
-    arguments, wanted = draw(replace(case, heads=64, topk=256, extra_topk=case.extra_topk and 128), device)
+    """FlashMLA takes 64 or 128 heads, lists of whole blocks, no index but -1 outside the cache.
+
+    It rounds a packed key's scales to bfloat16.
+    """
+    case = replace(case, heads=64, topk=256, extra_topk=case.extra_topk and 128, scale_dtype="bfloat16")
+    arguments, wanted = draw(case, device)
     for prefix in ("", "extra_"):
         if (indices := arguments.get(f"{prefix}indices")) is not None:
             indices.masked_fill_((indices < 0) | (indices >= case.slots), -1)

@@ -12,7 +12,7 @@ from jitattn.integrations.transformers import attention, masks
 from jitattn.runtime import kernel
 from tests.aot.test_completeness import pretend_gpu  # noqa: F401
 from tests.integrations.models import CLOSE, SIZES, TOKENS, batch, build, eager_twin, generated, t5
-from tests.integrations.test_transformers_kernels import prefill_and_steps
+from tests.integrations.test_transformers_kernels import assert_as_exact_as_eager, on, prefill_and_steps
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -83,13 +83,11 @@ def test_warm_up_has_every_kernel_that_they_ask_for(pretend_gpu):  # noqa: F811
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4-compressed_sparse_attention", "gemma4"])
 def test_after_warm_up_they_match_eager_and_compile_nothing(name, tmp_path, falls_back):
-    model, inputs = MODELS[name]().to("cuda", torch.bfloat16), batch(*ROWS, device="cuda")
-    model.config.save_pretrained(tmp_path)
+    models, inputs = on("cuda", MODELS[name]()), batch(*ROWS, device="cuda")
+    models[0].config.save_pretrained(tmp_path)
     jitattn.warmup(tmp_path, dtype="bfloat16", page_size=0)
     jitattn.configure(compile="forbid")
     loaded = set(kernel._loaded)
     with falls_back(None):
-        results = prefill_and_steps(model, inputs)
+        assert_as_exact_as_eager(lambda model: prefill_and_steps(model, inputs), models)
     assert set(kernel._loaded) == loaded
-    for got, want in zip(results, prefill_and_steps(eager_twin(model), inputs), strict=True):
-        assert (got.float() - want.float()).norm() < 0.03 * want.float().norm()

@@ -16,6 +16,7 @@ class SparseCase:
     dim_v: int = 512
     dtype: str = "bfloat16"
     packed: bool = False
+    scale_dtype: str = "float32"  # what can hold the scales of a packed key of 576 exactly
     page_size: int = 0  # 0: a cache with no axis of pages
     topk: int = 150
     extra_topk: int = 0
@@ -32,15 +33,15 @@ class SparseCase:
         return "-".join(changed).replace(" ", "") or "plain"
 
 
-def _pack(keys):
-    """The keys as they read back, and the bytes of each slot in each region of a page."""
+def _pack(keys, scale_dtype):
+    """The keys as they read back, which is in bfloat16, and the bytes of each slot in each region of a page."""
     slots, narrow = len(keys), 512 if keys.shape[1] == 576 else 448
     groups = keys[:, :narrow].reshape(slots, -1, 128 if narrow == 512 else 64)
     scales = groups.abs().amax(-1, keepdim=True) / 448
     exponents = scales.log2().ceil()
-    scales = scales if narrow == 512 else exponents.exp2()
-    stored, wide = (groups / scales).to(torch.float8_e4m3fn), keys[:, narrow:].bfloat16()
-    meant = torch.cat(((stored.float() * scales).flatten(1), wide.float()), 1)
+    scales = scales.to(getattr(torch, scale_dtype)).float() if narrow == 512 else exponents.exp2()
+    stored, wide = (groups / scales).clamp(-448, 448).to(torch.float8_e4m3fn), keys[:, narrow:].bfloat16()
+    meant = torch.cat(((stored.float() * scales).flatten(1).bfloat16(), wide), 1)
 
     def as_bytes(*parts):
         return torch.cat([part.flatten(1).contiguous().view(torch.uint8) for part in parts], 1)
@@ -60,7 +61,7 @@ def _cache(case, indices, page_size, generator, device):
     unused = torch.ones(case.slots, dtype=torch.bool)
     unused[indices[indices >= 0]] = False
     if case.packed:
-        meant, regions = _pack(keys)
+        meant, regions = _pack(keys, case.scale_dtype)
     else:
         meant = keys.to(getattr(torch, case.dtype))
         regions = [meant.view(torch.uint8)]
@@ -121,9 +122,8 @@ def draw(case, device):
 
 
 def verify(case, results, wanted):
-    """P and the output are each rounded once. A cache with float32 scales rounds its keys too."""
-    rounds_keys = case.packed and case.dim == 576
-    tolerance = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5}[case.dtype] * (2 if rounds_keys else 1)
+    """P and the output are each rounded once."""
+    tolerance = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5}[case.dtype]
     out, *statistics = results
     assert (out.shape, out.dtype) == (wanted[0].shape, getattr(torch, case.dtype))
     error, size = (out.double() - wanted[0]).norm(dim=-1), wanted[0].norm(dim=-1)
@@ -131,4 +131,4 @@ def verify(case, results, wanted):
     assert not wrong.any(), f"rows {wrong.nonzero()[:8].tolist()} are off by {(error / size)[wrong][:8].tolist()}"
     assert len(statistics) == 1 + case.max_logits
     for got, want in zip(statistics, wanted[1:], strict=False):
-        torch.testing.assert_close(got, want.float(), rtol=0, atol=3e-2 if rounds_keys else 1e-3)
+        torch.testing.assert_close(got, want.float(), rtol=0, atol=1e-3)

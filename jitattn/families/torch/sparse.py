@@ -61,7 +61,7 @@ def _unpacked(cache: Tensor, at: tuple[Tensor, Tensor], dim: int) -> Tensor:
         narrow, wide = keys.view(len(cache), page_size, -1)[at].split_with_sizes([448, 128], -1)
         scales = (exponents.view(len(cache), page_size, 8)[at][..., :7].int() << 23).view(torch.float32)
     groups = torch.unflatten(narrow.view(torch.float8_e4m3fn).float(), -1, (scales.shape[-1], -1))
-    return torch.cat(((groups * scales[..., None]).flatten(-2), wide.view(torch.bfloat16).float()), -1)
+    return torch.cat(((groups * scales[..., None]).flatten(-2).bfloat16(), wide.view(torch.bfloat16)), -1).float()
 
 
 def _attend(
