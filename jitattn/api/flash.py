@@ -1,6 +1,7 @@
 """The FlashAttention-3 interface, with SGLang's order of arguments. docs/api.md is its guide.
 
 Each function names its arguments after the rows of core/options.py, in a dict: a record would take three times as long.
+CPython builds a literal of over 15 keys one key at a time, so further ones are assigned.
 """
 
 import inspect
@@ -78,20 +79,34 @@ def _either(name: str, given: Tensor | None, alias: str, keywords: dict[str, Any
     return given if other is None else other
 
 
+def _sides(window_size: Any) -> Sequence[Any]:
+    if window_size is None:
+        return -1, -1
+    if not isinstance(window_size, (tuple, list)):
+        if not isinstance(window_size, Tensor) or window_size.ndim != 1:
+            raise TypeError(f"window_size has type {type(window_size).__name__}, but must be a pair (left, right).")
+        window_size = window_size.tolist()
+    if len(window_size) != 2:
+        raise ValueError(f"window_size is {window_size}, but must be a pair (left, right), with -1 for no limit.")
+    return window_size[0], window_size[1]
+
+
 def _attend(
     call: Call,
     form: str | None,
     keywords: dict[str, Any],
-    *,
     window_size: Sequence[Any] | Tensor | None,
     qv: Tensor | None,
     sinks: Tensor | None,
     alibi_slopes: Tensor | None,
-    descales: tuple[Tensor | None, Tensor | None, Tensor | None],
-    hooks: tuple[Any, Any, Any],
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    score_mod: Callable[..., Any] | None,
+    mask_mod: Callable[..., Any] | None,
+    block_mask: "BlockMask | None",
 ) -> tuple[Tensor, Tensor | None]:
     """Adds the arguments that are not one option each, and those that most calls need not pay for."""
-    (q_descale, k_descale, v_descale), (score_mod, mask_mod, block_mask) = descales, hooks
     if not (qv is sinks is alibi_slopes is q_descale is k_descale is v_descale is None):
         call.update(qv=qv, sinks=sinks, alibi_slopes=alibi_slopes)
         call.update(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
@@ -99,14 +114,7 @@ def _attend(
     if keywords:
         _add_keywords(call, keywords)
         form = form if keywords.keys() <= _INERT else None
-    if window_size is not None:
-        if not isinstance(window_size, (tuple, list)):
-            if not isinstance(window_size, Tensor) or window_size.ndim != 1:
-                raise TypeError(f"window_size has type {type(window_size).__name__}, but must be a pair (left, right).")
-            window_size = window_size.tolist()
-        if len(window_size) != 2:
-            raise ValueError(f"window_size is {window_size}, but must be a pair (left, right), with -1 for no limit.")
-    left, right = window_size or (-1, -1)
+    left, right = window_size if type(window_size) is tuple and len(window_size) == 2 else _sides(window_size)
     if type(left) is Tensor or type(right) is Tensor:
         left, right = (side.item() if isinstance(side, Tensor) else side for side in (left, right))
     call["window_left"], call["window_right"] = left, right
@@ -182,8 +190,8 @@ def flash_attn_func(
         "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_attn_probs,
     }  # fmt: skip
     results = _attend(
-        call, "dense", keywords, window_size=window_size, qv=qv, sinks=sinks, alibi_slopes=alibi_slopes,
-        descales=(q_descale, k_descale, v_descale), hooks=(score_mod, mask_mod, block_mask),
+        call, "dense", keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
+        score_mod, mask_mod, block_mask,
     )  # fmt: skip
     return results if return_attn_probs else results[0]
 
@@ -246,12 +254,13 @@ def flash_attn_varlen_func(
         "q": q, "k": k, "v": v, "out": out, "softmax_scale": softmax_scale, "causal": causal,
         "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax, "only_qv": only_qv,
         "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_softmax_lse,
-        "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_q": seqused_q, "seqused_k": seqused_k,
-        "page_table": page_table, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k,
+        "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k,
     }  # fmt: skip
+    call["seqused_q"], call["seqused_k"], call["page_table"] = seqused_q, seqused_k, page_table
+    call["max_seqlen_q"], call["max_seqlen_k"] = max_seqlen_q, max_seqlen_k
     out, lse = _attend(
-        call, "varlen", keywords, window_size=window_size, qv=qv, sinks=sinks, alibi_slopes=alibi_slopes,
-        descales=(q_descale, k_descale, v_descale), hooks=(score_mod, mask_mod, block_mask),
+        call, "varlen", keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
+        score_mod, mask_mod, block_mask,
     )  # fmt: skip
     return (out, lse, None, None) if return_softmax_lse else out
 
@@ -309,19 +318,21 @@ def flash_attn_with_kvcache(
         "entry": KVCACHE, "q": q, "k": k_cache, "v": v_cache, "out": out, "softmax_scale": softmax_scale,
         "causal": causal, "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax,
         "only_qv": only_qv, "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_softmax_lse,
-        "cu_seqlens_q": cu_seqlens_q, "page_table": page_table, "cache_batch_idx": cache_batch_idx,
-        "cache_leftpad": cache_leftpad, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k,
     }  # fmt: skip
+    call["cu_seqlens_q"], call["max_seqlen_q"], call["max_seqlen_k"] = cu_seqlens_q, max_seqlen_q, max_seqlen_k
     form = "seqused_k" if isinstance(cache_seqlens, Tensor) else "cache_seqlen"
-    call[form] = cache_seqlens
+    call["page_table"], call[form] = page_table, cache_seqlens
+    if cache_batch_idx is not None or cache_leftpad is not None:
+        call["cache_batch_idx"], call["cache_leftpad"] = cache_batch_idx, cache_leftpad
+        form += " and rows"
     if not (k is v is rotary_cos is rotary_sin is None):  # callers pass the rest of these even when they append nothing
         call.update(k_new=k, v_new=v, cu_seqlens_k_new=cu_seqlens_k_new, rotary_interleaved=rotary_interleaved)
         call.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
         call["rotary_seqlens"] = None if rotary_cos is None else rotary_seqlens
         form += " and new tokens"
     out, lse = _attend(
-        call, form, keywords, window_size=window_size, qv=qv, sinks=sinks, alibi_slopes=alibi_slopes,
-        descales=(q_descale, k_descale, v_descale), hooks=(score_mod, mask_mod, block_mask),
+        call, form, keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
+        score_mod, mask_mod, block_mask,
     )  # fmt: skip
     return (out, lse, None, None) if return_softmax_lse else out
 

@@ -11,10 +11,10 @@ from torch import Tensor, empty_like, empty_strided  # the quickest of torch's a
 
 from jitattn.core import options
 from jitattn.core.devices import arch_of
-from jitattn.core.dtypes import FP8, ITEM_BYTES
+from jitattn.core.dtypes import FP8, ITEM_BYTES, DType
 from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST, ROWS, SPECIALISING, TOKENS, Op
 from jitattn.core.problem import Arguments, Call, Device, Layout, Problem
-from jitattn.core.variant import Variant, mask_for
+from jitattn.core.variant import Mask, Variant, mask_for
 from jitattn.dispatch import bound_hooks
 from jitattn.dispatch.checks import Checker
 from jitattn.dispatch.spellings import PLAIN, PLANNED
@@ -93,22 +93,19 @@ def describe(call: Call) -> Description:
 def _variant_of(checker: Checker, problem: Problem) -> Variant:
     layouts = checker.layouts
     q, v = layouts[checker.q], layouts["v"]
-    return _variant(
-        dtype=q.dtype,
-        kv_dtype=v.dtype,
-        head_dim=min(_ONLY_QV_HEAD_DIM, v.shape[-1]) if problem.only_qv else q.shape[-1],
-        head_dim_v=v.shape[-1],
-        group_size=problem.heads // problem.kv_heads,
-        mask=mask_for(problem.window_left, problem.window_right, problem.attention_chunk),
-        page_size=v.shape[1] if "page_table" in layouts else 0,
-        in_use=_SPECIALISING.intersection((*layouts, *vars(problem))),
-    )
+    head_dim = min(_ONLY_QV_HEAD_DIM, v.shape[-1]) if problem.only_qv else q.shape[-1]
+    group_size, page_size = problem.heads // problem.kv_heads, v.shape[1] if "page_table" in layouts else 0
+    mask = mask_for(problem.window_left, problem.window_right, problem.attention_chunk)
+    in_use = _SPECIALISING.intersection((*layouts, *vars(problem)))
+    return _variant(q.dtype, v.dtype, head_dim, v.shape[-1], group_size, mask, page_size, in_use)
 
 
 @functools.cache
-def _variant(in_use: frozenset[str], **fields: Any) -> Variant:
-    fields.update({name: not OPTIONS[name].default for name in in_use})
-    return Variant(**fields)
+def _variant(
+    dtype: DType, kv_dtype: DType, dim: int, dim_v: int, group: int, mask: Mask, page_size: int, in_use: frozenset[str]
+) -> Variant:
+    switches: dict[str, Any] = {name: not OPTIONS[name].default for name in in_use}
+    return Variant(dtype, kv_dtype, dim, dim_v, group_size=group, mask=mask, page_size=page_size, **switches)
 
 
 def contiguous(shape: tuple[int, ...], dtype: Any) -> Layout:
@@ -147,6 +144,12 @@ def layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | None
 def empty(layout: Layout, device: torch.device) -> Maker:
     shape, strides, dtype = layout.shape, layout.strides, getattr(torch, layout.dtype)
     return lambda _: empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+@functools.cache
+def _out_like(name: str) -> tuple[str, Maker]:
+    """`empty_like` has no arguments to parse, which saves a microsecond."""
+    return "out", lambda call: empty_like(call[name])
 
 
 def _copies(checker: Checker, call: Call, variant: Variant) -> list[tuple[str, Maker]]:
@@ -198,11 +201,8 @@ def _lay_out_results(checker: Checker, call: Call, description: Description) -> 
     layouts, makers, renamed = checker.layouts, description.makers, description.renamed[Op.FORWARD]
     fresh = contiguous(checker.out_shape, checker.out_dtype)
     if (given := layouts.get("out")) is None:
-        layouts["out"], q = fresh, renamed.get("q", "q")
-        # `empty_like` has no arguments to parse, which saves a microsecond.
-        makers.append(
-            ("out", (lambda call: empty_like(call[q])) if fresh == layouts["q"] else empty(fresh, checker.device))
-        )
+        layouts["out"], is_like_q = fresh, fresh == layouts["q"]
+        makers.append(_out_like(renamed.get("q", "q")) if is_like_q else ("out", empty(fresh, checker.device)))
     elif 0 not in given.shape:
         if (given.strides[-1] != 1 and given.shape[-1] != 1) or repeats(given):
             raise ValueError(

@@ -131,8 +131,19 @@ def _assembled(description: Description, work: Sequence[tuple[Problem, Sequence[
         makers = [*makers, ("partials", lambda _: empty_strided(size, (1,), dtype=torch.uint8, device=device))]
     if "out" in description.renamed.get(Op.FORWARD, ()):
         after.append(lambda call: call["out"].copy_(call["staged_out"]))
-    pick = operator.itemgetter(*picked) if picked else tuple
-    return PreparedCall(makers, before, launches, pick, after, description.differentiable)
+    # Thousands of these are kept, so they share what they can: the garbage collector visits whatever is their own.
+    differentiable = _shared(tuple(description.differentiable))
+    return PreparedCall(tuple(makers), tuple(before), launches, _picker(*picked), tuple(after), differentiable)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
+    return names
+
+
+@functools.lru_cache(maxsize=1024)
+def _picker(*names: str) -> Callable[[Call], Sequence[Any]]:
+    return operator.itemgetter(*names) if names else tuple
 
 
 def _on_the_host(step: Step, names: Sequence[str], sources: Sequence[str], call: Call) -> None:

@@ -14,6 +14,7 @@ _DTYPE_NAMES = {getattr(torch, name): name for name in (*ITEM_BYTES, "int32")}
 _TENSORS = {name: option.kind for name, option in OPTIONS.items() if option.is_tensor}
 _SCALARS = {name: (option.kind.check, option.default) for name, option in OPTIONS.items() if option.kind.check}
 _NEVER_NONE = frozenset(name for name, option in OPTIONS.items() if not option.kind.takes_none)
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 
 _named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
 
@@ -32,14 +33,9 @@ class Reader:
     def _read(self, call: Call) -> tuple[Any, Problem]:
         device, first, layouts, scalars = None, "", self.layouts, {}
         for field, value in call.items():
-            if value is None and field not in _NEVER_NONE:
+            if value is _DEFAULTS.get(field):  # as most are
                 continue
-            if field in _SCALARS:
-                check, default = _SCALARS[field]
-                is_default = value is default or (type(value) is type(default) and value == default)
-                if not is_default and (value := check(self.names[field], value)) != default:
-                    scalars[field] = value
-            elif field in _TENSORS:
+            if field in _TENSORS:
                 if not isinstance(value, Tensor):
                     name, kind = self.names[field], type(value).__name__
                     raise TypeError(f"{name} has type {kind}, but must be a torch.Tensor on q's device.")
@@ -54,6 +50,11 @@ class Reader:
                     )
                 dtype = _DTYPE_NAMES.get(value.dtype) or str(value.dtype).removeprefix("torch.")
                 layouts[field] = _named(Layout, (tuple(value.shape), value.stride(), dtype))
+            elif field in _SCALARS and (value is not None or field in _NEVER_NONE):
+                check, default = _SCALARS[field]
+                is_default = type(value) is type(default) and value == default
+                if not is_default and (value := check(self.names[field], value)) != default:
+                    scalars[field] = value
         return device, Problem(**scalars)
 
     def _bad_shape(self, field: str, wanted: object, fix: str = "") -> ValueError:

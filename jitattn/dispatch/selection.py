@@ -68,9 +68,11 @@ def select_for_variant(variant: Variant, device: Device, forced: Backend | None)
 def _first_or_forced(
     variant: Variant, device: Device, forced: Backend | None, refusal: Callable[[Backend], str | None]
 ) -> tuple[Backend, dict[Backend, str]]:
+    if forced is None and device.arch:
+        return _first(variant, OWN, refusal)
     if forced is None:  # Triton's interpreter serves only when it is named
         no_gpu = f"the device ({device.kind}) is not an NVIDIA GPU"
-        return _first(variant, OWN, lambda each: refusal(each) if device.arch or each is Backend.TORCH else no_gpu)
+        return _first(variant, OWN, lambda each: refusal(each) if each is Backend.TORCH else no_gpu)
     if reason := refusal(forced):
         raise JitAttnError(
             f"The {forced} backend was asked for by name, but cannot serve {variant.name}: {reason}. "

@@ -124,7 +124,9 @@ def test_a_kill_while_publishing_leaves_nothing_that_is_read(host, step):
 
 
 def test_ctrl_c_stops_a_warm_up_and_keeps_what_is_finished(host):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
     process = host.command("warmup --config warmup.toml --arch sm_80,sm_86,sm_89,sm_90a --jobs 1", TINY_SECONDS=0.3)
+    signal.signal(signal.SIGINT, inherited)
     wait_until(lambda: len(host.compiles()) >= 2)
     process.send_signal(signal.SIGINT)
     assert "Traceback" not in finish(process, 130).err
