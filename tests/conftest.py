@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import logging
 import os
 import re
@@ -13,10 +14,10 @@ import pytest
 
 from jitattn import JitAttnError
 from jitattn.core import log, settings
-from tests.support.backends import BACKENDS, CUDA, INTERPRETER, TRITON, UNPROMISED
+from tests.support.backends import BACKENDS, CUDA, INTERPRETER, TORCH, TRITON, UNPROMISED, tiles
 
 INHERITED = ("JITATTN_CACHE_DIR", "JITATTN_LOG")
-INTERPRETED_EVERY = 5  # Triton's interpreter is slow. A prime meets every value of a test's inner parameter.
+SLOW_EVERY = 5  # a prime meets every value of a test's inner parameter
 
 
 def pytest_configure(config):
@@ -27,22 +28,35 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="jitattn-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["JITATTN_CACHE_DIR"] = folder.name
+    # Inductor would start a process that imports torch for each core, and for each set of vector instructions.
+    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="1")
     if config.getoption("numprocesses", None):
         # The workers already fill the cores. They must inherit this: a folder's conftest may import torch before now.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def is_slow(backend, case):
+    """Long cases are there for the tiles of a GPU. They show little more of the torch backend than short ones do."""
+    return backend is INTERPRETER or (
+        backend is TORCH and hasattr(case, "kv_heads") and tiles(case) > INTERPRETER.max_tiles
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     seen = collections.Counter()
     for item in items:
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        sampled = item.get_closest_marker("sampled")
-        every = sampled.kwargs["every"] if sampled else INTERPRETED_EVERY if backend is INTERPRETER else 1
-        test = item.function, backend  # each backend gets its own sample
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        backend, sampled = parameters.get("backend"), item.get_closest_marker("sampled")
+        every = sampled.kwargs["every"] if sampled else SLOW_EVERY if is_slow(backend, parameters.get("case")) else 1
+        test = item.function, backend, every  # each backend gets its own sample
         if seen[test] % every and not item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.exhaustive)
         seen[test] += 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would visit torch, transformers and every test
 
 
 def pytest_runtest_setup(item):

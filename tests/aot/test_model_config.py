@@ -88,7 +88,8 @@ NOVEL = SIZES | {"model_type": "novel", "architectures": ["NovelForCausalLM"], "
 @pytest.fixture(scope="module")
 def answers():
     """transformers is started once for all."""
-    configs = [*SAMPLES.values(), *OTHER_CONFIGS.values(), *PLAIN]
+    samples = [config for config in SAMPLES.values() if config["model_type"] not in model_config.PLAIN_FAMILIES]
+    configs = [*samples, *OTHER_CONFIGS.values(), *PLAIN]
     return list(zip(configs, asking.ask("transformers", configs), strict=True))
 
 

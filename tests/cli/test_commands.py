@@ -71,6 +71,7 @@ def test_common_commands_import_nothing_heavy(real_host, arguments):
         ("show absent", {}, 1, "cache list"),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_a_mistake_gets_a_message_and_a_status(host, arguments, variables, status, complaint):
     (host.folder / "logo.svg").write_text("<svg/>")
     done = host.cli(arguments, status, **variables)

@@ -135,7 +135,7 @@ def cut_and_append(q, cache, new, lengths):
 )
 @pytest.mark.parametrize("as_before_2_13", sorted({True, written_views.COPIES_WRONGLY}))
 @torch.inference_mode()
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=5)
 def test_the_caches_of_all_layers_may_share_one_buffer(backend, step, caches, as_before_2_13, monkeypatch):
     monkeypatch.setattr(written_views, "COPIES_WRONGLY", as_before_2_13)
     torch.compiler.reset()

@@ -79,7 +79,7 @@ def faults_of(build, folder):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
-@pytest.mark.sampled(every=7)
+@pytest.mark.sampled(every=11)
 def test_kernel_is_healthy(recipe, tmp_path):
     build = compile_recipe(recipe)
     assert faults_of(build, tmp_path) == [], build.log
@@ -98,6 +98,7 @@ def test_a_kernel_that_is_short_of_registers_is_caught(tmp_path):
     assert {"spills", "serialises wgmma"} & set(faults_of(compile_recipe(starved), tmp_path))
 
 
+@pytest.mark.exhaustive
 def test_the_build_whose_waits_trap_compiles(tmp_path):
     build = compile_recipe(with_constants(prefill.recipe(variant(128), "tma", True), trap_on_stall=True))
     (tmp_path / "kernel.cubin").write_bytes(build.artifact.binary)

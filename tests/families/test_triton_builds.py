@@ -74,7 +74,7 @@ def parameters_of(binary, folder):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: f"{recipe.arch}-{recipe.name}")
-@pytest.mark.sampled(every=7)
+@pytest.mark.sampled(every=11)
 def test_kernel_builds_and_fits(recipe, tmp_path):
     build = compile_recipe(recipe)
 
@@ -119,6 +119,7 @@ def test_the_driver_that_a_binary_needs_is_its_assemblers(arch, assembler):
     assert compile_recipe(recipes.merge_splits(BASE, arch)).artifact.cuda_major == int(release)
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_too_large_for_its_target_is_refused():
     with pytest.raises(CompileError, match=r"needs \d+ bytes of shared memory, but sm_86 has 101376"):
         compile_recipe(dataclasses.replace(recipes.attention("decode", BASE, "sm_86"), flags=("num_stages=12",)))

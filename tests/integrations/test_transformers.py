@@ -345,6 +345,7 @@ def test_a_compiled_encoder_is_one_graph():
     assert_close(got, under("eager", model)(ids)[0], **CLOSE)
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_forward_pass_with_padding_and_a_window():
     model, inputs = decoder("gemma2"), batch(*BATCHES["left"])
     torch.compiler.reset()

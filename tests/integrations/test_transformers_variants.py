@@ -68,6 +68,7 @@ def test_other_ways_to_generate(options, falls_back):
         assert_generates_as_alone(decoder("gemma2"), batch("xxxxxxxxxxx", ".....xxxxxx"), **options)
 
 
+@pytest.mark.exhaustive
 def test_compiled_generation():
     config = transformers.CompileConfig(backend="eager", mode=None)
     config._compile_all_devices = True

@@ -126,6 +126,7 @@ def test_hooks_reach_a_public_repository_only_on_request(host, hub):
 
 
 @pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.sampled(every=2)
 def test_a_push_makes_its_branch_and_keeps_the_lockfiles_comments(host, hub, exists):
     if exists:
         hub.commit(REPO, {})
@@ -143,6 +144,7 @@ def test_a_push_makes_its_branch_and_keeps_the_lockfiles_comments(host, hub, exi
     ("fault", "cause"),
     [("read-only", "hf auth login"), ("hidden", "is private"), (429, "limiting"), ("down", "cannot be reached")],
 )
+@pytest.mark.sampled(every=2)
 def test_a_refused_push_names_its_cause_and_changes_nothing(host, hub, fault, cause):
     hub.commit(REPO, {})
     hub.fault = fault

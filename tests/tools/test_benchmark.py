@@ -118,6 +118,7 @@ def test_draws_are_sound_and_cover_every_model():
     assert all(any(model in case.name for case in cases) for model, *_ in (*draws.DECODERS, *draws.ENCODERS))
 
 
+@pytest.mark.exhaustive
 def test_the_tree_of_drafts_is_checked_and_timed():
     tree, plan = plan_run.draft_tree("cpu")
     assert min(tree.value, tree.baseline, plan.value) > 0
