@@ -33,13 +33,15 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None):
         # The workers already fill the cores. They must inherit this: a folder's conftest may import torch before now.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+        # glibc would map each large tensor anew, and its page faults take a tenth of the references' time.
+        os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**29))
 
 
 def is_slow(backend, case):
     """Long cases are there for the tiles of a GPU. They show little more of the torch backend than short ones do."""
-    return backend is INTERPRETER or (
-        backend is TORCH and hasattr(case, "kv_heads") and tiles(case) > INTERPRETER.max_tiles
-    )
+    if backend is TORCH and hasattr(case, "kv_heads"):
+        return tiles(case) > INTERPRETER.max_tiles
+    return backend is INTERPRETER
 
 
 @pytest.hookimpl(tryfirst=True)
