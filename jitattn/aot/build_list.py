@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from jitattn.aot import file_values, reading
+from jitattn.aot import file_values, reading, servers
 from jitattn.aot.layer import Entry, Layer
 from jitattn.aot.needs import Needs, Unserved, check_whole
+from jitattn.aot.warmup_file import Choices
 from jitattn.compiler.recipe import Recipe
 from jitattn.core import devices
 from jitattn.core.errors import InputError, JitAttnError
@@ -23,10 +24,13 @@ Target: TypeAlias = tuple[Variant, str]  # with an arch
 
 def needs_of(configs: Sequence[str], options: Mapping[str, object]) -> Needs:
     """`options` override the files. An entry with no target gets those of the GPUs present."""
-    overrides = file_values.parse(options, "The options")
+    server = None if options.get("server") is None else servers.named(options["server"])
+    overrides: Choices = file_values.parse({key: options[key] for key in options if key != "server"}, "The options")
+    overrides = servers.with_page_sizes(overrides, server) if server else overrides
     found, unserved = [], []
     for config in configs:
-        needs = reading.needs_of(config, overrides)
+        needs = reading.needs_of(config, overrides, for_server=bool(server))
+        needs = servers.applied(needs, server) if server else needs
         unserved += needs.unserved
         for entry in needs.entries:
             if not (arch := entry.arch or tuple(sorted(devices.present_archs()))):

@@ -11,6 +11,7 @@ from jitattn.aot.model_keys import as_size, size
 from jitattn.aot.needs import Needs
 from jitattn.core import config_files
 from jitattn.core.config_files import Table
+from jitattn.core.dtypes import HALVES
 from jitattn.core.errors import InputError
 from jitattn.core.log import warn_once
 
@@ -108,13 +109,20 @@ def layers(config: Table, origin: str) -> list[Table]:
     return [layer]
 
 
-def _dtype(config: Table, origin: str) -> Any:
+def _stated_dtype(config: Table) -> Any:
     text = config.get("text_config")
-    for table in (config, text if isinstance(text, dict) else {}):
-        if dtype := table.get("dtype") or table.get("torch_dtype"):
-            return dtype
-    warn_once(f"{origin} gives no dtype. Building for bfloat16; --dtype overrides it.")
-    return "bfloat16"
+    tables = (config, text if isinstance(text, dict) else {})
+    return next(filter(None, (table.get(key) for table in tables for key in ("dtype", "torch_dtype"))), None)
+
+
+def is_16_bit(config: Table) -> bool:
+    return str(_stated_dtype(config)).removeprefix("torch.") in HALVES
+
+
+def _dtype(config: Table, origin: str) -> Any:
+    if not (dtype := _stated_dtype(config)):
+        warn_once(f"{origin} gives no dtype. Building for bfloat16; --dtype overrides it.")
+    return dtype or "bfloat16"
 
 
 def needs_of(found: list[Table], config: Table, overrides: warmup_file.Choices, origin: str) -> Needs:

@@ -26,7 +26,7 @@ def _is_model(document: Table) -> bool:
     return model_config.is_model(document) or pipeline.is_diffusers(document) or mistral_params.is_params(document)
 
 
-def needs_of(config: str, overrides: warmup_file.Choices) -> Needs:
+def needs_of(config: str, overrides: warmup_file.Choices, for_server: bool = False) -> Needs:
     path = settings.parse_path(config)
     folder: Folder
     if path.is_dir() or (not path.exists() and folders.is_hub_name(config)):
@@ -42,6 +42,10 @@ def needs_of(config: str, overrides: warmup_file.Choices) -> Needs:
         return Needs(warmup_file.entries(document, overrides, origin), [])
     if syntax != "JSON":
         raise InputError(f"{origin} has the keys of a model's config, which must be JSON.")
+    if for_server and pipeline.is_diffusers(document):
+        raise InputError(f"{origin} is of diffusers, which neither server's plugin serves. Leave out --server.")
+    if for_server and not model_config.is_16_bit(document):  # a server then picks one by the model's family and task
+        overrides = {"dtype": ("bfloat16", "float16"), **overrides}
     try:
         return _of_model(document, folder, name, overrides)
     finally:

@@ -122,6 +122,7 @@ def warmup(
     kv_dtype: object = None,
     page_size: int | Sequence[int] | None = None,
     tp: int | Sequence[int] | None = None,
+    server: str | None = None,
     jobs: int | None = None,
     dry_run: bool = False,
     allow_partial: bool = False,
@@ -138,7 +139,7 @@ def warmup(
     if not all(isinstance(each, str | os.PathLike) for each in given):
         raise TypeError(f"config is {config_files.brief(config)}, but must be a path, a hub name or a list of these.")
     configs = [os.fspath(each) for each in given]
-    options = {"arch": arch, "dtype": dtype, "kv_dtype": kv_dtype, "page_size": page_size, "tp": tp}
+    options = {"arch": arch, "dtype": dtype, "kv_dtype": kv_dtype, "page_size": page_size, "tp": tp, "server": server}
     path = None if lockfile is None else Path(lockfile)
     needs, recipes, report = run(configs, path, options, jobs=jobs, dry_run=dry_run, progress=False)
     if not dry_run:

@@ -25,11 +25,12 @@ def create(
     kv_dtype: options.KvDtype = None,
     page_size: options.PageSize = None,
     tp: options.Tp = None,
+    server: options.Server = None,
     jobs: options.Jobs = None,
     allow_partial: options.AllowPartial = False,
 ) -> None:
     """Write a lockfile and its kernels into one zip file."""
-    chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp)
+    chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp, server)
     warmup.check_choice(config or (), lockfile, chosen)
     files.check_output(output, "bundle", bundle.is_bundle)
     if lockfile:

@@ -11,25 +11,27 @@ from jitattn.core.errors import InputError, JitAttnError
 from jitattn.core.log import warn_once
 
 # The backends build on classes that the servers change between releases, and a change can cost a mask in silence.
-RELEASES = {"vllm": "0.35", "sglang": "1.0"}
+RELEASES = {"vllm": ("0.35", "0.36"), "sglang": ("1.0",)}
 
 NOT_INVARIANT = "the last bits of jitattn's results depend on the batch and on where a prompt is cut"
-
-SGLANG_MAX_HEAD_DIM = 256  # its backend for FlashAttention leaves larger heads to FlashAttention-4
 
 _REPLACE_FA3 = "JITATTN_SGLANG_REPLACE_FA3"
 
 
+def _supported(server: str) -> str:
+    return f"{server} {' and '.join(f'{release}.x' for release in RELEASES[server])}"
+
+
 def check_release(server: str) -> None:
-    if not (installed := version(server)).startswith(f"{RELEASES[server]}."):
+    if ".".join((installed := version(server)).split(".")[:2]) not in RELEASES[server]:
         raise JitAttnError(
-            f"jitattn's backend supports {server} {RELEASES[server]}.x, but {installed} is installed. "
-            "Install that release, or choose another attention backend."
+            f"jitattn's backend supports {_supported(server)}, but {installed} is installed. "
+            "Install such a release, or choose another attention backend."
         )
 
 
 def _report(server: str, error: Exception) -> None:
-    warn_once(f"jitattn is not registered with {server} ({error!r}). It supports {server} {RELEASES[server]}.x.")
+    warn_once(f"jitattn is not registered with {server} ({error!r}). It supports {_supported(server)}.")
 
 
 def register_with_vllm() -> None:
@@ -98,6 +100,7 @@ def _refuse_head_sizes(server_args: Any, resolve: Any) -> None:
     if not any(map(_is_ours, attention_backends_of(flags := resolved_view(server_args)))):
         return
     check_release("sglang")
+    from jitattn.aot.servers import SGLANG
     from jitattn.integrations.preload import kernel_refusal
 
     config = model_config_of(server_args)
@@ -105,7 +108,7 @@ def _refuse_head_sizes(server_args: Any, resolve: Any) -> None:
     for sizes in ((config.head_dim, config.v_head_dim), (config.swa_head_dim, config.swa_v_head_dim)):
         if config.attention_arch.name == "MLA":  # it has a refusal of its own, and placeholders for these sizes
             return
-        too_large = max(sizes) > SGLANG_MAX_HEAD_DIM and f"in SGLang they end at {SGLANG_MAX_HEAD_DIM}"
+        too_large = max(sizes) > SGLANG.max_head_dim and f"in SGLang they end at {SGLANG.max_head_dim}"
         if reason := too_large or kernel_refusal(torch.bfloat16, kv_dtype, *sizes):
             raise JitAttnError(f"jitattn does not serve this model's heads ({reason}). Choose another backend.")
 

@@ -10,9 +10,10 @@ from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBac
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
 from jitattn.aot.layer import Layer
+from jitattn.aot.servers import SGLANG
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
 from jitattn.core.errors import JitAttnError
-from jitattn.integrations.plugins import NOT_INVARIANT, SGLANG_MAX_HEAD_DIM
+from jitattn.integrations.plugins import NOT_INVARIANT
 from jitattn.integrations.preload import entry_for, kernel_refusal, preload
 
 # Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
@@ -53,8 +54,8 @@ def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
         for sizes in {(layer.head_dim, layer.v_head_dim) for layer in layers}:
             if reason := kernel_refusal(runner.dtype, runner.kv_cache_dtype, *sizes):
                 yield f"this model's heads ({reason})"
-    if max(config.head_dim, *(max(layer.head_dim, layer.v_head_dim) for layer in layers), 0) > SGLANG_MAX_HEAD_DIM:
-        yield f"heads larger than {SGLANG_MAX_HEAD_DIM}"
+    if max(config.head_dim, *(max(layer.head_dim, layer.v_head_dim) for layer in layers), 0) > SGLANG.max_head_dim:
+        yield f"heads larger than {SGLANG.max_head_dim}"
     if any(layer.window_anchor_at_start or layer.out_dtype is not None for layer in layers):
         yield "anchored windows or an output dtype of their own"
 

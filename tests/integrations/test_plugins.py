@@ -81,7 +81,7 @@ def test_a_plugin_that_cannot_register_leaves_the_server_running(server, monkeyp
     monkeypatch.setitem(sys.modules, server, None)
     monkeypatch.setattr(log, "_said", set())
     getattr(plugins, f"register_with_{server}")()
-    assert f"It supports {server} {plugins.RELEASES[server]}.x" in caplog.text
+    assert f"It supports {server} {plugins.RELEASES[server][0]}.x" in caplog.text
 
 
 def test_a_plugin_loads_no_kernel_code():
@@ -89,10 +89,10 @@ def test_a_plugin_loads_no_kernel_code():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize("installed", ["0.34.1", "0.36.0", "0.350.0"])
+@pytest.mark.parametrize("installed", ["0.34.1", "0.37.0", "0.350.0"])
 def test_another_release_is_refused(installed, monkeypatch):
     monkeypatch.setattr(plugins, "version", lambda _: installed)
-    with pytest.raises(JitAttnError, match=f"supports vllm 0.35.x, but {installed} is installed"):
+    with pytest.raises(JitAttnError, match=f"supports vllm 0.35.x and 0.36.x, but {installed} is installed"):
         plugins.check_release("vllm")
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from jitattn.aot.layer import Entry, Layer
+from jitattn.aot.servers import VLLM
 from jitattn.core.devices import arch_of
-from jitattn.core.errors import NotBuiltError
+from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.integrations.plugins import NOT_INVARIANT, check_release
 from jitattn.integrations.preload import entry_for, kernel_refusal, preload
 from jitattn.integrations.vllm import flash_attn_varlen_func
@@ -62,7 +63,7 @@ class JitAttnBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [MultipleOf(16)]
+        return [MultipleOf(VLLM.page_step)]
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
@@ -101,9 +102,12 @@ class JitAttnMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         """vLLM makes a builder for each group of layers, once it has settled the block size."""
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layers = get_layers_from_vllm_config(vllm_config, Attention)
+        if any(getattr(layers.get(name), "doc_range_segments", False) for name in layer_names):  # set by the model
+            raise JitAttnError("jitattn does not serve two-way masks over spans of a prompt. Choose another backend.")
         entries = {
             name: layer.impl.entry(layer.dtype, kv_cache_spec.block_size)
-            for name, layer in get_layers_from_vllm_config(vllm_config, Attention).items()
+            for name, layer in layers.items()
             if isinstance(layer.impl, JitAttnImpl)
         }
         try:

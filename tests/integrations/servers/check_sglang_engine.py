@@ -22,7 +22,7 @@ def test_the_server_is_as_exact_as_eager(family, name, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path)
     asked = {"sampling_params": {"max_new_tokens": 4, "temperature": 0}, "return_logprob": True, "top_logprobs_num": 97}
     command = [*COMMAND, "--model-path", tmp_path, "--attention-backend", name, "--skip-tokenizer-init"]
-    with serving.running(command, "/model_info") as address:
+    with serving.running(command, "/model_info", serving.kernels_of(tmp_path, server="sglang")) as address:
         for prompts in serving.PROMPTS:
             results = serving.post(f"{address}/generate", asked | {"input_ids": prompts})
             for prompt, result in zip(prompts, results, strict=True):
@@ -30,6 +30,13 @@ def test_the_server_is_as_exact_as_eager(family, name, tmp_path, monkeypatch):
                 got = torch.tensor([[each[0] for each in step] for step in steps])
                 serving.assert_as_exact_as_eager(model, prompt, result["output_ids"], got)
     assert results[0]["meta_info"]["cached_tokens"]
+
+
+def test_warm_up_covers_a_float32_model_whose_window_it_ignores(tmp_path):
+    decoder("mistral").save_pretrained(tmp_path)
+    command = [*COMMAND, "--model-path", tmp_path, "--attention-backend", "jitattn", "--skip-tokenizer-init"]
+    with serving.running(command, "/model_info", serving.kernels_of(tmp_path, server="sglang")) as address:
+        serving.post(f"{address}/generate", {"input_ids": [3, 4, 5], "sampling_params": {"max_new_tokens": 2}})
 
 
 def test_the_server_generates_eager_s_text():

@@ -29,7 +29,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 from vllm.v1.worker.utils import AttentionGroup
 
 import jitattn
-from jitattn.core.errors import NotBuiltError
+from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.problem import Device
 from jitattn.integrations import plugins, preload
 from jitattn.integrations.vllm import backend
@@ -199,6 +199,13 @@ def test_an_encoder_s_layer(window, config, preloading):
     case = Case(tuple((n, n) for n, _ in SHORT), causal=False, window=window, scale=0.1)
     call, layer = prepare(case, "cpu"), layer_for(case, config, kind=EncoderOnlyAttention)
     run(layer, config, call, call.arguments["k"], call.arguments["v"], torch.zeros(1).long())
+
+
+def test_a_layer_with_two_way_spans_is_refused(config):
+    layer = layer_for(PAGED, config)
+    layer.doc_range_segments = True
+    with pytest.raises(JitAttnError, match="two-way masks"):
+        builder_for(layer, config)
 
 
 def test_the_run_that_measures_memory_gives_zeros(config):

@@ -1,6 +1,7 @@
 """vLLM's engine and its server generate with the backend, on the platform of vllm_on_cpu.py."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import jitattn
+from jitattn.aot import build_list
+from jitattn.compiler import key_of
 from jitattn.core.errors import NotBuiltError
 from jitattn.core.problem import Device
 from jitattn.integrations import preload
@@ -68,25 +71,28 @@ def test_the_engine_does_not_start_without_its_kernels(start, monkeypatch, tmp_p
     assert str(raised.value).count("[[layer]]") == 2
 
 
+@pytest.mark.parametrize(
+    ("family", "fields", "options"),
+    [
+        ("llama", {}, {"block_size": 96}),
+        ("mistral", {"sliding_window": 64}, {"disable_sliding_window": True, "max_model_len": 64}),
+        ("gemma2", {"sliding_window": 20}, {"kv_cache_dtype": "fp8"}),
+    ],
+)
+def test_the_engine_loads_only_what_warm_up_builds_for_it(family, fields, options, start, monkeypatch, tmp_path):
+    """The model is saved in float32, so vLLM chooses its dtype."""
+    loaded = set()
+    monkeypatch.setattr(backend, "preload", lambda entries, _: loaded.update(entries))
+    start(decoder(family, head_dim=128, **fields), dtype="auto", **options)
+    wanted = set(map(key_of, build_list.recipes(replace(entry, arch=("sm_90a",)) for entry in loaded)))
+    assert wanted
+    assert wanted <= serving.kernels_of(tmp_path, server="vllm", kv_dtype=options.get("kv_cache_dtype"))
+
+
 def test_mla_is_refused_at_start_up(start):
     sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 4, "first_k_dense_replace": 2}
     with pytest.raises(ValueError, match="MLA not supported"):
         start(decoder("deepseek_v3", **sizes))
-
-
-@pytest.mark.parametrize(
-    ("head_dim", "options", "invariant", "refusal"),
-    [
-        (16, {}, "1", "where a prompt is cut"),
-        (1024, {}, "0", "head_size"),
-        (24, {"kv_cache_dtype": "fp8"}, "0", "16 with"),
-    ],
-)
-def test_what_is_refused_before_weights_load(head_dim, options, invariant, refusal, start, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
-    monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_: pytest.fail("weights were loaded"))
-    with pytest.raises(ValueError, match=refusal):
-        start(decoder("llama", head_dim=head_dim), **options)
 
 
 def test_an_encoder(start, preloading):
@@ -105,3 +111,19 @@ def test_the_server_generates_eager_s_text():
     for name, value in OPTIONS.items():
         command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     serving.assert_serves_eager_s_text(command, "/health")
+
+
+# Last, since vLLM's batch-invariant mode leaves its own products in torch, which are slow in the interpreter.
+@pytest.mark.parametrize(
+    ("head_dim", "options", "invariant", "refusal"),
+    [
+        (1024, {}, "0", "head_size"),
+        (24, {"kv_cache_dtype": "fp8"}, "0", "16 with"),
+        (16, {}, "1", "where a prompt is cut"),
+    ],
+)
+def test_what_is_refused_before_weights_load(head_dim, options, invariant, refusal, start, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
+    monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_: pytest.fail("weights were loaded"))
+    with pytest.raises(ValueError, match=refusal):
+        start(decoder("llama", head_dim=head_dim), **options)

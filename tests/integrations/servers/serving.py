@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 import transformers
 
+import jitattn
 from tests.integrations.models import under
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,6 +34,10 @@ def assert_as_exact_as_eager(model, prompt, tokens, got):
         each(ids).logits[0, -len(tokens) :].float().log_softmax(-1) for each in (model, copy.deepcopy(model).float())
     )
     assert (got - exact).abs().mean() <= 2 * (eager - exact).abs().mean()
+
+
+def kernels_of(config, **options):
+    return {each["key"] for each in jitattn.warmup(config, arch="sm_90a", dry_run=True, **options)["kernels"]}
 
 
 def assert_serves_eager_s_text(command, ready):
@@ -56,8 +61,8 @@ def post(url, body):
 
 
 @contextlib.contextmanager
-def running(command, ready):
-    """Gives the server's address, once it answers at the path `ready`."""
+def running(command, ready, covered_by=None):
+    """Gives the server's address, once it answers at the path `ready`. Its calls must need only the given kernels."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + PATIENCE
@@ -76,6 +81,7 @@ def running(command, ready):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(server.pid, signal.SIGKILL)
         assert "[[layer]]" in record.read_text(), "the server has not called jitattn"
+        assert covered_by is None or kernels_of(record) <= covered_by
 
 
 def _answers(url):
