@@ -37,6 +37,12 @@ def pytest_configure(config):
         os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**29))
 
 
+def is_cpu_build():
+    import torch
+
+    return not torch.backends.cuda.is_built()
+
+
 def is_slow(backend, case):
     """Long cases are there for the tiles of a GPU. They show little more of the torch backend than short ones do."""
     if backend is TORCH and hasattr(case, "kv_heads"):
@@ -52,7 +58,8 @@ def pytest_collection_modifyitems(items):
         backend, sampled = parameters.get("backend"), item.get_closest_marker("sampled")
         every = sampled.kwargs["every"] if sampled else SLOW_EVERY if is_slow(backend, parameters.get("case")) else 1
         test = item.function, backend, every  # each backend gets its own sample
-        if seen[test] % every and not item.get_closest_marker("gpu"):
+        # Skipping thousands of tests takes a while, so a torch that can run none of a GPU's is not given them.
+        if is_cpu_build() if item.get_closest_marker("gpu") else seen[test] % every:
             item.add_marker(pytest.mark.exhaustive)
         seen[test] += 1
 

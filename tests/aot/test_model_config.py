@@ -86,9 +86,10 @@ NOVEL = SIZES | {"model_type": "novel", "architectures": ["NovelForCausalLM"], "
 
 
 @pytest.fixture(scope="module")
-def answers():
-    """transformers is started once for all."""
-    samples = [config for config in SAMPLES.values() if config["model_type"] not in model_config.PLAIN_FAMILIES]
+def answers(request):
+    """transformers is started once for all. A sample takes it seconds, so it gets only those of this run."""
+    chosen = [item.callspec.params["name"] for item in request.session.items if item.originalname == "test_samples"]
+    samples = [SAMPLES[name] for name in chosen if SAMPLES[name]["model_type"] not in model_config.PLAIN_FAMILIES]
     configs = [*samples, *OTHER_CONFIGS.values(), *PLAIN]
     return list(zip(configs, asking.ask("transformers", configs), strict=True))
 
@@ -119,6 +120,7 @@ def layers(config, found=None):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.sampled(every=2)
 def test_samples(answer_to, caplog, name):
     expected = EXPECTED[name]
     entries = build_list.read([str(CONFIGS / name)], {"arch": "sm_90a"})

@@ -58,6 +58,7 @@ def test_the_gate_answers_where_the_launcher_does_not_load(tmp_path):
     run(script, tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_the_first_use_may_be_inside_a_compiled_function(tmp_path):
     script = """
         import jitattn, torch

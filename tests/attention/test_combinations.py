@@ -108,7 +108,7 @@ def random_case(seed, draw_kernel, most_queries, most_keys):
 
 
 @for_cases([random_case(seed, listed_kernel, 300, 1200) for seed in range(150)], (*NATIVE, *EMULATED))
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=7)
 def test_combinations_on_common_kernels(backend, case):
     check(case, backend.device)
 

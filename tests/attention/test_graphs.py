@@ -179,7 +179,7 @@ def test_no_call_waits_for_the_gpu(backend, case):
     ],
     NATIVE,
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=4)
 def test_torch_compile_has_no_graph_break_and_equals_eager(backend, case):
     torch.compiler.reset()
     function = prepare(case, backend.device).function

@@ -39,7 +39,7 @@ def check_equal_logits(case, device):
 
 
 @for_cases([*KINDS, replace(PREFILL, dtype="float16")], ALL)
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=3)
 def test_equal_logits_of_any_size_weigh_alike(backend, case):
     check_equal_logits(case, backend.device)
 
@@ -52,7 +52,7 @@ def test_tritons_fused_products_of_any_size(backend, case):
 
 @pytest.mark.parametrize("power", [-110, -83, 100])
 @for_cases([*KINDS, replace(PREFILL, profile="rising", peak=60), replace(PREFILL, profile="middle", peak=14)], ALL)
-@pytest.mark.sampled(every=5)
+@pytest.mark.sampled(every=7)
 def test_values_of_any_size_scale_the_output(backend, case, power):
     plain = prepare(case, backend.device)
     requests = [

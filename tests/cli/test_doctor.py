@@ -52,6 +52,7 @@ def test_other_backends_do_not_need_it(backend, doctor):
 
 @pytest.mark.parametrize(("place", "axes"), [(1, 3), (3, 3), (3, 4)], ids=["out", "values", "pages"])
 @on(EMULATED_CUDA)
+@pytest.mark.sampled(every=3)
 def test_a_map_that_does_not_clip_fails(backend, doctor, monkeypatch, place, axes):
     """A kernel's maps are those of q, out, k and v. A pool of pages has a fourth axis."""
     launch = device.EmulatedKernel.launch

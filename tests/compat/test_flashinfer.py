@@ -119,6 +119,7 @@ def in_levels(own, shared, device, **fields):
 
 @emulated_too
 @pytest.mark.parametrize("own", [((1, 20), (1, 0), (1, 3)) * 14, ((9, 9), (0, 4), (30, 41))], ids=["decode", "append"])
+@pytest.mark.sampled(every=2)
 def test_a_cascade_is_attention_over_all_levels(backend, own, monkeypatch):
     if backend.name == "cuda":  # the merge is a Triton kernel
         monkeypatch.delenv("JITATTN_BACKEND")

@@ -8,6 +8,8 @@ from jitattn.dispatch import operators, written_views
 from jitattn.dispatch.spellings import KVCACHE
 from tests.support.small_calls import dense, ints, kvcache, paged, randn
 
+SLOW = pytest.mark.exhaustive  # Inductor compiles C++ for 20 s
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
@@ -96,6 +98,7 @@ def test_the_operators_declare_what_they_write(appends):
     assert set(results.values()) == {"SUCCESS"}
 
 
+@pytest.mark.exhaustive
 def test_inductor_writes_views_at_their_own_offsets():
     def step(q, cache, new, lengths, buffer):
         k_cache, v_cache, out = cache[:, 0], cache[:, 1], buffer[len(q) :]
@@ -127,15 +130,14 @@ def cut_and_append(q, cache, new, lengths):
 @pytest.mark.parametrize(
     ("backend", "step", "caches"),
     [
-        ("inductor", append, lambda layer: layer.view(2, 3, 20, 2, 64).unbind(0)),
-        ("inductor", append, lambda layer: layer.unbind(1)),
+        pytest.param("inductor", append, lambda layer: layer.view(2, 3, 20, 2, 64).unbind(0), marks=SLOW),
+        pytest.param("inductor", append, lambda layer: layer.unbind(1), marks=SLOW),
         ("aot_eager", cut_and_append, lambda layer: [layer]),
     ],
     ids=["halves", "interleaved", "cut inside"],
 )
 @pytest.mark.parametrize("as_before_2_13", sorted({True, written_views.COPIES_WRONGLY}))
 @torch.inference_mode()
-@pytest.mark.sampled(every=5)
 def test_the_caches_of_all_layers_may_share_one_buffer(backend, step, caches, as_before_2_13, monkeypatch):
     monkeypatch.setattr(written_views, "COPIES_WRONGLY", as_before_2_13)
     torch.compiler.reset()

@@ -23,11 +23,9 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(LONG, sinks="bfloat16"),
         Case(LONG, profile="rising", peak=200.0),
         Case(LONG, head_dim=64, window=(100, 0), alibi="per_head"),
-        Case(LONG, head_dim=256, softcap=5.0, dtype="float16", causal=False),
         Case(LONG, dtype=FP8, descales="per_head"),
         Case(LONG, appended=(3, 1), rotary_dim=64, **PAGED),
         Case(LONG, "kvcache", page_size=1, leftpad=(5, 0)),
-        Case(LONG, "kvcache", page_size=24),
         Case(SPLIT, kv_heads=1, sinks="float32", **PAGED),
         Case(((128, 5400),) * 2 + ((128, 130),), kv_heads=1, **PAGED),  # two waves of splits, and some are empty
         Case(((96, 1100),) * 7, kv_heads=1, options=(("num_splits", 0),)),  # a whole wave, and then splits
@@ -37,10 +35,8 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(DECODES, kv_dtype=FP8, descales="per_head", **PAGED),
         Case(DECODES, **MLA),
         Case(DECODES, dtype=FP8, descales="per_head", **MLA),
-        Case(DECODES, head_dim=512, **PAGED),
         Case(RAGGED, **EXTENDED),
         Case(RAGGED, appended=(1, 1, 0, 2), rotary_dim=64, views="misaligned", **EXTENDED),  # with copies of q and out
-        Case(RAGGED, score_mod="sigmoid", softmax=False, lse=False, **PAGED),
         SPARSE,
     ],
     (EMULATED_CUDA,),
@@ -49,8 +45,22 @@ def test_cuda(backend, case):
     check(case, backend.device)
 
 
+@pytest.mark.exhaustive
+@for_cases(
+    [
+        Case(LONG, "kvcache", page_size=24),
+        Case(LONG, head_dim=256, softcap=5.0, dtype="float16", causal=False),
+        Case(DECODES, head_dim=512, **PAGED),
+        Case(RAGGED, score_mod="sigmoid", softmax=False, lse=False, **PAGED),
+    ],
+    (EMULATED_CUDA,),
+)
+def test_cuda_with_other_constants(backend, case):
+    check(case, backend.device)
+
+
 @for_cases([Case(DECODES, **EXTENDED), SPARSE], (EMULATED_AMPERE, EMULATED_HOPPER))
-@pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_triton(backend, case):
     check(case, backend.device)
 

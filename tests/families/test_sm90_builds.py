@@ -79,7 +79,7 @@ def faults_of(build, folder):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
-@pytest.mark.sampled(every=11)
+@pytest.mark.sampled(every=13)
 def test_kernel_is_healthy(recipe, tmp_path):
     build = compile_recipe(recipe)
     assert faults_of(build, tmp_path) == [], build.log
@@ -90,6 +90,7 @@ def test_kernel_is_healthy(recipe, tmp_path):
     assert struct_bytes == -(-(offsets(recipe.parameters)[-1] + sizes[-1]) // max(sizes)) * max(sizes)
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_that_is_short_of_registers_is_caught(tmp_path):
     starved = with_constants(prefill.recipe(variant(128), "tma", False), consumers=3, consumer_registers=160)
     starved = with_constants(

@@ -74,7 +74,7 @@ def parameters_of(binary, folder):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: f"{recipe.arch}-{recipe.name}")
-@pytest.mark.sampled(every=11)
+@pytest.mark.sampled(every=13)
 def test_kernel_builds_and_fits(recipe, tmp_path):
     build = compile_recipe(recipe)
 

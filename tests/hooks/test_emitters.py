@@ -71,7 +71,7 @@ def differing(expressions, found, wanted, tolerance=0.0):
 
 
 @pytest.mark.parametrize(("first", "second"), PAIRS, ids=str)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=5)
 def test_exact_operations_on_edge_values(emitted, first, second):
     expressions, bound = exact_table(first, second)
     grid = Grid(heads=len(expressions))

@@ -311,6 +311,7 @@ def test_autocast():
 @pytest.mark.parametrize(
     ("family", "fields"), [("llama", {"num_hidden_layers": 1}), ("gemma2", {"sliding_window": 14})], ids=["one", "two"]
 )
+@pytest.mark.sampled(every=2)
 def test_compiled_decoding_does_not_break_the_graph_with_either_number_of_masks(family, fields):
     model, inputs, graphs = decoder(family, **fields), batch(*BATCHES["left"]), []
     config = transformers.CompileConfig(

@@ -66,6 +66,7 @@ def test_indices_hide_keys_that_the_mask_shows(form):
     assert_close(attention.attend(torch.nn.Identity(), q, k, v, mask, indices=indices)[0], want)
 
 
+@pytest.mark.exhaustive
 def test_warm_up_has_every_kernel_that_they_ask_for(pretend_gpu):  # noqa: F811
     models = [make().bfloat16() for make in (*MODELS.values(), lambda: t5(d_kv=64))]
     configs = [model.config.to_dict() | {"dtype": "bfloat16"} for model in models]

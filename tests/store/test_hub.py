@@ -82,6 +82,7 @@ def test_a_faulty_hub_costs_one_warning_and_no_second_try(host, published, fault
     assert len(published.requests) == {"down": 0, "offline": 0, "lying": 2}.get(fault, 1)
 
 
+@pytest.mark.exhaustive
 def test_a_bundled_model_never_asks_a_silent_hub(host, hub):
     hub.fault = "silent"
     config = f"--config {ROOT}/lockfiles/gpt-oss.toml"

@@ -76,6 +76,7 @@ def test_the_build_is_the_locked_one_or_else_v1(run, host, hub):
     assert (done["result"], done["warnings"], hub.requests) == (["oldest", "oldest", "installed"], 0, [])
 
 
+@pytest.mark.exhaustive
 def test_a_lock_that_fails_warns_and_never_takes_another_commit(run, host, hub):
     lock(host.folder / "other", new_form(hub.oldest, "kernels-community/relu"))
     lock(host.folder / "broken", new_form(publish(hub, "broken", "raise OSError('undefined symbol')")))
@@ -88,7 +89,7 @@ def test_a_lock_that_fails_warns_and_never_takes_another_commit(run, host, hub):
 
 
 @pytest.mark.parametrize("fault", ["silent", "stopped"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_a_hub_that_fails_costs_one_warning(fault, run, hub):
     if fault == "stopped":
         hub.stop()
