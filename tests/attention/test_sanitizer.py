@@ -6,11 +6,10 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 pytest -m 
 import pytest
 
 from tests.support.backends import COMPILED, for_cases
-from tests.support.case import FP8, Case, decodes
+from tests.support.case import FP8, MLA, Case, decodes
 from tests.support.check import check
 
 RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
-MLA = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, "group": 16}
 
 
 @pytest.mark.sanitizer
@@ -28,8 +27,8 @@ MLA = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, "group": 16
         Case(((128, 6144),) * 5, kv_heads=4, options=(("num_splits", 0),)),
         Case(decodes(1500), "kvcache", page_size=16, capacity=20_000),
         Case(RAGGED, "kvcache", page_size=16, dtype=FP8, descales="per_head"),
-        Case(decodes(300, 0, 17), "kvcache", page_size=16, **MLA),
-        Case(decodes(300, 0, 17), "kvcache", page_size=16, kv_dtype=FP8, **MLA),
+        Case(decodes(300, 0, 17), **MLA),
+        Case(decodes(300, 0, 17), kv_dtype=FP8, **MLA),
         Case(decodes(300, 0, 17), "kvcache", page_size=16, head_dim=512, group=8),
         Case(RAGGED, "kvcache", page_size=16, score_mod="full_bias", mask_mod="documents"),
         Case(RAGGED, blocks="per_head", block_size=(64, 32)),
