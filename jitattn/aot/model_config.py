@@ -128,7 +128,7 @@ def _dtype(config: Table, origin: str) -> Any:
 def needs_of(found: list[Table], config: Table, overrides: warmup_file.Choices, origin: str) -> Needs:
     dtype = None if "dtype" in overrides else _dtype(config, origin)
     entries, unserved = traits.needs_of(found, dtype, overrides, origin)
-    # An fp8 cache is the decoder's. A tower whose heads cannot be fp8 keeps none.
+    # An fp8 cache is the decoder's. A tower keeps none, and with such heads fp8 would cost it the cuda kernels.
     entries = [
         replace(entry, kv_dtype=entry.dtype) if not entry.layer.causal and entry.layer.head_dim % 16 else entry
         for entry in entries

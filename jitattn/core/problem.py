@@ -41,7 +41,7 @@ class Layout(NamedTuple):
         return Layout(tuple(tensor.shape), tensor.stride(), str(tensor.dtype)[len("torch.") :])  # type: ignore[arg-type]
 
     def byte_strides(self) -> tuple[int, int, int]:
-        """Between the requests (or pages), tokens and heads of ([batch,] tokens, heads, dim): multiples of 16.
+        """Between the requests (or pages), tokens and heads of ([batch,] tokens, heads, dim).
 
         A stride that is never stepped over may be anything, so it becomes 0. So does a packed tensor's first.
         """
@@ -76,8 +76,9 @@ for _option in OPTIONS.values():
 class Problem(Arguments):
     """Has the checked scalars of a call as attributes, with `causal` as a `window_right` of 0. A family may rely on:
 
-    - tensors of tokens have last stride 1, and their addresses and other strides are multiples of 16 bytes
-      (the stride of an axis of size 1 means nothing, and may be anything);
+    - tensors of tokens have last stride 1, and their addresses and other strides are multiples of
+      `variant.alignment` bytes (the stride of an axis of size 1 means nothing, and may be anything). That is 16 for
+      every family that does not name less in `Serves.alignment`;
     - there is at least one request and one row of q, but k and v may be empty;
     - `lse` is float32, and (batch, heads, tokens) or (heads, tokens);
     - a descale is there only if its own tensor is fp8. Descales and slopes are float32. Their layouts are

@@ -1,5 +1,6 @@
 """What changes a kernel's generated code, and nothing else."""
 
+import math
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -64,11 +65,10 @@ class Variant(record((each.name, bool(each.default)) for each in SPECIALISING)):
     def out_dtype(self) -> DType:
         return out_dtype_for(self.dtype)
 
-    @property
-    def heads_are_aligned(self) -> bool:
-        """Whether heads come in steps of 8 channels, or 16 with fp8: kernels move 16 bytes at a time."""
-        step = 16 if self.kv_dtype == FP8 else 8
-        return self.head_dim % step == 0 and self.head_dim_v % step == 0
+    def alignment(self, dtype: DType) -> int:
+        """The bytes that its kernels move at a time in a tensor of this dtype. 0 for head sizes that have no kernel."""
+        step = math.gcd(self.head_dim, self.head_dim_v, 16)
+        return 0 if step < 8 else step if dtype == FP8 else 16
 
     @property
     def formats(self) -> str:

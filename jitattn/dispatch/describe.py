@@ -131,13 +131,13 @@ def layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | None
     past, step = tensor.data_ptr() % 16, 16 // ITEM_BYTES[dtype]
     if not past and not math.gcd(*strides[:-1]) % step:  # the usual case, in the fewest steps
         return None
-    if not variant.heads_are_aligned:  # only torch serves it, and torch takes any address
+    if not (alignment := variant.alignment(dtype)):  # only torch serves it, and torch takes any address
         return None
-    if past:
-        return f"starts {past} bytes past a multiple of 16, but must be aligned to 16 bytes"
+    if past % alignment:
+        return f"starts {past} bytes past a multiple of 16, but must be aligned to {alignment} bytes"
     for axis in range(len(shape) - 1):
-        if strides[axis] % step and shape[axis] != 1:
-            return f"has strides {strides}, but they must keep each head aligned to 16 bytes"
+        if strides[axis] * ITEM_BYTES[dtype] % alignment and shape[axis] != 1:
+            return f"has strides {strides}, but they must keep each head aligned to {alignment} bytes"
     return None
 
 

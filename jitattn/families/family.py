@@ -40,6 +40,7 @@ class Serves:
     needs: frozenset[str] = frozenset()  # those without which it is not asked
     dtypes: Collection[DType] = (*HALVES, FP8)
     head_dims: Sequence[tuple[Sequence[int], Sequence[int]]] = ()  # pairs, of keys and of values; none: any size
+    alignment: int = 16  # in bytes, the least that it needs of each head. Only fp8 heads ever have less than 16.
 
     def __post_init__(self) -> None:
         assert self.needs <= self.options <= OPTIONS.keys(), self.options - OPTIONS.keys()
@@ -63,7 +64,8 @@ class Serves:
             return f"multiples of 8 up to {sizes[-1]}" if isinstance(sizes, range) else " or ".join(map(str, sizes))
 
         pairs = (spelled(k) + f" with values of {spelled(v)}" * (k != v) for k, v in self.head_dims)
-        return ", or ".join(pairs) or "any"
+        needs_more = FP8 in self.dtypes and any(size % self.alignment for keys, _ in self.head_dims for size in keys)
+        return (", or ".join(pairs) or "any") + f" ({self.alignment} with fp8)" * needs_more
 
 
 def any_work(_: Problem) -> bool:
@@ -79,7 +81,8 @@ class Family:
     recipes: Callable[[Variant, str], Sequence[Recipe]] = lambda *_: ()  # every kernel that `steps` can pick
     steps: Callable[[Problem], Sequence[Step]]  # a server pays for this at every new shape, so keep it cheap
 
-    # Whether a call is this family's kind of work. If not, the backend's next family is asked.
+    # Whether a variant, and a call, are this family's kind of work. If not, the backend's next family is asked.
+    is_for: Callable[[Variant], bool] = lambda _: True
     suits: Callable[[Problem], bool] = any_work
 
     # Reasons to refuse that `serves` cannot express.
@@ -103,8 +106,9 @@ class Family:
             if dtype not in serves.dtypes:
                 return f"it has no {dtype} kernels"
         if serves.head_dims:
-            if not variant.heads_are_aligned:
-                return f"head sizes {dim} and {dim_v} are not both multiples of 8 (16 with fp8)"
+            if variant.alignment(variant.kv_dtype) < serves.alignment:
+                with_fp8 = f" ({serves.alignment} with fp8)" * (serves.alignment > 8)
+                return f"head sizes {dim} and {dim_v} are not both multiples of 8{with_fp8}"
             if not any(dim in keys and dim_v in values for keys, values in serves.head_dims):
                 return f"the head sizes of {self.name} are {serves.head_dims_in_words}, but these are {dim} and {dim_v}"
         return self._option_refusal(variant.options)

@@ -36,7 +36,10 @@ def row_address(tensor, batch, token, head):
     """Strides have 64 bits. An unsigned index multiplies with one in half the instructions."""
     offset = head.to(tl.uint32) * tensor.head_stride + batch.to(tl.uint32) * tensor.batch_stride
     offset += token.to(tl.uint32) * tensor.token_stride
-    return (tensor.base.to(tl.pointer_type(tl.uint8)) + offset).to(tensor.base.dtype)
+    address = tensor.base.to(tl.pointer_type(tl.uint8)) + offset
+    if tensor.base.dtype.element_ty == tl.uint8:
+        address = tl.multiple_of(address, FP8_ALIGNMENT)  # a parameter can promise only 16
+    return address.to(tensor.base.dtype)
 
 
 @triton.jit

@@ -99,6 +99,14 @@ def test_no_call_asks_for_a_kernel_outside_the_warm_up(pretend_gpu, model, arch,
         assert asked <= set(build_list.recipes([entry]))
 
 
+def test_the_warm_up_covers_fp8_heads_of_72(pretend_gpu):
+    asked, entry = set(), Entry(Layer(6, 3, 72, 72), ("sm_90a",), "bfloat16", FP8, (16,))
+    pretend_gpu("sm_90a", lambda recipe, _: asked.add(recipe) or types.SimpleNamespace(pack=lambda *_: b""))
+    serve(entry, "cpu", (3,), (1, 300), (300,))
+    assert {"triton-decode-e4m3-d72", "triton-append-bf16-kve4m3-d72"} <= {recipe.name for recipe in asked}
+    assert asked <= set(build_list.recipes([entry]))
+
+
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_86"])
 def test_a_recording_of_sparse_calls_covers_them(pretend_gpu, tmp_path, arch):
     asked = set()

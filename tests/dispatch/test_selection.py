@@ -36,6 +36,8 @@ def same(shape=(2, 5, 4, 64), dtype=torch.bfloat16, **changes):
         ("", dense(), Backend.TORCH, "not an NVIDIA GPU"),
         ("sm_90a", same(dtype=torch.float32), Backend.TORCH, "float32"),
         ("sm_90a", same((2, 5, 4, 100)), Backend.TORCH, "multiples of 8"),
+        ("sm_90a", same((2, 5, 3, 72), torch.float8_e4m3fn), Backend.TRITON, "16 with fp8"),
+        ("sm_90a", same((2, 5, 4, 36), torch.float8_e4m3fn), Backend.TORCH, "multiples of 8"),
         ("sm_90a", dense(sinks=randn(4).requires_grad_()), Backend.TORCH, "gradients"),
     ],
 )

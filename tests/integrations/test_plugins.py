@@ -101,7 +101,7 @@ def test_another_release_is_refused(installed, monkeypatch):
     [
         (torch.bfloat16, 72, "sm_90a", None),
         (torch.float8_e4m3fn, 256, "sm_80", None),
-        (torch.float8_e4m3fn, 72, "sm_90a", "16 with fp8"),
+        (torch.float8_e4m3fn, 72, "sm_90a", None),
         (torch.bfloat16, 100, "sm_90a", "multiples of 8"),
         (torch.bfloat16, 512, "sm_90a", None),
         (torch.bfloat16, 520, "sm_90a", "up to 512"),

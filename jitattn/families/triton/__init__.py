@@ -55,7 +55,9 @@ FAMILIES = (
         name="triton/attention",
         archs=_ARCHS,
         serves=Serves(
-            options=FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask"}, head_dims=_HEAD_DIMS
+            options=FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask"},
+            head_dims=_HEAD_DIMS,
+            alignment=8,
         ),
         variant_limit=_interpreter_limit,
         limit=_device_limit,
@@ -66,7 +68,7 @@ FAMILIES = (
         name="triton/append",
         op=Op.APPEND,
         archs=_ARCHS,
-        serves=Serves(options=APPEND, head_dims=_HEAD_DIMS),
+        serves=Serves(options=APPEND, head_dims=_HEAD_DIMS, alignment=8),
         variant_limit=_interpreter_limit,
         limit=_device_limit,
         recipes=lambda variant, arch: (recipes.append(_generic(variant), arch),),

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from jitattn.compiler.recipe import Constant, Kind, Parameter, Recipe
-from jitattn.core.dtypes import DTYPES, DType
+from jitattn.core.dtypes import DTYPES, FP8, DType
 from jitattn.core.variant import Variant
 from jitattn.families import hook_parameters
 from jitattn.families.triton.tiles import GENERATIONS, Role, padded, tile_for
@@ -27,6 +27,11 @@ def _indices(*names: str) -> list[Parameter]:
 def strided(name: str, element: str, *, aligned: bool = True) -> list[Parameter]:
     strides = (Parameter(f"{name}_{axis}_stride", "i64", "", aligned) for axis in ("batch", "token", "head"))
     return [Parameter(name, "pointer", element, aligned), *strides]
+
+
+def _tokens(variant: Variant, dtype: DType, *names: str) -> list[Parameter]:
+    aligned = variant.alignment(dtype) == 16
+    return [parameter for name in names for parameter in strided(name, _ELEMENTS[dtype], aligned=aligned)]
 
 
 def _per_head(name: str) -> list[Parameter]:
@@ -57,7 +62,8 @@ def _results(variant: Variant) -> list[Parameter]:
 
 def _head_sizes(variant: Variant) -> dict[str, int]:
     dim, dim_v = variant.head_dim, variant.head_dim_v
-    return {"head_dim": dim, "head_dim_v": dim_v, "padded_dim": padded(dim), "padded_dim_v": padded(dim_v)}
+    sizes = {"head_dim": dim, "head_dim_v": dim_v, "padded_dim": padded(dim), "padded_dim_v": padded(dim_v)}
+    return sizes | {"fp8_alignment": variant.alignment(FP8)}
 
 
 def recipe(
@@ -78,12 +84,9 @@ def recipe(
 
 @functools.lru_cache(maxsize=256)
 def attention(role: Role, variant: Variant, arch: str) -> Recipe:
-    query, key = _ELEMENTS[variant.dtype], _ELEMENTS[variant.kv_dtype]
     parameters = [
-        *strided("q", query),
-        *strided("qv", query),
-        *strided("k", key),
-        *strided("v", key),
+        *_tokens(variant, variant.dtype, "q", "qv"),
+        *_tokens(variant, variant.kv_dtype, "k", "v"),
         *_results(variant),
         *_scalars("i32", "min_split_keys", "seqlen_k"),
         *_indices("cu_seqlens_k", "seqused_k", "cache_batch_idx", "cache_leftpad"),
@@ -149,14 +152,10 @@ def states(dtype: DType, arch: str) -> Recipe:
 
 @functools.lru_cache(maxsize=256)
 def append(variant: Variant, arch: str) -> Recipe:
-    query, key = _ELEMENTS[variant.dtype], _ELEMENTS[variant.kv_dtype]
+    query = _ELEMENTS[variant.dtype]
     parameters = [
-        *strided("k", key),
-        *strided("v", key),
-        *strided("k_cache", key),
-        *strided("v_cache", key),
-        *strided("q", query),
-        *strided("rotated_q", query),
+        *_tokens(variant, variant.kv_dtype, "k", "v", "k_cache", "v_cache"),
+        *_tokens(variant, variant.dtype, "q", "rotated_q"),
         *_scalars("i32", "batch"),
         *_indices("cache_seqlens", "new_seqlens", "cache_batch_idx"),
         *_PAGE_TABLE,
