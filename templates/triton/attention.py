@@ -6,14 +6,6 @@ import triton.language as tl
 
 
 @triton.jit
-def split_range(start, end, split, splits, min_split_keys):
-    """One split's part of a range, in whole blocks. Short ranges leave the last splits empty."""
-    blocks = (tl.maximum(end - start, 0) + BLOCK_KEYS - 1) // BLOCK_KEYS
-    length = tl.maximum((blocks + splits - 1) // splits, min_split_keys // BLOCK_KEYS) * BLOCK_KEYS
-    return start + split * length, tl.minimum(start + (split + 1) * length, end)
-
-
-@triton.jit
 def find_block(pages, cache_row, first_slot, keys_left):
     """The first two indices of each key of a block."""
     offsets = tl.arange(0, BLOCK_KEYS)
@@ -140,67 +132,75 @@ def attention(
     elif MASK_MOD:
         mask_start = load_or(mask_starts, request, 0)
 
-    for segment in range((end - start + SEGMENT_KEYS - 1) // SEGMENT_KEYS if BLOCK_MASK else 1):
-        first_start, stop = start, end
-        if BLOCK_MASK:
-            origin = start + segment * SEGMENT_KEYS
-            nonempty, count, partial_blocks = scan_segment(grid, first_position, last_position, origin, end)
-            first_start, stop = first_nonempty_key(nonempty, origin, end), start + count * BLOCK_KEYS
-        page, in_page = find_block(pages, cache_row, first_slot + first_start, end - first_start)
-        for step in range(start, stop, BLOCK_KEYS):
-            block_start = first_nonempty_key(nonempty, origin, end) if BLOCK_MASK else step
-            wanted, kv_idx = tl.arange(0, BLOCK_KEYS) < end - block_start, block_start + tl.arange(0, BLOCK_KEYS)
-            key_rows = row_address(k, page, in_page, kv_head)
-            if ROPE:
-                keys, other_keys = load_rotated(key_rows, wanted, first_key_position + kv_idx, frequencies, OPERAND)
-            else:
-                keys = as_operand(load_rows(key_rows, wanted, HEAD_DIM, PADDED_DIM), OPERAND)
-            values = load_rows(row_address(v, page, in_page, kv_head), wanted, HEAD_DIM_V, PADDED_DIM_V)
-            values = as_operand(values, OPERAND)
-
-            block_end = block_start + BLOCK_KEYS
-            next_start = block_end
+    # Triton pipelines no load that stands in a branch. So keys that are also the values get a whole loop of their own.
+    for V_IS_K in tl.static_range(1 + V_MAY_BE_K):
+        segments = (end - start + SEGMENT_KEYS - 1) // SEGMENT_KEYS if BLOCK_MASK else 1
+        if V_MAY_BE_K:
+            segments = tl.where(is_same_tensor(k, v) == V_IS_K, segments, 0)
+        for segment in range(segments):
+            first_start, stop = start, end
             if BLOCK_MASK:
-                is_partial, nonempty = (partial_blocks & nonempty & -nonempty) != 0, nonempty & (nonempty - 1)
-                next_start = first_nonempty_key(nonempty, origin, end)
-            elif MASK_MOD:
-                is_partial = block_end > mask_start
-            # A block ahead, or Triton would spend half of the pipeline's stages on the page table.
-            page, in_page = find_block(pages, cache_row, first_slot + next_start, end - next_start)
+                origin = start + segment * SEGMENT_KEYS
+                nonempty, count, partial_blocks = scan_segment(grid, first_position, last_position, origin, end)
+                first_start, stop = first_nonempty_key(nonempty, origin, end), start + count * BLOCK_KEYS
+            page, in_page = find_block(pages, cache_row, first_slot + first_start, end - first_start)
+            for step in range(start, stop, BLOCK_KEYS):
+                block_start = first_nonempty_key(nonempty, origin, end) if BLOCK_MASK else step
+                wanted, kv_idx = tl.arange(0, BLOCK_KEYS) < end - block_start, block_start + tl.arange(0, BLOCK_KEYS)
+                key_rows = row_address(k, page, in_page, kv_head)
+                if ROPE:
+                    keys, other_keys = load_rotated(key_rows, wanted, first_key_position + kv_idx, frequencies, OPERAND)
+                else:
+                    keys = as_operand(load_rows(key_rows, wanted, HEAD_DIM, PADDED_DIM), OPERAND)
+                if V_IS_K:
+                    values = keys
+                else:
+                    values = load_rows(row_address(v, page, in_page, kv_head), wanted, HEAD_DIM_V, PADDED_DIM_V)
+                    values = as_operand(values, OPERAND)
 
-            scores = tl.dot(queries, tl.trans(keys))
-            if ROPE:
-                scores = tl.dot(other_queries, tl.trans(other_keys), scores)
-            if QV:
-                scores = scores * key_scale + tl.dot(value_queries, tl.trans(values)) * value_scale
-            if SOFTCAP:
-                scores = tanh(scores * tanh_scale)  # before the mask, or -inf would become -1
+                block_end = block_start + BLOCK_KEYS
+                next_start = block_end
+                if BLOCK_MASK:
+                    is_partial, nonempty = (partial_blocks & nonempty & -nonempty) != 0, nonempty & (nonempty - 1)
+                    next_start = first_nonempty_key(nonempty, origin, end)
+                elif MASK_MOD:
+                    is_partial = block_end > mask_start
+                # A block ahead, or Triton would spend half of the pipeline's stages on the page table.
+                page, in_page = find_block(pages, cache_row, first_slot + next_start, end - next_start)
 
-            needs_mask = (block_start < common_start) | (block_end > common_end)
-            if HOOKED:
-                scores *= scale
-                if present(alibi_slopes):
-                    scores -= alibi_bias(slopes, positions, block_start)
-                # In a branch, a hook's loads stay out of the pipeline, whose buffers might not fit shared memory.
-                if SCORE_MOD and block_start < end:
-                    scores = score_mod(scores, request, heads[:, None], positions[:, None], kv_idx[None, :], *captures)
-                if MASK_MOD and is_partial:
-                    scores = mask_mod(scores, request, heads[:, None], positions[:, None], kv_idx[None, :], *captures)
-                if needs_mask:  # last, to drop whatever the hooks made of padding
-                    scores = tl.where(within(row_starts, row_ends, block_start), scores, -INF)
-            elif needs_mask:
-                visible = within(row_starts, row_ends, block_start)
-                scores = tl.where(visible, scores * early_scale - alibi_bias(slopes, positions, block_start), -INF)
+                scores = tl.dot(queries, tl.trans(keys))
+                if ROPE:
+                    scores = tl.dot(other_queries, tl.trans(other_keys), scores)
+                if QV:
+                    scores = scores * key_scale + tl.dot(value_queries, tl.trans(values)) * value_scale
+                if SOFTCAP:
+                    scores = tanh(scores * tanh_scale)  # before the mask, or -inf would become -1
 
-            row_max, row_sum, output = online_softmax_pv(row_max, row_sum, output, scores, late_scale, values, OPERAND)
+                needs_mask = (block_start < common_start) | (block_end > common_end)
+                if HOOKED:
+                    scores, h, q_idx = scores * scale, heads[:, None], positions[:, None]
+                    if present(alibi_slopes):
+                        scores -= alibi_bias(slopes, positions, block_start)
+                    # In a branch, a hook's loads stay out of the pipeline, whose buffers might not fit.
+                    if SCORE_MOD and block_start < end:
+                        scores = score_mod(scores, request, h, q_idx, kv_idx[None, :], *captures)
+                    if MASK_MOD and is_partial:
+                        scores = mask_mod(scores, request, h, q_idx, kv_idx[None, :], *captures)
+                    if needs_mask:  # last, to drop whatever the hooks made of padding
+                        scores = tl.where(within(row_starts, row_ends, block_start), scores, -INF)
+                elif needs_mask:
+                    visible = within(row_starts, row_ends, block_start)
+                    scores = tl.where(visible, scores * early_scale - alibi_bias(slopes, positions, block_start), -INF)
+
+                row_max, row_sum, output = online_softmax_pv(
+                    row_max, row_sum, output, scores, late_scale, values, OPERAND
+                )
 
     output, row_max, row_sum = finalize(row_max, row_sum, output, value_scale, splits)
     rows = first_row + tl.arange(0, BLOCK_ROWS)  # anew, or every row's indices would hold registers through the loop
     if splits > 1:
         partial = partial_address(partials, work * partial_rows + rows - first_row, split, splits)
-        store_rows(partial, output, valid, HEAD_DIM_V)
-        tl.store(partial + HEAD_DIM_V, row_max, valid)
-        tl.store(partial + HEAD_DIM_V + 1, row_sum, valid)
+        store_partials(partial, output, row_max, row_sum, valid)
     else:
         tokens, heads = first_query + rows // group, head_pack * group + rows % group
         results = Strided(out, out_batch_stride, out_token_stride, out_head_stride)

@@ -43,6 +43,12 @@ def row_address(tensor, batch, token, head):
 
 
 @triton.jit
+def is_same_tensor(a, b):
+    same_strides = (a.batch_stride == b.batch_stride) & (a.token_stride == b.token_stride)
+    return (a.base.to(tl.int64) == b.base.to(tl.int64)) & same_strides & (a.head_stride == b.head_stride)
+
+
+@triton.jit
 def load_rows(addresses, wanted, SIZE: tl.constexpr, PADDED: tl.constexpr):
     """Rows that are not wanted, and channels from SIZE on, are zeros: memory there may hold NaN, or not exist."""
     channels = tl.arange(0, PADDED)[None, :]
@@ -105,9 +111,3 @@ def find_tile(tiling, tile, tile_rows):
         request = last_to_start(tiling, tile, tile_rows, 1)
         first_tile = tl.load(tiling.cu_seqlens + request) * tiling.group // tile_rows + request
     return request, (tile - first_tile) * tile_rows
-
-
-@triton.jit
-def partial_address(partials, row, split, splits):
-    """One split's result for one row: the normalised output, its base-2 maximum and its sum, padded to 16 bytes."""
-    return partials + (row * splits + split).to(tl.int64) * (HEAD_DIM_V + 4)

@@ -1,4 +1,5 @@
-# Attention of one token and one tile of its heads over the keys that its indices name. docs/sparse.md has the layouts.
+# Attention of one token and one tile of its heads over a split of the keys that its indices name, and the merge of
+# such splits. docs/sparse.md has the layouts.
 # ruff: noqa: F821
 from collections import namedtuple
 
@@ -6,7 +7,10 @@ import triton
 import triton.language as tl
 
 # A cache, and one token's indices into it.
-KeyList = namedtuple("KeyList", "cache page_stride slot_stride slots slots_per_page indices length")
+KeyList = namedtuple("KeyList", "cache page_stride slot_stride slots slots_per_page indices")
+
+# Where the results of a call go, and the sinks that shrink its outputs.
+Results = namedtuple("Results", "out lse max_logits sinks sink_format heads")
 
 
 @triton.jit
@@ -41,14 +45,29 @@ def load_keys(keys, indices, exists, OPERAND: tl.constexpr):
 
 @triton.jit
 def list_length(lengths, token, tokens_per_length, capacity):
-    return tl.minimum(load_or(lengths, token // tokens_per_length, capacity), capacity)
+    return tl.minimum(tl.maximum(load_or(lengths, token // tokens_per_length, capacity), 0), capacity)
+
+
+@triton.jit
+def store_results(results, token, head, valid, output, row_max, row_sum):
+    """The outputs are normalised over the keys. The sinks join only here, since the LSE leaves them out."""
+    if present(results.sinks):
+        sink = tl.exp2(load_sinks(results.sinks, results.sink_format, head) * LOG2_E - row_max)
+        output *= tl.where(row_sum == 0, 0.0, row_sum / (row_sum + sink))[:, None]
+    out = row_address(results.out, token, token * 0, head)
+    store_rows(out, downcast(output, out.dtype.element_ty), valid, HEAD_DIM_V)
+    row = token.to(tl.int64) * results.heads + head
+    if present(results.lse):
+        tl.store(results.lse + row, (row_max + tl.log2(row_sum)) / LOG2_E, valid)
+    if present(results.max_logits):
+        tl.store(results.max_logits + row, row_max / LOG2_E, valid)
 
 
 @triton.jit
 def sparse(
     q, q_batch_stride, q_token_stride, q_head_stride,
     out, out_batch_stride, out_token_stride, out_head_stride,
-    lse, max_logits, sinks, sink_format, heads, scale,
+    lse, max_logits, sinks, sink_format, heads, partials, splits, min_split_keys, scale,
     k, indices, topk_length, page_stride, slot_stride, indices_stride,
     slots, slots_per_page, topk, tokens_per_length,
     extra_k, extra_indices, extra_topk_length, extra_page_stride, extra_slot_stride, extra_indices_stride,
@@ -66,24 +85,29 @@ def sparse(
     row_max = tl.full([BLOCK_ROWS], -INF, tl.float32)
     row_sum = tl.full([BLOCK_ROWS], 0.0, tl.float32)
     output = tl.full([BLOCK_ROWS, PADDED_DIM_V], 0.0, tl.float32)
-    for is_extra in range(1 + (extra_topk > 0).to(tl.int32)):
+    # The splits divide both lists as one, in which the second starts at a whole block.
+    length = list_length(topk_length, token, tokens_per_length, topk)
+    extra_origin = (length + BLOCK_KEYS - 1) // BLOCK_KEYS * BLOCK_KEYS
+    total = extra_origin + list_length(extra_topk_length, token, extra_tokens_per_length, extra_topk)
+    split_start, split_end = split_range(0, total, tl.program_id(1), splits, min_split_keys)
+    for is_extra in range(1 + (split_end > extra_origin).to(tl.int32)):
         if is_extra:
-            length = list_length(extra_topk_length, token, extra_tokens_per_length, extra_topk)
+            first, end = tl.maximum(split_start - extra_origin, 0), split_end - extra_origin
             keys = KeyList(
                 extra_k, extra_page_stride, extra_slot_stride, extra_slots, extra_slots_per_page,
-                extra_indices + token * extra_indices_stride, length,
+                extra_indices + token * extra_indices_stride,
             )  # fmt: skip
         else:
-            length = list_length(topk_length, token, tokens_per_length, topk)
-            keys = KeyList(k, page_stride, slot_stride, slots, slots_per_page, indices + token * indices_stride, length)
+            first, end = split_start, tl.minimum(split_end, length)
+            keys = KeyList(k, page_stride, slot_stride, slots, slots_per_page, indices + token * indices_stride)
         entries = tl.arange(0, BLOCK_KEYS)
-        chosen = tl.load(keys.indices + entries, entries < keys.length, other=-1)
-        for start in range(0, keys.length, BLOCK_KEYS):
+        chosen = tl.load(keys.indices + first + entries, first + entries < end, other=-1)
+        for start in range(first, end, BLOCK_KEYS):
             exists = (chosen >= 0) & (chosen < keys.slots)
             values, rope_addresses = load_keys(keys, chosen, exists, OPERAND)
             # A block ahead, or Triton would spend half of the pipeline's stages on the indices.
             ahead = start + BLOCK_KEYS + entries
-            chosen = tl.load(keys.indices + ahead, ahead < keys.length, other=-1)
+            chosen = tl.load(keys.indices + ahead, ahead < end, other=-1)
             scores = tl.dot(queries, tl.trans(values))
             if ROPE_DIM > 0:
                 rope_keys = as_operand(load_rows(rope_addresses, exists, ROPE_DIM, PADDED_ROPE_DIM), OPERAND)
@@ -91,13 +115,23 @@ def sparse(
             logits, one = tl.where(exists[None, :], scores * (scale * LOG2_E), -INF), tl.full([], 1.0, tl.float32)
             row_max, row_sum, output = online_softmax_pv(row_max, row_sum, output, logits, one, values, OPERAND)
 
-    total = row_sum
-    if present(sinks):
-        total += tl.exp2(load_sinks(sinks, sink_format, head) * LOG2_E - row_max)
-    output *= tl.where(row_sum == 0, 0.0, 1 / total)[:, None]
-    out = row_address(Strided(out, out_batch_stride, out_token_stride, out_head_stride), token, token * 0, head)
-    store_rows(out, downcast(output, OPERAND), valid, HEAD_DIM_V)
-    if present(lse):
-        tl.store(lse + token.to(tl.int64) * heads + head, (row_max + tl.log2(row_sum)) / LOG2_E, valid)
-    if present(max_logits):
-        tl.store(max_logits + token.to(tl.int64) * heads + head, row_max / LOG2_E, valid)
+    output *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
+    if splits > 1:
+        partial = partial_address(partials, token * heads + head, tl.program_id(1), splits)
+        store_partials(partial, output, row_max, row_sum, valid)
+    else:
+        out_rows = Strided(out, out_batch_stride, out_token_stride, out_head_stride)
+        results = Results(out_rows, lse, max_logits, sinks, sink_format, heads)
+        store_results(results, token, head, valid, output, row_max, row_sum)
+
+
+@triton.jit
+def sparse_merge(
+    out, out_batch_stride, out_token_stride, out_head_stride,
+    lse, max_logits, sinks, sink_format, heads, partials, splits,
+):  # fmt: skip
+    row, tile = tl.program_id(0), tl.arange(0, 1)  # of one row
+    output, row_max, row_sum = merge_partials(partials, row, splits)
+    out_rows = Strided(out, out_batch_stride, out_token_stride, out_head_stride)
+    results = Results(out_rows, lse, max_logits, sinks, sink_format, heads)
+    store_results(results, row // heads, row % heads + tile, tile == 0, output[None, :], row_max + tile, row_sum + tile)

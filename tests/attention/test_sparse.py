@@ -51,6 +51,21 @@ def test_sizes(backend, case):
     check(case, backend.device)
 
 
+@on(INTERPRETER, CUDA, TRITON)
+@pytest.mark.parametrize(
+    "case",
+    [
+        SparseCase((4,), 3, 40, 32, topk=75, extra_topk=50, lengths="token", sinks=True, max_logits=True, num_splits=3),
+        SparseCase((2,), 35, 24, 24, topk=20, extra_topk=3, num_splits=64),  # most splits are empty
+        *(replace(case, tokens=(3,), topk=300, extra_topk=100, sinks=True, max_logits=True) for case in FORMATS),
+    ],
+    ids=str,
+)
+@pytest.mark.sampled(every=6)
+def test_split_keys(backend, case):
+    check(case, backend.device)
+
+
 @on(CUDA, TRITON)
 @pytest.mark.parametrize("tokens", [67, 300, 1100])
 @pytest.mark.parametrize("case", FORMATS, ids=str)
@@ -101,7 +116,7 @@ def test_unsplit_a_token_does_not_depend_on_its_batch(backend):
 
 
 @on(*ON_GPU)
-@pytest.mark.parametrize("case", [V32, replace(V4, lengths="request")], ids=str)
+@pytest.mark.parametrize("case", [V32, replace(V32, topk=700), replace(V4, lengths="request")], ids=str)
 def test_a_graph_replays_with_new_indices(backend, case):
     arguments, _ = draw(case, "cuda")
     jitattn.sparse_attention(**arguments)

@@ -12,10 +12,10 @@ import torch
 
 from jitattn.compiler import compile_recipe, render
 from jitattn.compiler.recipe import KIND_BYTES, Parameter, offsets
-from jitattn.compiler.triton import SHARED_BYTES, compile_source
+from jitattn.compiler.triton import SHARED_BYTES, compile_source, run_compiler
 from jitattn.core.errors import CompileError
 from jitattn.core.variant import Variant
-from jitattn.families.triton import recipes, tiles
+from jitattn.families.triton import recipes, sparse, tiles
 from jitattn.hooks.ir import graph
 from jitattn.hooks.trace.tracer import bind
 
@@ -30,7 +30,10 @@ WIDEST = [
     MLA,
 ]
 ODD = Variant("bfloat16", FP8, 80, 48, page_size=3)
-MLA_PREFILL_ON_HOPPER = recipes.attention("prefill", MLA, "sm_90a")  # the tile table says why it may spill
+WIDE = [Variant("bfloat16", kv_dtype, 512, 512, page_size=16) for kv_dtype in ("bfloat16", FP8)]
+SPARSE = [Variant("bfloat16", kv_dtype, dim, 512, indices=True) for kv_dtype in (FP8, "bfloat16") for dim in (576, 512)]
+# In bytes. The tile table says why.
+MAY_SPILL = {recipes.attention("prefill", MLA, "sm_90a"): 64, sparse.recipe(SPARSE[0], "sm_80"): 8}
 SMALLEST = recipes.merge_splits(BASE, "sm_80")
 
 TABLE = torch.zeros(2, 9)
@@ -64,6 +67,16 @@ RECIPES = [
     ),
     *(recipes.states("bfloat16", arch) for arch in ("sm_80", "sm_90a", "sm_120a")),
 ]
+WIDE_AND_SPARSE = [
+    recipe
+    for arch in ("sm_90a", "sm_80", "sm_86", "sm_100a", "sm_120a")
+    for recipe in (
+        *(sparse.recipe(variant, arch) for variant in SPARSE),
+        sparse.merge_recipe(SPARSE[0], arch),
+        *(recipes.attention(role, variant, arch) for variant in WIDE for role in ("prefill", "decode")),
+        recipes.append(WIDE[0], arch),
+    )
+]
 
 
 def parameters_of(binary, folder):
@@ -73,18 +86,40 @@ def parameters_of(binary, folder):
     return sorted((int(at, 16), int(size, 16)) for at, size in re.findall(r"Offset *: (\w+)\s+Size *: (\w+)", listing))
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: f"{recipe.arch}-{recipe.name}")
-@pytest.mark.sampled(every=13)
-def test_kernel_builds_and_fits(recipe, tmp_path):
+def label(recipe):
+    return f"{recipe.arch}-{recipe.name}"
+
+
+def assert_builds_and_fits(recipe, folder):
     build = compile_recipe(recipe)
 
     assert build.artifact.shared_bytes <= SHARED_BYTES[recipe.arch]
     spilled = int(re.search(r"(\d+) bytes spill stores", build.log)[1])
-    assert spilled <= (64 if recipe == MLA_PREFILL_ON_HOPPER else 0)
+    assert spilled <= MAY_SPILL.get(recipe, 0)
     assert "serialized" not in build.log
     parameters = (*recipe.parameters, Parameter("scratch", "pointer"), Parameter("profile", "pointer"))
     sizes = [KIND_BYTES[parameter.kind] for parameter in parameters]
-    assert parameters_of(build.artifact.binary, tmp_path) == list(zip(offsets(parameters), sizes, strict=True))
+    assert parameters_of(build.artifact.binary, folder) == list(zip(offsets(parameters), sizes, strict=True))
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=label)
+@pytest.mark.sampled(every=13)
+def test_kernel_builds_and_fits(recipe, tmp_path):
+    assert_builds_and_fits(recipe, tmp_path)
+
+
+@pytest.mark.parametrize("recipe", WIDE_AND_SPARSE, ids=label)
+@pytest.mark.sampled(every=len(WIDE_AND_SPARSE))
+def test_a_wide_or_sparse_kernel_builds_and_fits(recipe, tmp_path):
+    assert_builds_and_fits(recipe, tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_fp8_heads_of_72_are_copied_8_bytes_at_a_time(arch):
+    recipe = recipes.attention("decode", Variant("bfloat16", FP8, 72, 72, page_size=16), arch)
+    ptx = run_compiler(recipe, render(recipe).text).ptx
+    assert set(re.findall(r"cp\.async\.c[ag]\.shared\.global [^,]*,[^,]*, (\w+)", ptx)) == {"0x8"}
 
 
 def test_the_launcher_has_room_for_all_that_hooks_may_capture():

@@ -90,6 +90,18 @@ def test_a_lone_long_decode_fills_the_gpu():
     assert schedule.tiles * 8 * schedule.splits >= 0.9 * H100.sms
 
 
+@pytest.mark.parametrize(("tokens", "asked", "splits"), [(1, 0, 16), (8, 0, 4), (200, 0, 1), (1, 1, 1), (1, 5, 5)])
+def test_a_few_sparse_tokens_split_their_keys(launches_of, tokens, asked, splits):
+    variant = Variant("bfloat16", "bfloat16", 576, 512, group_size=128, indices=True)
+    tensors = {"q": contiguous(tokens, 1, 128, 576), "out": contiguous(tokens, 1, 128, 512)}
+    layouts = Arguments(k=contiguous(1, 9000, 1, 576), indices=contiguous(tokens, 2048, dtype="int32"), **tensors)
+    sizes = {"batch": tokens, "heads": 128, "kv_heads": 1, "max_seqlen_q": 1, "max_seqlen_k": 2048}
+    problem = Problem(variant=variant, device=H100, layouts=layouts, num_splits=asked, softmax_scale=1.0, **sizes)
+    launches = launches_of("triton", problem)
+    assert (launches[0].grid[1], len(launches)) == (splits, 1 + (splits > 1))
+    assert {launch.recipe for launch in launches} <= set(recipes_for(variant, H100.arch, (Backend.TRITON,)))
+
+
 def test_kernels_are_shared_across_masks_groups_and_page_sizes():
     other = dataclasses.replace(BASE, group_size=7, mask="local", page_size=3)
     assert recipes_for(other, "sm_80") == recipes_for(BASE, "sm_80")

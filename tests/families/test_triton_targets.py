@@ -1,5 +1,6 @@
 """Code that only some targets use: fp8 in software, and older GPUs' kernels, run on a newer one through their PTX."""
 
+import dataclasses
 import functools
 import subprocess
 import tempfile
@@ -14,9 +15,10 @@ from jitattn.compiler import render
 from jitattn.compiler.recipe import Artifact
 from jitattn.compiler.triton import run_compiler
 from jitattn.core import devices
-from jitattn.families.triton import append, attention
+from jitattn.families.triton import append, attention, sparse
 from jitattn.runtime import kernel
-from tests.support.backends import INTERPRETER, TRITON
+from tests.attention import test_keys_as_values, test_sparse
+from tests.support.backends import INTERPRETER, TRITON, on
 from tests.support.case import FP8, LONG, Case
 from tests.support.check import check
 
@@ -29,6 +31,9 @@ CASES = [
     Case(DECODES, "kvcache", page_size=16, leftpad=(0, 5)),
     Case(DECODES[:2], "kvcache", kv_dtype=FP8, page_size=16, descales="per_head", appended=(1,), rotary_dim=64),
     Case(DECODES, "kvcache", head_dim=64, head_dim_v=512, qv=True, kv_heads=1, group=16, page_size=64),
+    Case(LONG, head_dim=512, kv_heads=1),
+    Case(DECODES, "kvcache", head_dim=512, kv_dtype=FP8, page_size=16, descales="per_head"),
+    Case(DECODES[:2], "kvcache", head_dim=72, kv_dtype=FP8, kv_heads=1, page_size=3, appended=(1,)),
 ]
 
 on_triton = pytest.mark.parametrize(
@@ -53,18 +58,34 @@ def assembled_for_this_gpu(recipe):
 def run_as(arch, monkeypatch):
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("needs a GPU with the instructions and the shared memory of every older target")
-    for module in (attention, append):
+    for module in (attention, append, sparse):
         monkeypatch.setattr(module, "target_of", lambda device: arch)
     monkeypatch.setattr(kernel, "load", lambda recipe, device: assembled_for_this_gpu(recipe))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", [TRITON], ids=["triton"], indirect=True)
+@on(TRITON)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_an_older_targets_code_is_right(backend, arch, case, monkeypatch):
     run_as(arch, monkeypatch)
     check(case, "cuda")
+
+
+@on(TRITON)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+@pytest.mark.parametrize("lengths", [LONG, DECODES], ids=["prefill", "decode"])
+def test_an_older_target_reads_keys_as_values(backend, arch, lengths, monkeypatch):
+    run_as(arch, monkeypatch)
+    test_keys_as_values.check_as_one_tensor(Case(lengths, head_dim=512, kv_heads=1), "cuda")
+
+
+@on(TRITON)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+@pytest.mark.parametrize("case", test_sparse.FORMATS, ids=str)
+def test_an_older_targets_sparse_code_is_right(backend, arch, case, monkeypatch):
+    run_as(arch, monkeypatch)
+    for splits in (1, 3):
+        test_sparse.check(dataclasses.replace(case, num_splits=splits), "cuda")
 
 
 def assert_upcasts_every_code(device):

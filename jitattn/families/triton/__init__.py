@@ -41,6 +41,10 @@ def _attention_recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
     return recipes.attention("prefill", *target), recipes.attention("decode", *target), recipes.merge_splits(*target)
 
 
+def _sparse_recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
+    return sparse.recipe(_generic(variant), arch), sparse.merge_recipe(_generic(variant), arch)
+
+
 FAMILIES = (
     Family(
         name="triton/sparse",
@@ -48,7 +52,7 @@ FAMILIES = (
         serves=Serves(options=SPARSE, needs=frozenset({"indices"}), head_dims=[(up_to(576), up_to(512))]),
         variant_limit=lambda variant, arch: sparse.variant_limit(variant) or _interpreter_limit(variant, arch),
         limit=_device_limit,
-        recipes=lambda variant, arch: (sparse.recipe(_generic(variant), arch),),
+        recipes=_sparse_recipes,
         steps=sparse.launches,
     ),
     Family(

@@ -7,16 +7,10 @@ from typing import NamedTuple
 from jitattn.core.dtypes import DTYPES
 from jitattn.core.problem import Layout, Problem
 from jitattn.families import hook_parameters
-from jitattn.families.triton import recipes
+from jitattn.families.triton import recipes, split_kv
 from jitattn.families.triton.arguments import Values, ceil_div, count_tiles, paging, strided, target_of
 from jitattn.families.triton.tiles import Role, tile_for
 from jitattn.runtime.launch import Launch
-
-_CTAS_PER_SM: dict[Role, int] = {"prefill": 1, "decode": 2}  # that it takes to keep the GPU busy
-_MAX_ROWS_PER_SM = 512  # of partial results; this bounds the scratch memory
-_MAX_SPLITS = 64
-_MIN_SPLIT_KEYS = 128
-_INTERPRETER_SMS = 16  # so that it splits keys as a GPU would
 
 
 class Schedule(NamedTuple):
@@ -29,24 +23,6 @@ class Schedule(NamedTuple):
     tiles_per_request: int
     splits: int
     min_split_keys: int  # whatever the request's length turns out to be
-
-
-def _splits(problem: Problem, role: Role, ctas: int, tile_rows: int) -> tuple[int, int]:
-    """How many ways to split the keys of `ctas` tiles, and the fewest keys that deserve a split."""
-    sms = max((problem.device.sms or _INTERPRETER_SMS) - problem.sm_margin, 1)
-    keys = problem.max_seqlen_k
-    if problem.window_left >= 0 and problem.window_right >= 0:
-        keys = min(keys, problem.window_left + problem.max_seqlen_q + problem.window_right)
-    if problem.num_splits > 0:
-        wanted, min_keys = problem.num_splits, 0
-    elif (wanted := _CTAS_PER_SM[role] * (sms // ctas)) > 1 or role == "prefill":
-        min_keys = _MIN_SPLIT_KEYS
-    else:
-        # The batch fills the GPU, but one long request among short ones would be left to finish alone.
-        wanted, min_keys = 4, 2048
-    useful = keys // min_keys if min_keys else wanted
-    affordable = _MAX_ROWS_PER_SM * sms // (ctas * tile_rows)
-    return max(min(wanted, useful, affordable, _MAX_SPLITS), 1), min_keys
 
 
 def schedule(problem: Problem) -> Schedule:
@@ -62,7 +38,7 @@ def schedule(problem: Problem) -> Schedule:
     extra_tiles, expected = 0, ceil_div(tokens * group, rows)
     if role == "decode" and problem.batch * expected < tiles:  # a search for each tile's request would cost it 15%
         tiles, tiles_per_request, extra_tiles = problem.batch * expected, expected, q.shape[0] * group // rows + 1
-    splits, min_keys = _splits(problem, role, tiles * head_packs, rows)
+    splits, min_keys = split_kv.choose(problem, role, tiles * head_packs, rows)
     partial_rows = min(rows, tokens * group)
     return Schedule(role, head_packs, rows, partial_rows, tiles, extra_tiles, tiles_per_request, splits, min_keys)
 
@@ -125,5 +101,5 @@ def launches(problem: Problem) -> tuple[Launch, ...]:
     attend = Launch(recipes.attention(tiling.role, variant, arch), grid, arguments)
     if tiling.splits == 1:
         return (attend,)
-    scratch_bytes = 4 * ctas * tiling.partial_rows * tiling.splits * (variant.head_dim_v + 4)
+    scratch_bytes = split_kv.scratch_bytes(problem, ctas * tiling.partial_rows, tiling.splits)
     return attend, Launch(recipes.merge_splits(variant, arch), (ctas, tiling.partial_rows, 1), arguments, scratch_bytes)

@@ -82,6 +82,16 @@ def recipe(
     )
 
 
+def _v_may_be_k(role: Role, variant: Variant, arch: str) -> bool:
+    """Whether the kernel has a second loop, which loads keys that are also the values once.
+
+    With fp8 or hooks that would take over 4 s to compile, and Hopper's prefill tile has no registers left for it.
+    """
+    is_plain = variant.kv_dtype != FP8 and not (variant.hooks or variant.rope or variant.qv)
+    has_room = (role, GENERATIONS[arch]) != ("prefill", "hopper")
+    return variant.head_dim == variant.head_dim_v > 256 and is_plain and has_room
+
+
 @functools.lru_cache(maxsize=256)
 def attention(role: Role, variant: Variant, arch: str) -> Recipe:
     parameters = [
@@ -118,6 +128,7 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
         "paged": variant.page_size > 0,
         "block_rows": tile.rows,
         "block_keys": tile.keys,
+        "v_may_be_k": _v_may_be_k(role, variant, arch),
         "padded_pairs": padded(variant.head_dim // 2),
         "hook_parameters": len(captures),
         # In plain decode no two warps share a key. Blackwell's pipeliner rejects the assembly that this takes.
@@ -128,12 +139,16 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
     return replace(plain, generated=generated)
 
 
+def merge_recipe(entry: str, variant: Variant, arch: str, parameters: list[Parameter], **more: Constant) -> Recipe:
+    name = f"{entry.replace('_', '-')}-{DTYPES[variant.out_dtype].short_name}-d{variant.head_dim_v}"
+    width = padded(variant.head_dim_v)
+    constants = {"head_dim_v": variant.head_dim_v, "padded_dim_v": width, "block_splits": _MERGE_ELEMENTS // width}
+    return recipe(name, entry, arch, parameters, 4, 1, **constants, **more)
+
+
 @functools.lru_cache(maxsize=256)
 def merge_splits(variant: Variant, arch: str) -> Recipe:
-    name, width = f"merge-{DTYPES[variant.out_dtype].short_name}-d{variant.head_dim_v}", padded(variant.head_dim_v)
-    parameters = [*_results(variant), *_scalars("i32", "tile_rows")]
-    constants = {"head_dim_v": variant.head_dim_v, "padded_dim_v": width, "block_splits": _MERGE_ELEMENTS // width}
-    return recipe(name, "merge", arch, parameters, 4, 1, **constants)
+    return merge_recipe("merge", variant, arch, [*_results(variant), *_scalars("i32", "tile_rows")])
 
 
 @functools.lru_cache(maxsize=256)

@@ -78,6 +78,7 @@ def tile_for(role: Role, variant: Variant, arch: str) -> Tile:
 
 
 def sparse_tile_for(variant: Variant, arch: str) -> Tile:
-    if variant.kv_dtype == FP8:
-        return Tile(16, 16, 4, 2)  # unpacking leaves no registers for more
-    return Tile(16, 32, 4, 2) if GENERATIONS[arch] == "ada" else Tile(32, 32, 8, 2)
+    is_ada = GENERATIONS[arch] == "ada"
+    if variant.kv_dtype == FP8:  # unpacking leaves no registers for more rows. On sm_80 it spills two.
+        return Tile(16, 16 if is_ada else 32, 8, 2)
+    return Tile(16, 32, 4, 2) if is_ada else Tile(32, 32, 8, 2)
