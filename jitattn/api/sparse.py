@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from jitattn.core.problem import Call
-from jitattn.dispatch.lookup import dispatch
-from jitattn.dispatch.sparse import describe_sparse
+from jitattn.dispatch.operators import trace_sparse
+from jitattn.dispatch.sparse import dispatch_sparse
 from jitattn.dispatch.spellings import SPARSE
 
 
@@ -40,13 +38,7 @@ def sparse_attention(
         "extra_topk_length": extra_topk_length, "out": out, "num_splits": num_splits,
         "return_softmax_lse": return_softmax_lse, "return_max_logits": return_max_logits,
     }  # fmt: skip
-    if is_compiling():
-        return torch.compiler.disable(_run, reason="sparse attention has no operator")(call)  # type: ignore[no-untyped-call]
-    return _run(call)
-
-
-def _run(call: Call) -> Any:
-    out, lse = dispatch(call, "sparse", describe_sparse)
-    if not call["return_max_logits"]:
-        return out if lse is None else (out, lse)
-    return (out, lse, call["max_logits"]) if call["return_softmax_lse"] else (out, call["max_logits"])
+    out, lse, max_logits = trace_sparse(call) if is_compiling() else dispatch_sparse(call)
+    if not return_max_logits:
+        return (out, lse) if return_softmax_lse else out
+    return (out, lse, max_logits) if return_softmax_lse else (out, max_logits)

@@ -113,7 +113,7 @@ APPENDING = (
     Option("rotary_seqlens", PER_REQUEST, "The first new key's position, by default `cache_seqlens`.", ops=_APPEND),
     Option("rotary_interleaved", FLAG, "Pairs are channels `(2c, 2c + 1)`, or else `(c, c + R / 2)`.", True, _APPEND),
 )
-# Of `sparse_attention`, which is no torch operator.
+# Of `sparse_attention`, which has torch operators of its own.
 SPARSE = (
     Option("indices", INDEXES, "Each token's slots of the cache.", tag="sparse", file_key="sparse"),
     Option("topk_length", INDEXES, "For each token or request, how many of its indices count."),

@@ -2,12 +2,15 @@
 
 import math
 
+from torch import Tensor
+
 from jitattn.core.dtypes import FP8, ITEM_BYTES
 from jitattn.core.packed_keys import PACKINGS, VALUE_DIM
 from jitattn.core.problem import Arguments, Call, Layout
 from jitattn.core.variant import Variant
 from jitattn.dispatch import describe
 from jitattn.dispatch.describe import Description, Maker, contiguous, copy_of, layout_fault
+from jitattn.dispatch.lookup import dispatch
 from jitattn.dispatch.reader import Reader
 from jitattn.families.index_lists import PREFIXES
 
@@ -154,3 +157,9 @@ def describe_sparse(call: Call) -> Description:
     if describe.needs_gradients(call, floats):
         problem.needs_gradients = True
     return Description(problem, checker.device, differentiable=floats, makers=makers, renamed={problem.op: renamed})
+
+
+def dispatch_sparse(call: Call, form: str = "sparse") -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """As `dispatch`, and also gives the largest logits."""
+    out, lse = dispatch(call, form, describe_sparse)
+    return out, lse, call.get("max_logits")

@@ -40,7 +40,6 @@ def test_one_tensor_in_the_emulator(backend, case):
 
 @for_cases([Case(decodes(3, 3), "dense", head_dim=512)], (INTERPRETER, TRITON))
 @pytest.mark.parametrize("axis", [0, 1, 2])
-@pytest.mark.sampled(every=1)
 def test_one_address_with_other_strides_is_two_tensors(backend, case, axis):
     """The keys are the first half of a buffer along one axis, and the values every other entry."""
     requests = draw_requests(case, backend.device)

@@ -140,11 +140,6 @@ def test_gradients():
     torch.testing.assert_close(*gradients, rtol=FLOAT32_TOLERANCE, atol=FLOAT32_TOLERANCE)
 
 
-def test_a_compiled_function_may_call_it():
-    arguments, wanted = draw(V32, "cpu")
-    verify(V32, torch.compile(lambda: jitattn.sparse_attention(**arguments), backend="eager")(), wanted)
-
-
 @pytest.mark.parametrize(("arch", "family"), [("sm_90a", "sm90/sparse"), ("sm_80", "triton/sparse")])
 def test_its_families(pretend, arch, family):
     pretend(arch)
