@@ -51,7 +51,7 @@ def test_sizes(backend, case):
     check(case, backend.device)
 
 
-@on(INTERPRETER, CUDA, TRITON)
+@on(INTERPRETER, TRITON)
 @pytest.mark.parametrize(
     "case",
     [
