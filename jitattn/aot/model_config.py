@@ -11,7 +11,7 @@ from jitattn.aot.model_keys import as_size, size
 from jitattn.aot.needs import Needs
 from jitattn.core import config_files
 from jitattn.core.config_files import Table
-from jitattn.core.dtypes import HALVES
+from jitattn.core.dtypes import HALVES, dtype_named
 from jitattn.core.errors import InputError
 from jitattn.core.log import warn_once
 
@@ -116,7 +116,7 @@ def _stated_dtype(config: Table) -> Any:
 
 
 def is_16_bit(config: Table) -> bool:
-    return str(_stated_dtype(config)).removeprefix("torch.") in HALVES
+    return dtype_named(_stated_dtype(config)) in HALVES
 
 
 def _dtype(config: Table, origin: str) -> Any:

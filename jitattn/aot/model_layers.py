@@ -18,6 +18,8 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
+from jitattn.aot.indexed_models import has_indexer, has_sparse_layers
+
 NAME = "jitattn_layers"
 TOKENS = 8
 
@@ -74,9 +76,9 @@ def _traits(module: nn.Module, config: Any, layer: Table) -> list[str]:
     names = " ".join(name for name, _ in (*module.named_modules(), *module.named_parameters()))
     held = [trait for pattern, trait in _MEMBERS.items() if re.search(pattern, names)]
     traits = passed if passed not in ([], ["own_mask"]) else held or passed
-    if "sparse" in passed or hasattr(type(config), "index_topk"):  # the integration gives such a model eager's mask
+    if "sparse" in passed or has_indexer(config):
         chosen = ["sparse" if trait == "compressed" else trait for trait in traits if trait != "own_mask"]
-        return ["additive_mask", *dict.fromkeys(chosen)]
+        return ["additive_mask", *dict.fromkeys(chosen + ["sparse"] * has_sparse_layers(config))]
     return traits
 
 

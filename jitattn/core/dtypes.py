@@ -26,12 +26,15 @@ DTYPES: dict[DType, Format] = {
 ITEM_BYTES: dict[str, int] = {name: each.item_bytes for name, each in DTYPES.items()}
 
 
-def parse_dtype(value: object) -> DType:
+def dtype_named(value: object) -> DType | None:
     """Takes a torch.dtype, or any name that people and servers have for one."""
     word = re.sub(r"^torch\.|[\s_-]", "", str(value).strip().lower())
-    for name, each in DTYPES.items():
-        if word in each.spellings.split():
-            return name
+    return next((name for name, each in DTYPES.items() if word in each.spellings.split()), None)
+
+
+def parse_dtype(value: object) -> DType:
+    if name := dtype_named(value):
+        return name
     raise ValueError(f"must be bfloat16, float16 or {FP8}")
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.integrations.transformers import fallback, indexers, kernels, paged, positions, reading
+from jitattn.aot.indexed_models import has_indexer
+from jitattn.integrations.transformers import fallback, indexers, kernels, paged, positions, reading, sparse
 from jitattn.integrations.transformers.mask import Mask
 from jitattn.integrations.transformers.packing import Packing, packing_at, starts_by_positions, stated_packing
 from jitattn.integrations.transformers.terms import terms_of
@@ -44,8 +45,13 @@ def attend(
         _check(None, query, key, keywords)
         _check_paged(attention_mask, position_bias, indices, _variant)
         return paged.attend(module, query, key, value, options, keywords), None
+    is_sparse = False
+    if isinstance(attention_mask, sparse.Window):
+        attention_mask = sparse.unmarked(attention_mask)
+        is_plain = not (softcap or _variant) and position_bias is None and indices is None
+        is_sparse = is_plain and key is value and attention_mask.shape[2:] == (query.shape[2], key.shape[2])
     # Beside an indexer, the keys may be more than the tokens that `cu_seq_lens_k` counts, and the mask says it all.
-    is_indexed = isinstance(attention_mask, Tensor) and indexers.has_indexer(getattr(module, "config", None))
+    is_indexed = isinstance(attention_mask, Tensor) and has_indexer(getattr(module, "config", None))
     packing = None if is_indexed else _packing(attention_mask, query, key, keywords)
     _check(attention_mask, query, key, keywords)
     if indices is not None:
@@ -82,6 +88,8 @@ def attend(
             wants_weights=wants_weights,
         )
 
+    if is_sparse and isinstance(attention_mask, Tensor):
+        return sparse.attend(module, query, value, attention_mask, scaling, s_aux), None
     options |= {"window_size": window, "attention_chunk": mask.chunk if mask else 0}
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     lengths, terms = kernels.lengths_of(mask, q.device), terms_of(attention_mask, position_bias, packing, query, key)

@@ -1,14 +1,9 @@
-"""Models in which an indexer chooses the keys of each query. Their choice reaches a kernel as a mask."""
+"""An indexer's choice as a mask, for layers whose heads each have their own keys."""
 
 import torch
 from torch import Tensor
 
 from jitattn.integrations.transformers.mask import Mask
-
-
-def has_indexer(config: object) -> bool:
-    """Such a model computes with `eager`'s mask. The class is asked, since a file can hold keys that no code reads."""
-    return hasattr(type(config), "index_topk")
 
 
 def restricted(mask: Mask | Tensor | None, indices: Tensor, keys: int) -> Tensor:

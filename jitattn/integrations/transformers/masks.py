@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import masking_utils
 
+from jitattn.aot.indexed_models import has_indexer
 from jitattn.api.sdpa import FEW_QUERIES
-from jitattn.integrations.transformers import indexers, reach, reading
+from jitattn.integrations.transformers import reach, reading, sparse
 from jitattn.integrations.transformers.mask import Mask, Question
 from jitattn.integrations.transformers.packing import starts_by_ids
 from jitattn.integrations.transformers.rules import Rule, rule_of
@@ -21,9 +22,9 @@ def make_mask(**arguments: Any) -> Mask | Tensor | None:
     """Takes the keywords of `masking_utils.sdpa_mask`."""
     if isinstance(made := arguments.get("attention_mask"), Mask):
         return made  # with a static cache, `generate` makes the mask and the model then asks for it again
-    if indexers.has_indexer(arguments.get("config")):
-        return masking_utils.eager_mask(**arguments)
     arguments.setdefault("mask_function", masking_utils.causal_mask_function)
+    if has_indexer(config := arguments.get("config")):
+        return sparse.marked(masking_utils.eager_mask(**arguments), config, arguments["mask_function"])
     if "q_length" not in arguments:
         arguments |= _from_cache_position(**arguments)
     if not torch.compiler.is_compiling():
