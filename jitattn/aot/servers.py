@@ -16,11 +16,13 @@ class Server(NamedTuple):
     page_step: int  # every page size is a multiple of it
     page_sizes: tuple[int, ...]  # that it may choose by itself
     max_head_dim: int
+    latent_dims: tuple[int, ...] = ()  # of the MLA keys that it serves
+    sparse_dims: tuple[int, ...] = ()
 
 
 # vLLM enlarges its blocks to match those of other layers, as in hybrid models. A kernel depends on a page size only
 # through the divisor that it shares with a tile's keys, so the sizes up to the widest tile stand for all.
-VLLM = Server("vLLM", page_step=16, page_sizes=tuple(range(16, 129, 16)), max_head_dim=512)
+VLLM = Server("vLLM", 16, tuple(range(16, 129, 16)), max_head_dim=512, latent_dims=(576,), sparse_dims=(576,))
 
 # Its backend for FlashAttention leaves larger heads to FlashAttention-4.
 SGLANG = Server("SGLang", page_step=1, page_sizes=(1,), max_head_dim=256)
@@ -48,7 +50,9 @@ def with_page_sizes(overrides: Choices, server: Server) -> Choices:
 
 def _refusal(layer: Layer, server: Server) -> str | None:
     if layer.sparse or layer.qv:
-        return f"jitattn's plugin for {server.name} does not serve {'sparse attention' if layer.sparse else 'MLA'}."
+        kind, dims = ("sparse attention", server.sparse_dims) if layer.sparse else ("MLA", server.latent_dims)
+        refusal = f"jitattn's plugin for {server.name} does not serve {kind} with keys of {layer.head_dim}."
+        return None if layer.head_dim in dims else refusal
     if max(layer.head_dim, layer.head_dim_v) > server.max_head_dim:
         return f"in {server.name}, heads end at {server.max_head_dim}."
     return None

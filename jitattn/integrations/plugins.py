@@ -45,10 +45,28 @@ def _vllm_member() -> Any:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if "JITATTN" not in AttentionBackendEnum.__members__:
-        register_backend("JITATTN", "jitattn.integrations.vllm.backend.JitAttnBackend")
+        register_backend("JITATTN", "jitattn.integrations.vllm.selection.Selector")
         # A spawned engine or worker unpickles its config before it loads plugins, so unpickling must register.
         AttentionBackendEnum["JITATTN"].__reduce_ex__ = lambda protocol: (_vllm_member, ())
+        _refuse_deepseek_v4()
     return AttentionBackendEnum["JITATTN"]
+
+
+def _refuse_deepseek_v4() -> None:
+    """Its layers never ask the chosen backend, so the refusal joins vLLM's own check of the model's config."""
+    from vllm.model_executor.models.config import DeepseekV4ForCausalLMConfig as Checks
+
+    verify = Checks.verify_and_update_config
+
+    def refuse(vllm_config: Any) -> None:
+        if getattr(vllm_config.attention_config.backend, "name", None) == "JITATTN":
+            raise JitAttnError(
+                "jitattn does not serve DeepSeek V4 in vLLM, which calls FlashMLA for it whatever the backend. "
+                "Leave out --attention-backend."
+            )
+        verify(vllm_config)
+
+    Checks.verify_and_update_config = staticmethod(refuse)
 
 
 def register_with_sglang() -> None:

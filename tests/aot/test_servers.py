@@ -28,6 +28,13 @@ def test_vllm_may_choose_any_block_size(kernels, changes):
     assert kernels(LAYER | changes, server="vllm") == kernels(LAYER | changes, page_size=list(range(16, 2000, 16)))
 
 
+@pytest.mark.parametrize(("changes", "kind"), [({}, "mla"), ({"sparse": True}, "sparse")])
+def test_vllm_s_latent_layers_are_built(kernels, changes, kind):
+    layer = {"heads": 16, "kv_heads": 1, "head_dim": 576, "head_dim_v": 512, "kv_dtype": "fp8"} | changes
+    assert kernels(layer, server="vllm") == kernels(layer, page_size=list(range(16, 500, 16)))
+    assert any(kind in name for name in kernels(layer, server="vllm"))
+
+
 def test_sglang_keeps_pages_of_one_token_beside_the_users(kernels):
     assert kernels(LAYER, server=" SGLang") == kernels(LAYER, page_size=1)
     assert kernels(LAYER, server="sglang", page_size=64) == kernels(LAYER, page_size=[1, 64])
@@ -51,7 +58,8 @@ def test_a_server_chooses_the_dtype_of_a_float32_model(kernels, stated, given, b
 @pytest.mark.parametrize(
     ("server", "changes", "reason"),
     [
-        ("vllm", {"kv_heads": 1, "head_dim": 576, "head_dim_v": 512}, "vLLM does not serve MLA"),
+        ("sglang", {"kv_heads": 1, "head_dim": 576, "head_dim_v": 512}, "SGLang does not serve MLA"),
+        ("vllm", {"kv_heads": 1, "head_dim": 320, "head_dim_v": 256}, "MLA with keys of 320"),
         ("vllm", {"kv_heads": 1, "head_dim": 512, "sparse": True}, "sparse attention"),
         ("sglang", {"head_dim": 512}, "heads end at 256"),
     ],

@@ -42,6 +42,11 @@ def python_of(server):
 
 
 @pytest.mark.gpu
+def test_vllm_s_log_probabilities_beside_its_default_backend_s(tmp_path):
+    subprocess.run([python_of("vllm"), "-m", "tools.servers", "check", "--logs", tmp_path], cwd=ROOT, check=True)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("server", plugins.RELEASES)
 def test_the_real_server_on_a_gpu(server):
     """With its graphs and its compiler, as a user starts it."""

@@ -1,4 +1,4 @@
-"""vLLM's form of `flash_attn_varlen_func`, which needs no vLLM. The backend that calls it is in `backend`."""
+"""vLLM's form of `flash_attn_varlen_func`, which needs no vLLM. The backends that call it start at `selection`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,35 +1,26 @@
-"""`--attention-backend JITATTN`. It derives from vLLM's base classes, which decline most features not named here."""
+"""Plain attention layers: decoders, encoders and cross-attention."""
 # mypy: disable-error-code="import-not-found, misc"
-# ruff: noqa: E402
 
 import copy
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import _custom_ops
+from vllm.config import get_current_vllm_config
+from vllm.distributed.parallel_state import get_dcp_group, get_dcp_world_size_and_rank
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder, AttentionType
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
+from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
+from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
+from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
 from jitattn.aot.layer import Entry, Layer
-from jitattn.aot.servers import VLLM
-from jitattn.core.devices import arch_of
-from jitattn.core.errors import JitAttnError, NotBuiltError
-from jitattn.integrations.plugins import NOT_INVARIANT, check_release
-from jitattn.integrations.preload import entry_for, kernel_refusal, preload
-from jitattn.integrations.vllm import flash_attn_varlen_func
-
-check_release("vllm")  # before the imports that another release may lack
-
-from vllm import _custom_ops
-from vllm.config import get_layers_from_vllm_config
-from vllm.model_executor.layers.attention import Attention
-from vllm.v1.attention.backend import (
-    AttentionBackend,
-    AttentionCGSupport,
-    AttentionImpl,
-    AttentionMetadataBuilder,
-    AttentionType,
-    MultipleOf,
-)
-from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
+from jitattn.core.errors import JitAttnError
+from jitattn.integrations.preload import entry_for, kernel_refusal
+from jitattn.integrations.vllm import context_parallel, flash_attn_varlen_func, spans
+from jitattn.integrations.vllm.common import Backend, layers_of, preload_group
 
 _WITHOUT_A_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -38,87 +29,68 @@ def _yes(*_: Any) -> bool:
     return True
 
 
-def _has_fp8_cache(attn_type: str, kv_cache_dtype: str) -> bool:
-    return attn_type not in _WITHOUT_A_CACHE and kv_cache_dtype.startswith("fp8")
-
-
-class JitAttnBackend(AttentionBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+class JitAttnBackend(Backend):
     forward_includes_kv_cache_update = False
 
     supports_attn_type = supports_non_causal = supports_sliding_window = supports_sink = staticmethod(_yes)
-    supports_per_head_quant_scales = staticmethod(_yes)
+    supports_per_head_quant_scales = supports_mm_prefix = staticmethod(_yes)
 
     @staticmethod
-    def get_name() -> str:
-        return "JITATTN"
-
-    @staticmethod
-    def get_impl_cls() -> type["JitAttnImpl"]:
+    def get_impl_cls() -> type:
         return JitAttnImpl
 
     @staticmethod
-    def get_builder_cls() -> type["JitAttnMetadataBuilder"]:
+    def get_builder_cls() -> type:
         return JitAttnMetadataBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [MultipleOf(VLLM.page_step)]
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return kernel_refusal(torch.bfloat16, torch.bfloat16, head_size, head_size) is None
 
     @classmethod
-    def supports_compute_capability(cls, capability: Any) -> bool:
-        return kernel_refusal(torch.bfloat16, torch.bfloat16, 128, 128, arch_of(*capability)) is None
-
-    @classmethod
-    def supports_combination(
-        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any
-    ) -> str | None:
-        if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
-            return f"a {kv_cache_dtype} cache needs a model of that dtype, not {dtype}"
-        return None
-
-    @classmethod
     def validate_configuration(cls, **asked: Any) -> list[str]:
-        """`supports_combination` is not told the kind of layer, and an encoder's keys are never fp8."""
-        reasons: list[str] = super().validate_configuration(**asked | {"use_batch_invariant": False})
-        if not reasons and _has_fp8_cache(asked["attn_type"], asked["kv_cache_dtype"] or "auto"):
-            size = asked["head_size"]
-            reasons += filter(None, [kernel_refusal(asked["dtype"], torch.float8_e4m3fn, size, size)])
-        if asked.get("use_batch_invariant"):
-            reasons.append(f"batch invariance (VLLM_BATCH_INVARIANT) is not served, as {NOT_INVARIANT}")
+        reasons = super().validate_configuration(**asked)
+        if asked["use_dcp"] and asked["use_mm_prefix"]:
+            reasons.append("two-way masks over images are not served under decode context parallelism")
         return reasons
 
 
-class JitAttnMetadataBuilder(AttentionMetadataBuilder):
-    """Kernels schedule themselves from the lengths on the device, so there is nothing to prepare or to update."""
+@dataclass
+class Metadata(FlashAttentionMetadata):
+    mm_prefix_range: spans.Pieces | None = None  # Gemma 4 clears it by this name, for the layers that stay causal
 
-    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+class JitAttnMetadataBuilder(AttentionMetadataBuilder):
+    """Kernels schedule themselves from the lengths on the device, so a plain step has nothing to prepare."""
+
     supports_update_block_table = supports_draft_decode_metadata_update = True
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
-        """vLLM makes a builder for each group of layers, once it has settled the block size."""
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layers = get_layers_from_vllm_config(vllm_config, Attention)
+        layers = layers_of(vllm_config)
         if any(getattr(layers.get(name), "doc_range_segments", False) for name in layer_names):  # set by the model
-            raise JitAttnError("jitattn does not serve two-way masks over spans of a prompt. Choose another backend.")
-        entries = {
-            name: layer.impl.entry(layer.dtype, kv_cache_spec.block_size)
-            for name, layer in layers.items()
-            if isinstance(layer.impl, JitAttnImpl)
-        }
-        try:
-            preload([entries[name] for name in layer_names if name in entries], device)
-        except NotBuiltError:
-            preload(entries.values(), device)  # so that the error lists what the later groups lack too
-            raise
+            raise JitAttnError("jitattn does not serve this model's own two-way masks. Choose another backend.")
+        self._has_spans = vllm_config.model_config.is_mm_prefix_lm
+        parallel = vllm_config.parallel_config
+        is_sharded = parallel.decode_context_parallel_size > 1 and kv_cache_spec.dcp_sharded
+        self._shard = *get_dcp_world_size_and_rank(is_sharded), parallel.cp_kv_cache_interleave_size
+        self._context_lens: Tensor | None = None
+        if is_sharded:  # graphs keep its address
+            self._context_lens = torch.zeros(
+                vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32, device=device
+            )
+            self.supports_draft_decode_metadata_update = False
+        preload_group(kv_cache_spec, layer_names, vllm_config, device)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """A graph would replay the causal call for a step with an image in it."""
+        has_spans = vllm_config.model_config.is_mm_prefix_lm
+        return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE if has_spans else AttentionCGSupport.ALWAYS
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         common = common_attn_metadata
-        return FlashAttentionMetadata(
+        step = Metadata(
             num_actual_tokens=common.num_actual_tokens,
             max_query_len=common.max_query_len,
             query_start_loc=common.query_start_loc,
@@ -128,6 +100,13 @@ class JitAttnMetadataBuilder(AttentionMetadataBuilder):
             slot_mapping=common.slot_mapping,
             causal=common.causal,
         )
+        if self._has_spans and common.max_query_len > 1 and any((common.mm_req_doc_ranges or {}).values()):
+            on_the_host = common.query_start_loc_cpu.tolist(), common.seq_lens_cpu_upper_bound.tolist()
+            step.mm_prefix_range = spans.pieces_of(common.mm_req_doc_ranges, *on_the_host, common.seq_lens)
+        if self._context_lens is not None:
+            local = get_dcp_local_seq_lens(common.seq_lens - common.query_start_loc.diff(), *self._shard)
+            step.dcp_context_kv_lens = self._context_lens[: len(local)].copy_(local.clamp(min=0))
+        return step
 
     def update_block_table(self, metadata: Any, blk_table: Tensor, slot_mapping: Tensor) -> Any:
         updated = copy.copy(metadata)
@@ -138,8 +117,19 @@ class JitAttnMetadataBuilder(AttentionMetadataBuilder):
         pass
 
 
+def _ranks(backend: str) -> context_parallel.Ranks:
+    group, combine = get_dcp_group(), dcp_a2a_lse_reduce if backend == "a2a" else cp_lse_ag_out_rs
+    return context_parallel.Ranks(
+        gather=lambda q: group.all_gather(q.contiguous(), dim=1),
+        combine=lambda out, lse: combine(out, lse, group, return_lse=True),
+        merge=merge_attn_states,
+    )
+
+
 class JitAttnImpl(AttentionImpl):
     """Queries stay at 16 bits over an fp8 cache."""
+
+    supports_dcp = can_return_lse_for_decode = True
 
     def __init__(
         self,
@@ -162,14 +152,26 @@ class JitAttnImpl(AttentionImpl):
         self.attn_type, self.kv_cache_dtype = attn_type, kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self._has_cache = attn_type not in _WITHOUT_A_CACHE
-        self._fp8 = _has_fp8_cache(attn_type, kv_cache_dtype)
+        self._fp8 = self._has_cache and kv_cache_dtype.startswith("fp8")
+        if self.dcp_world_size > 1:
+            unserved = {
+                "a sliding window": sliding_window is not None,
+                "sinks": sinks is not None,
+                "ALiBi": alibi_slopes is not None,
+                "a cache shared between layers": kv_sharing_target_layer_name is not None,
+                "an encoder": attn_type != AttentionType.DECODER,
+            }
+            for name in filter(unserved.get, unserved):
+                raise JitAttnError(f"jitattn does not serve {name} under decode context parallelism.")
+            self._ranks = _ranks(get_current_vllm_config().parallel_config.dcp_comm_backend)
 
-    def entry(self, dtype: torch.dtype, block_size: int) -> Entry:
+    def jitattn_entries(self, dtype: torch.dtype, block_size: int) -> list[Entry]:
         causal = self.attn_type == AttentionType.DECODER
         dim = self.head_size
         sizes: dict[str, Any] = {"heads": self.num_heads, "kv_heads": self.num_kv_heads, "head_dim": dim}
         layer = Layer(**sizes, head_dim_v=dim, causal=causal, window=self._window(causal), softcap=self.logits_soft_cap)
-        return entry_for(layer, dtype, torch.float8_e4m3fn if self._fp8 else dtype, [block_size] * self._has_cache)
+        cache = torch.float8_e4m3fn if self._fp8 else dtype, [block_size] * self._has_cache
+        return [entry_for(layer.but(heads=layer.heads * ranks), dtype, *cache) for ranks in {1, self.dcp_world_size}]
 
     def _window(self, causal: bool) -> tuple[int, int]:
         left = self.sliding_window[0]
@@ -207,27 +209,24 @@ class JitAttnImpl(AttentionImpl):
         if isinstance(step.causal, Tensor):
             raise NotImplementedError("jitattn does not mix causal and two-way requests in one batch.")
         tokens, causal = step.num_actual_tokens, step.causal and self._has_cache
+        q, out = query[:tokens], output[:tokens]
+        options = {"max_seqlen_q": step.max_query_len, "softmax_scale": self.scale, "softcap": self.logits_soft_cap}
         if self._has_cache:
-            key, value = self._views(kv_cache.view(torch.float8_e4m3fn) if self._fp8 else kv_cache)
+            k, v = self._views(kv_cache.view(torch.float8_e4m3fn) if self._fp8 else kv_cache)
             keys = {"seqused_k": step.seq_lens, "block_table": step.block_table, "max_seqlen_k": step.max_seq_len}
         else:
-            key, value = key[:tokens], value[:tokens]
+            k, v = key[:tokens], value[:tokens]
             keys = {"cu_seqlens_k": step.query_start_loc, "max_seqlen_k": step.max_query_len}
-        if self._fp8:
-            keys |= {"k_descale": layer._k_scale, "v_descale": layer._v_scale}
-        flash_attn_varlen_func(
-            query[:tokens],
-            key,
-            value,
-            step.max_query_len,
-            step.query_start_loc,
-            softmax_scale=self.scale,
-            causal=causal,
-            window_size=self._window(causal),
-            softcap=self.logits_soft_cap,
-            alibi_slopes=self.alibi_slopes,
-            s_aux=self.sinks,
-            out=output[:tokens],
-            **keys,
-        )
+        descales = {"k_descale": layer._k_scale, "v_descale": layer._v_scale} if self._fp8 else {}
+        if step.dcp_context_kv_lens is not None:
+            context = keys | descales | {"k": k, "v": v, "seqused_k": step.dcp_context_kv_lens}
+            options["cu_seqlens_q"] = step.query_start_loc
+            context_parallel.attend(q, key[:tokens], value[:tokens], out, self._ranks, context, causal, **options)
+            return output
+        options |= descales | {"alibi_slopes": self.alibi_slopes, "s_aux": self.sinks, "out": out}
+        if causal and step.mm_prefix_range is not None:
+            spans.attend(q, k, v, step.mm_prefix_range, step.block_table, self.sliding_window[0], **options)
+        else:
+            options |= keys | {"causal": causal, "window_size": self._window(causal)}
+            flash_attn_varlen_func(q, k, v, cu_seqlens_q=step.query_start_loc, **options)
         return output

@@ -14,6 +14,7 @@ import torch
 import transformers
 from vllm import _custom_ops
 from vllm.config import AttentionConfig, CacheConfig, DeviceConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
@@ -32,7 +33,7 @@ import jitattn
 from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.problem import Device
 from jitattn.integrations import plugins, preload
-from jitattn.integrations.vllm import backend
+from jitattn.integrations.vllm import backend, common, mla, selection, sparse
 from tests.integrations.servers.vllm_on_cpu import write_cache
 from tests.integrations.test_server_calls import LAYOUTS, vllm_s_cache
 from tests.support.call import prepare
@@ -41,8 +42,11 @@ from tests.support.check import verify_rows
 from tests.support.memory import bits
 
 load_general_plugins()
-CHOSEN = AttentionBackendEnum["JITATTN"].get_class()
+FLAG, CHOSEN = AttentionBackendEnum["JITATTN"].get_class(), backend.JitAttnBackend
 PAGED = Case(((19, 19), (1, 70), (7, 40), (0, 0)), page_size=16, packed_k=False, total_q=32, scale=0.1)
+USUAL = {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": 16}
+MLA = {"use_mla": True, "head_size": 576}
+SPARSE = MLA | {"use_sparse": True, "block_size": 64}
 
 
 @pytest.fixture
@@ -71,7 +75,7 @@ def builder_for(layer, config):
 
 def run(layer, config, call, k, v, slots):
     given, offsets = call.arguments, call.arguments["cu_seqlens_q"]
-    common = CommonAttentionMetadata(
+    step = CommonAttentionMetadata(
         query_start_loc=offsets,
         query_start_loc_cpu=offsets,
         seq_lens=given.get("seqused_k", offsets.diff()),
@@ -82,7 +86,7 @@ def run(layer, config, call, k, v, slots):
         block_table_tensor=given.get("page_table"),
         slot_mapping=slots,
     )
-    metadata = {layer.layer_name: builder_for(layer, config).build(0, common)}
+    metadata = {layer.layer_name: builder_for(layer, config).build(0, step)}
     with torch.inference_mode(), set_forward_context(metadata, config, slot_mapping={layer.layer_name: slots}):
         out = layer(given["q"].flatten(1), k.flatten(1), v.flatten(1))
     verify_rows(call, *call.rows_of(out.view_as(given["q"])))
@@ -93,7 +97,7 @@ def test_the_flag_chooses_the_backend():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(current_platform), "device_type", "cpu")
         arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--attention-backend", "JITATTN"])
-    assert AttentionConfig(backend=arguments.attention_backend).backend.get_class() is backend.JitAttnBackend
+    assert AttentionConfig(backend=arguments.attention_backend).backend.get_class() is selection.Selector
 
 
 def test_the_choice_reaches_a_process_that_has_loaded_no_plugin_yet():
@@ -117,14 +121,25 @@ def test_the_layouts_that_the_other_tests_use_are_vllm_s():
         ({"head_size": 520}, "head_size"),
         ({"head_size": 100}, "head_size"),
         ({"head_size": 72}, None),
-        ({"head_size": 72, "kv_cache_dtype": "fp8"}, "16 with fp8"),
-        ({"head_size": 72, "kv_cache_dtype": "fp8", "attn_type": "encoder"}, None),
+        ({"head_size": 72, "kv_cache_dtype": "fp8"}, None),
         ({"attn_type": "encoder_only"}, None),
-        ({"use_mla": True}, "MLA"),
-        ({"use_mm_prefix": True}, "multimodal"),
+        (MLA | {"kv_cache_dtype": "fp8", "use_dcp": True}, None),
+        (MLA | {"head_size": 512}, "head_size"),
+        (MLA | {"has_sliding_window": True}, "sliding window"),
+        (MLA | {"use_non_causal": True}, "non-causal"),
+        (MLA | {"use_pcp": True}, "PCP"),
+        (MLA | {"use_batch_invariant": True}, "where a prompt is cut"),
+        (SPARSE | {"kv_cache_dtype": "fp8_ds_mla"}, None),
+        (SPARSE | {"kv_cache_dtype": "fp8"}, "pass --kv-cache-dtype fp8_ds_mla"),
+        (SPARSE | {"kv_cache_dtype": "fp8_ds_mla", "dtype": torch.float16}, "bfloat16"),
+        (SPARSE | {"use_dcp": True}, "DCP"),
+        (SPARSE | {"use_hisparse": True}, "HiSparse"),
+        ({"use_mm_prefix": True}, None),
+        ({"use_mm_prefix": True, "use_dcp": True}, "over images"),
         ({"use_sparse": True}, "sparse"),
         ({"use_rswa": True}, "R-SWA"),
-        ({"use_dcp": True}, "DCP"),
+        ({"use_dcp": True}, None),
+        ({"use_pcp": True}, "PCP"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
         ({"kv_cache_dtype": "float16"}, "float16 cache"),
         ({"dtype": torch.float32}, "dtype"),
@@ -132,9 +147,8 @@ def test_the_layouts_that_the_other_tests_use_are_vllm_s():
     ids=str,
 )
 def test_what_is_refused_at_start_up(asked, refusal):
-    usual = {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": 16}
-    asked = AttentionSelectorConfig(**usual | asked)._asdict()
-    reasons = CHOSEN.validate_configuration(device_capability=DeviceCapability(9, 0), **asked)
+    asked = AttentionSelectorConfig(**USUAL | asked)._asdict()
+    reasons = FLAG.validate_configuration(device_capability=DeviceCapability(9, 0), **asked)
     assert [refusal in reason for reason in reasons] == [True] * bool(refusal)
 
 
@@ -143,19 +157,45 @@ def test_only_gpus_with_kernels_are_accepted(capability, served):
     assert CHOSEN.supports_compute_capability(DeviceCapability(*capability)) == served
 
 
-def test_nothing_else_is_claimed():
+def test_each_layer_gets_the_backend_of_its_kind():
+    for asked, kind in ((MLA, mla.MLABackend), ({}, CHOSEN), (SPARSE, sparse.SparseBackend)):
+        asked = AttentionSelectorConfig(**USUAL | asked)._asdict()
+        assert not FLAG.validate_configuration(device_capability=DeviceCapability(9, 0), **asked)
+        assert FLAG.full_cls_name() == kind.full_cls_name()
+
+
+PLAIN_CLAIMS = {"attn_type", "non_causal", "sliding_window", "sink", "per_head_quant_scales", "mm_prefix", "dcp"}
+PLAIN_CLAIMS |= {"update_block_table", "draft_decode_metadata_update"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "ours"), [(CHOSEN, PLAIN_CLAIMS), (mla.MLABackend, {"dcp"}), (sparse.SparseBackend, set())]
+)
+def test_nothing_else_is_claimed(kind, ours):
     """Also by inheritance. A release that adds a claim fails here until it has been held against the kernels."""
     claimed = set()
-    for owner in (CHOSEN, CHOSEN.get_impl_cls(), CHOSEN.get_builder_cls()):
+    for owner in (kind, kind.get_impl_cls(), kind.get_builder_cls()):
         for name in (name for name in dir(owner) if name.startswith("supports_")):
             answer = getattr(owner, name)
             if callable(answer):
                 answer = not inspect.signature(answer).parameters.keys() - {"_"} and answer()
             claimed |= {name.removeprefix("supports_")} if answer else set()
-    ours = {"attn_type", "non_causal", "sliding_window", "sink", "per_head_quant_scales"}
-    ours |= {"update_block_table", "draft_decode_metadata_update"}
     # The cache has vLLM's own layout, lengths are read on the device, and only MLA's layers ask the last.
     assert claimed == ours | {"kv_connector", "device_cpu_query_lens_mismatch", "dense_mha_prefill"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "extras", "refusal"),
+    [
+        ({"window": (9, 0)}, {}, "a sliding window"),
+        ({}, {"sinks": torch.zeros(8)}, "sinks"),
+        ({}, {"alibi_slopes": [0.5] * 8}, "ALiBi"),
+    ],
+)
+def test_what_is_refused_under_context_parallelism(changes, extras, refusal, config, monkeypatch):
+    monkeypatch.setattr(parallel_state, "get_dcp_world_size_and_rank", lambda _: (2, 0))
+    with pytest.raises(JitAttnError, match=f"{refusal} under decode context parallelism"):
+        layer_for(replace(PAGED, **changes), config, **extras)
 
 
 @pytest.mark.parametrize("layout", ["LBNHC", "BHLNC"])
@@ -167,11 +207,12 @@ def test_nothing_else_is_claimed():
         {"sinks": "bfloat16"},
         {"alibi": "per_head"},
         {"kv_dtype": FP8, "descales": "scalar"},
+        {"kv_dtype": FP8, "descales": "scalar", "head_dim": 72},
     ],
     ids=str,
 )
 def test_a_decoder_s_layer_writes_its_cache_and_attends(changes, layout, config, preloading):
-    preloading(backend)
+    preloading(common)
     case = replace(PAGED, **changes)
     call = prepare(case, "cpu")
     given = call.arguments
@@ -195,7 +236,7 @@ def test_a_decoder_s_layer_writes_its_cache_and_attends(changes, layout, config,
 
 @pytest.mark.parametrize("window", [(-1, -1), (3, 3)])
 def test_an_encoder_s_layer(window, config, preloading):
-    preloading(backend)
+    preloading(common)
     case = Case(tuple((n, n) for n, _ in SHORT), causal=False, window=window, scale=0.1)
     call, layer = prepare(case, "cpu"), layer_for(case, config, kind=EncoderOnlyAttention)
     run(layer, config, call, call.arguments["k"], call.arguments["v"], torch.zeros(1).long())

@@ -13,12 +13,14 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 import jitattn
 from jitattn.aot import build_list
 from jitattn.compiler import key_of
-from jitattn.core.errors import NotBuiltError
+from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.problem import Device
 from jitattn.integrations import preload
-from jitattn.integrations.vllm import backend
+from jitattn.integrations.vllm import common
 from tests.integrations.models import decoder
 from tests.integrations.servers import serving
+from tools.servers import check
+from tools.servers.__main__ import main
 
 OPTIONS = {
     "attention_backend": "JITATTN",
@@ -29,6 +31,8 @@ OPTIONS = {
     "block_size": 16,
     "kv_cache_memory_bytes": 2**24,
 }
+MLA = {"q_lora_rank": 128, "num_key_value_heads": 4, "first_k_dense_replace": 2, "head_dim": 64}
+ON_A_CPU = [str(case) for case in check.CASES if case.model not in ("llama", "gemma2", "gptoss")]
 
 
 @pytest.fixture
@@ -51,7 +55,7 @@ def start(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_the_engine_is_as_exact_as_eager(family, start, preloading):
-    preloading(backend)
+    preloading(common)
     model = decoder(family, sliding_window=20) if family == "gemma2" else decoder(family)
     engine, sampling = start(model.bfloat16()), SamplingParams(max_tokens=4, logprobs=-1, detokenize=False, seed=0)
     for prompts in serving.PROMPTS:
@@ -77,26 +81,39 @@ def test_the_engine_does_not_start_without_its_kernels(start, monkeypatch, tmp_p
         ("llama", {}, {"block_size": 96}),
         ("mistral", {"sliding_window": 64}, {"disable_sliding_window": True, "max_model_len": 64}),
         ("gemma2", {"sliding_window": 20}, {"kv_cache_dtype": "fp8"}),
+        ("deepseek_v3", MLA, {"kv_cache_dtype": "fp8"}),
+        ("deepseek_v32", MLA, {"block_size": 64}),
     ],
 )
 def test_the_engine_loads_only_what_warm_up_builds_for_it(family, fields, options, start, monkeypatch, tmp_path):
     """The model is saved in float32, so vLLM chooses its dtype."""
     loaded = set()
-    monkeypatch.setattr(backend, "preload", lambda entries, _: loaded.update(entries))
-    start(decoder(family, head_dim=128, **fields), dtype="auto", **options)
+    monkeypatch.setattr(common, "preload", lambda entries, _: loaded.update(entries))
+    start(decoder(family, **{"head_dim": 128} | fields), dtype="auto", **options)
     wanted = set(map(key_of, build_list.recipes(replace(entry, arch=("sm_90a",)) for entry in loaded)))
     assert wanted
     assert wanted <= serving.kernels_of(tmp_path, server="vllm", kv_dtype=options.get("kv_cache_dtype"))
 
 
-def test_mla_is_refused_at_start_up(start):
-    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 4, "first_k_dense_replace": 2}
-    with pytest.raises(ValueError, match="MLA not supported"):
-        start(decoder("deepseek_v3", **sizes))
+def test_mla_of_other_sizes_is_refused_at_start_up(start):
+    with pytest.raises(ValueError, match="head_size not supported"):
+        start(decoder("deepseek_v3", **MLA, kv_lora_rank=16))
+
+
+def test_deepseek_v4_is_refused_since_it_would_ignore_the_flag(start, tmp_path):
+    transformers.AutoConfig.for_model("deepseek_v4", architectures=["DeepseekV4ForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(JitAttnError, match="calls FlashMLA"):
+        start(str(tmp_path))
+
+
+@pytest.mark.parametrize("case", ON_A_CPU)
+def test_the_models_that_a_gpu_runs(case, tmp_path):
+    """Shrunken. Those with context parallelism have two ranks."""
+    assert not main(["check", "--cpu", "--jobs", "1", "--cases", f"^{case}$", "--logs", str(tmp_path)])
 
 
 def test_an_encoder(start, preloading):
-    preloading(backend)
+    preloading(common)
     name, prompts = "sentence-transformers/all-MiniLM-L6-v2", serving.PROMPTS[0][1:]
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
     engine = start(name, runner="pooling", dtype="float16", max_model_len=32, skip_tokenizer_init=False)
@@ -118,7 +135,7 @@ def test_the_server_generates_eager_s_text():
     ("head_dim", "options", "invariant", "refusal"),
     [
         (1024, {}, "0", "head_size"),
-        (24, {"kv_cache_dtype": "fp8"}, "0", "16 with"),
+        (16, {"kv_cache_dtype": "fp8_e5m2"}, "0", "kv_cache_dtype"),
         (16, {}, "1", "where a prompt is cut"),
     ],
 )

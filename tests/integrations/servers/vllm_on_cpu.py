@@ -15,15 +15,21 @@ class Platform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         asked = attn_selector_config._asdict() | {"device_capability": DeviceCapability(9, 0)}
-        if reasons := selected_backend.get_class().validate_configuration(**asked):
+        backend = selected_backend.get_class()
+        if reasons := backend.validate_configuration(**asked):
             raise ValueError(f"{selected_backend} is not valid for this configuration: {reasons}")
-        return selected_backend.get_path()
+        return ".".join(backend.full_cls_name())
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        vllm_config.parallel_config.distributed_executor_backend = "uni"
+        is_alone = vllm_config.parallel_config.world_size == 1
+        vllm_config.parallel_config.distributed_executor_backend = "uni" if is_alone else "mp"
         vllm_config.parallel_config.worker_cls = "tests.integrations.servers.vllm_worker.Worker"
         vllm_config.scheduler_config.async_scheduling = False
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
     @classmethod
     def import_kernels(cls):
@@ -37,3 +43,17 @@ def write_cache(key, value, key_cache, value_cache, slots, kind, k_scale, v_scal
         if kind == "fp8":
             new, cache = new.float() / scale, cache.view(torch.float8_e4m3fn)
         put(cache, (slots[used] // size, slots[used] % size), new[: len(slots)][used])
+
+
+def write_latent(latent, rope, cache, slots, kv_cache_dtype, scale, skip_scale=False):
+    """In place of `concat_and_cache_mla`."""
+    used, size = slots >= 0, cache.shape[1]
+    keys = torch.cat((latent, rope), -1)
+    if kv_cache_dtype == "fp8_ds_mla":
+        groups = latent.float().unflatten(1, (4, 128))
+        scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
+        parts = (groups / scales).to(torch.float8_e4m3fn), scales, rope
+        keys = torch.cat([part.flatten(1).contiguous().view(torch.uint8) for part in parts], 1)
+    elif kv_cache_dtype == "fp8":
+        keys, cache = keys.float() / scale, cache.view(torch.float8_e4m3fn)
+    put(cache, (slots[used] // size, slots[used] % size), keys[: len(slots)][used])

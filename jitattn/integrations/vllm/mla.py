@@ -1,0 +1,151 @@
+"""MLA layers. vLLM projects, gathers a cached prefix and merges. The attention of both its paths is jitattn's."""
+# mypy: disable-error-code="import-not-found, misc"
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonDecodeMetadata,
+    MLACommonImpl,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+
+from jitattn.aot.layer import Entry, Layer
+from jitattn.aot.servers import VLLM
+from jitattn.integrations.preload import entry_for
+from jitattn.integrations.vllm import flash_attn_varlen_func
+from jitattn.integrations.vllm.common import Backend, layers_of, preload_group
+
+# Up to so many queries attend straight to the latent cache. That takes 3.4 times the arithmetic for a pair, but
+# spares projecting and copying each cached key, whose arithmetic alone equals that of 170 queries.
+MOST_ABSORBED_QUERIES = 256
+
+
+class MLABackend(Backend):
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return [*VLLM.latent_dims]
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return MLAImpl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return MLAMetadataBuilder
+
+
+class Prefill(MLAPrefillBackend):
+    """Over keys and values that vLLM has projected out of the latent."""
+
+    @staticmethod
+    def get_name() -> str:
+        return "JITATTN"
+
+    def supports_out(self) -> bool:
+        return True
+
+    def run_prefill_new_tokens(
+        self, q: Tensor, k: Tensor, v: Tensor, return_softmax_lse: bool, out: Tensor | None = None, **more: Any
+    ) -> Any:
+        step = self._prefill_metadata
+        lengths = step.max_query_len, step.query_start_loc
+        options = {"softmax_scale": self.scale, "return_softmax_lse": return_softmax_lse, "out": out}
+        return flash_attn_varlen_func(q, k, v, *lengths, *lengths, causal=True, **options, **more)
+
+    def run_prefill_context_chunk(self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None) -> Any:
+        lengths = chunk.max_query_len, chunk.query_start_loc, chunk.max_seq_len, chunk.cu_seq_lens
+        return flash_attn_varlen_func(q, k, v, *lengths, softmax_scale=self.scale, return_softmax_lse=True, out=out)
+
+
+def take_prefills(layer_names: list[str], vllm_config: Any) -> None:
+    """vLLM chooses their backend apart. It stays if the user has named it."""
+    if vllm_config.attention_config.mla_prefill_backend is None:
+        for layer in map(layers_of(vllm_config).__getitem__, layer_names):
+            if (old := layer.prefill_backend) is not None:
+                sizes = old.kv_lora_rank, old.qk_nope_head_dim, old.qk_rope_head_dim, old.v_head_dim
+                layer.prefill_backend = Prefill(old.num_heads, old.scale, *sizes, vllm_config)
+
+
+def prefill_entry(impl: Any, dtype: torch.dtype) -> Entry:
+    return entry_for(Layer(impl.num_heads, impl.num_heads, impl.qk_head_dim, impl.v_head_dim), dtype, dtype, ())
+
+
+@dataclass
+class Decodes(MLACommonDecodeMetadata):
+    query_start_loc: Tensor
+    max_query_len: int
+    max_seq_len: int
+
+
+class MLAMetadataBuilder(MLACommonMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = QueryLenSupport.VARLEN
+    reorder_batch_threshold = MOST_ABSORBED_QUERIES  # vLLM lowers it to 1 under context parallelism
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        take_prefills(layer_names, vllm_config)
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        preload_group(kv_cache_spec, layer_names, vllm_config, device)
+
+    def _build_decode(
+        self,
+        block_table_tensor: Tensor,
+        seq_lens_device: Tensor,
+        max_seq_len: int,
+        query_start_loc_cpu: Tensor,
+        query_start_loc_device: Tensor,
+        num_decode_tokens: int,
+        max_query_len: int,
+        dcp_tot_seq_lens_device: Tensor | None,
+    ) -> Decodes:
+        if max_query_len == self.reorder_batch_threshold:  # a prefill's length, which would keep keys from being split
+            max_query_len = int(query_start_loc_cpu.diff().max())
+        lengths = query_start_loc_device, max(max_query_len, 1), max_seq_len
+        return Decodes(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, *lengths)
+
+
+class MLAImpl(MLACommonImpl):
+    supports_pcp = False
+    supports_dcp = can_return_lse_for_decode = True
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.supports_quant_query_input = False  # queries stay at 16 bits over an fp8 cache
+        self._fp8 = self.kv_cache_dtype.startswith("fp8")
+
+    def jitattn_entries(self, dtype: torch.dtype, block_size: int) -> list[Entry]:
+        absorbed = Layer(self.num_heads * self.dcp_world_size, 1, self.head_size, self.kv_lora_rank).but(qv=True)
+        kv_dtype = torch.float8_e4m3fn if self._fp8 else dtype
+        return [prefill_entry(self, dtype), entry_for(absorbed, dtype, kv_dtype, [block_size])]
+
+    def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any) -> Any:
+        rank, step, cache = self.kv_lora_rank, attn_metadata.decode, kv_c_and_k_pe_cache.unsqueeze(2)
+        q_latent, q_rope = q if isinstance(q, tuple) else (q[..., :rank], q[..., rank:])
+        descale = layer._k_scale if self._fp8 else None
+        result = flash_attn_varlen_func(
+            q_rope,
+            cache[..., rank:],
+            cache[..., :rank],
+            step.max_query_len,
+            step.query_start_loc,
+            step.max_seq_len,
+            seqused_k=step.seq_lens,
+            q_v=q_latent,
+            softmax_scale=self.scale,
+            causal=True,
+            block_table=step.block_table,
+            return_softmax_lse=self.need_to_return_lse_for_decode,
+            k_descale=descale,
+            v_descale=descale,
+        )
+        return (result[0], result[1].T) if self.need_to_return_lse_for_decode else (result, None)

@@ -1,0 +1,1 @@
+"""The real servers on a GPU, beside their default backends."""

@@ -1,0 +1,79 @@
+"""Small vision towers, and the tokenizer and processors that a server needs beside them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import tokenizers
+import transformers
+from PIL import Image
+
+FAMILIES = ("gemma3", "gemma4")
+_NAMED = ("pad", "bos", "eos", "unk", "boi", "eoi", "image", "audio", "boa", "eoa")
+SPECIAL = (*(f"<{name}>" for name in _NAMED), "<|video|>", "\n", "\n\n", "\n\n\n", "\n\n\n\n")
+_IDS = {name: index for index, name in enumerate(_NAMED)}
+MARKS = {"gemma3": _IDS["boi"], "gemma4": _IDS["image"]}  # what stands for an image in a prompt
+
+
+def _side(shrink: int) -> int:
+    """Of one of Gemma 3's images, in tokens."""
+    return 16 if shrink == 1 else 4
+
+
+def _gemma4_tokens(shrink: int) -> int:
+    return 280 if shrink == 1 else 70
+
+
+def config_fields(family: str, text: dict[str, Any], shrink: int) -> dict[str, Any]:
+    tower = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    marks = ("boi", "eoi", "image")
+    if family == "gemma3":
+        tower |= {"image_size": 4 * _side(shrink), "patch_size": 4, "vision_use_head": False}
+        more = {f"{name}_token_index": _IDS[name] for name in marks} | {"mm_tokens_per_image": _side(shrink) ** 2}
+    else:
+        tower |= {"num_key_value_heads": 1, "default_output_length": _gemma4_tokens(shrink), "initializer_range": 0.15}
+        more = {f"{name}_token_id": _IDS[name] for name in (*marks, "audio", "boa")}
+        more |= {"eoa_token_index": _IDS["eoa"], "video_token_id": SPECIAL.index("<|video|>")}
+    return {"text_config": text, "vision_config": tower, **more}
+
+
+def save_processor(family: str, folder: Path, vocabulary: int, shrink: int) -> None:
+    words = [*SPECIAL, *(f"w{index}" for index in range(len(SPECIAL), vocabulary))]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    core.add_special_tokens(list(SPECIAL))
+    usual, extra = ({f"{name}_token": f"<{name}>" for name in names} for names in (_NAMED[:4], _NAMED[4:]))
+    saved = tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **usual, extra_special_tokens=extra)
+    if family == "gemma3":
+        size = dict.fromkeys(("height", "width"), 4 * _side(shrink))
+        pixels = transformers.Gemma3ImageProcessor(size=size)
+        saved = transformers.Gemma3Processor(pixels, tokenizer, image_seq_length=_side(shrink) ** 2)
+    elif family == "gemma4":
+        pixels = transformers.Gemma4ImageProcessor(max_soft_tokens=_gemma4_tokens(shrink))
+        audio, video = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor()
+        saved = transformers.Gemma4Processor(audio, pixels, tokenizer, video)
+    saved.save_pretrained(folder)
+
+
+def restore_published_names(file: Path) -> None:
+    """Some releases of transformers save Gemma 3's tower under names that vLLM does not know."""
+    weights = safetensors.torch.load(file.read_bytes())
+    pattern = re.compile(r"vision_tower\.(vision_model\.)?")
+    safetensors.torch.save_file({pattern.sub("vision_tower.vision_model.", key): weights[key] for key in weights}, file)
+
+
+def picture(seed: int) -> Image.Image:
+    """Its patches differ from each other, and it differs from other pictures as a whole."""
+    generator = np.random.default_rng(seed)
+    pixels = generator.integers(0, 160, (16, 16, 3)) + generator.integers(0, 96, 3)
+    return Image.fromarray(pixels.astype(np.uint8)).resize((64, 64), Image.Resampling.NEAREST)
+
+
+def model_inputs(folder: Path, seeds: tuple[int, ...], tokens: Any) -> dict[str, Any]:
+    """For transformers, given the tokens to which the server has expanded a prompt."""
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    found = processor.image_processor([picture(seed) for seed in seeds], return_tensors="pt")
+    types = "token_type_ids" if isinstance(processor, transformers.Gemma3Processor) else "mm_token_type_ids"
+    pixels = {name: found[name].to(tokens.device) for name in ("pixel_values", "image_position_ids") if name in found}
+    return pixels | {types: (tokens == _IDS["image"]).long()}

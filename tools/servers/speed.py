@@ -1,0 +1,131 @@
+"""Measure vLLM's tokens a second with jitattn, beside its default backend.
+
+The two engines take turns at each load, with the same prompts. The weights are vLLM's dummies.
+"""
+
+import argparse
+import concurrent.futures as futures
+import contextlib
+import json
+import random
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tools.benchmark.run import Figure, Run
+from tools.servers import engine, settings
+from tools.servers.process import EngineError, Process
+
+# Half the layers of Llama 3.1 8B. The MLA model has the heads of DeepSeek V3 on one of eight ranks.
+_SIZES = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 16}
+_SIZES |= {"max_position_embeddings": 131072}
+DENSE = _SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+DENSE |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+MLA = _SIZES | {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "first_k_dense_replace": 16}
+MLA |= {"num_attention_heads": 16, "num_key_value_heads": 16}
+CACHE_GIB = {"dense": 10, "fp8": 5, "speculation": 11, "mla": 3}
+DRAFTS = 3
+SHAPES = ((1, 512), (1, 32768), (16, 8192), (128, 1024))  # requests, and tokens in each
+FEW, MANY = 4, 68
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--setups", default=",".join(CACHE_GIB), help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of so many")
+    parser.add_argument("--together", type=int, default=1, help="setups that start at once. Each takes up to 40 GiB.")
+
+
+def _saved(config: dict[str, Any], folder: Path, run: Run) -> str:
+    folder.mkdir(exist_ok=True)
+    small = {"hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 1} if run.device == "cpu" else {}
+    (folder / "config.json").write_text(json.dumps(config | small))
+    return str(folder)
+
+
+def _arguments(setup: str, default: bool, folder: Path, run: Run) -> dict[str, Any]:
+    drafts = DRAFTS * (setup == "speculation")
+    found = settings.arguments(run, "decode-graphs", default and run.device == "cuda", 128 * (1 + drafts))
+    found |= {"model": _saved(MLA if setup == "mla" else DENSE, folder / setup, run), "load_format": "dummy"}
+    found |= {"skip_tokenizer_init": True, "max_num_seqs": 128, "kv_cache_dtype": "fp8" if setup == "fp8" else "auto"}
+    found |= {"max_model_len": 33000, "max_num_batched_tokens": 8192, "kv_cache_memory_bytes": CACHE_GIB[setup] << 30}
+    if run.device == "cpu":
+        found |= {
+            "max_model_len": 256,
+            "max_num_batched_tokens": 128,
+            "max_num_seqs": 4,
+            "kv_cache_memory_bytes": 2**24,
+        }
+    if drafts:  # Dummy weights would leave acceptance to rounding, which differs between backends.
+        draft = {"method": "draft_model", "model": _saved(DENSE | {"num_hidden_layers": 1}, folder / "draft", run)}
+        fixed = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0, 0.0]}
+        found["speculative_config"] = draft | fixed | {"num_speculative_tokens": drafts}
+    return found
+
+
+def _round(pair: list[Process], generator: random.Random, is_small: bool) -> Iterator[tuple[str, list[float]]]:
+    def text(length: int) -> list[int]:
+        return generator.choices(range(3, 32000), k=length // 256 + 1 if is_small else length)
+
+    def seconds(prompts: list[list[int]], new_tokens: list[int]) -> list[float]:
+        """Whichever goes second finds the GPU warmer."""
+        new_tokens = [n // 32 + 1 if is_small else n for n in new_tokens]
+        found = {each: each.call(engine.seconds, prompts, new_tokens) for each in generator.sample(pair, 2)}
+        return [found[each] for each in pair]
+
+    for requests, length in SHAPES:
+        prompts = [text(length) for _ in range(1 if is_small else requests)]
+        first = seconds(prompts, [1] * len(prompts))
+        if requests * length > 1000:
+            yield f"prefill {requests}x{length}", [requests * length / each for each in first]
+        # The prompts are now cached, and the difference leaves out what it takes to find them.
+        few, many = (map(min, *(seconds(prompts, [n] * len(prompts)) for _ in range(2))) for n in (FEW, MANY))
+        yield f"decode {requests}x{length}", [requests * (MANY - FEW) / (b - a) for a, b in zip(few, many, strict=True)]
+    prompts = [text(generator.randint(50, 3000)) for _ in range(2 if is_small else 96)]
+    new_tokens = [generator.randint(20, 200) for _ in prompts]
+    yield "mixed", [sum(new_tokens) / each for each in seconds(prompts, new_tokens)]
+
+
+def _figures(setup: str, pair: list[Process], run: Run) -> Iterator[Figure]:
+    generator, rounds = random.Random(0), dict[str, list[list[float]]]()
+    print(f"{setup}: {' against '.join(each.call(engine.backends) for each in pair)}", flush=True)
+    for _ in range(run.options.rounds):
+        for load, rates in _round(pair, generator, run.device == "cpu"):
+            rounds.setdefault(load, []).append(rates)
+        run.keep(f"{setup}: rounds", rounds)
+    ratios = []
+    for load, rates in rounds.items():
+        ours, theirs = map(statistics.median, zip(*rates, strict=True))
+        ratios.append(ours / theirs)
+        yield Figure(f"{setup}: {load}", ours, "tokens/s", theirs)
+    if run.device == "cuda":  # the shrunken decodes are too short to time
+        yield Figure(f"{setup}: geometric mean of the ratios", statistics.geometric_mean(ratios), "")
+
+
+def _start(process: Process, arguments: dict[str, Any]) -> None:
+    """With a load whose first run compiles some of vLLM's own kernels."""
+    process.call(engine.start, arguments)
+    lengths = (3000, 10, 500) * 4 if arguments["max_model_len"] > 3000 else (10,)
+    for _ in range(2):
+        process.call(engine.seconds, [[3 + i] * length for i, length in enumerate(lengths)], [8] * len(lengths))
+
+
+def main(run: Run, folder: Path) -> None:
+    setups, together = run.options.setups.split(","), run.options.together
+    for group in (setups[first : first + together] for first in range(0, len(setups), together)):
+        with contextlib.ExitStack() as stack:
+            pairs, starts = dict[str, list[Process]](), dict[str, list[Any]]()
+            pool = stack.enter_context(futures.ThreadPoolExecutor(2 * together))
+            for setup in group:
+                arguments = [_arguments(setup, default, folder, run) for default in (False, True)]
+                processes = (settings.process(run, name, folder, {}) for name in (setup, f"{setup}-default"))
+                pairs[setup] = [stack.enter_context(contextlib.closing(each)) for each in processes]
+                starts[setup] = [pool.submit(_start, *each) for each in zip(pairs[setup], arguments, strict=True)]
+            futures.wait(job for jobs in starts.values() for job in jobs)
+            for setup, pair in pairs.items():
+                try:
+                    for job in starts[setup]:
+                        job.result()
+                    run.report(_figures(setup, pair, run))
+                except EngineError as error:
+                    run.report([Figure(setup, failure=str(error))])
