@@ -27,7 +27,7 @@ from tools.servers.process import EngineError
 MOST_OF_DEFAULT = 1.25
 # Where vLLM has no backend to compare with, transformers in bfloat16 stands in. An fp8 cache has four bits less.
 MOST_OF_EAGER, MOST_OF_EAGER_IN_FP8 = 2, 2 * 16
-TELLING = 0.5  # with a larger error in the baseline, a wrong kernel could pass
+TELLING = 0.15  # with a larger error in the baseline, a wrong kernel could pass
 LEAST_ACCEPTED = 0.03  # drafts a step. Chance gives one in the vocabulary.
 
 
@@ -83,7 +83,7 @@ def _arguments(case: Case, folder: Path, run: Run) -> dict[str, Any]:
     if case.mode != "compiled" and case.extra != "http":  # vLLM's own kernels are then compiled only if they are used
         arguments["kernel_config"] = {"enable_jit_warmup": False}
     if run.device == "cpu":  # as vLLM would choose on a GPU
-        arguments["block_size"] = 64 if case.model in ("deepseek32", "glm5") else 16
+        arguments["block_size"] = 64 if case.model in ("deepseek", "deepseek32", "glm5") else 16
     if case.model in images.FAMILIES:
         arguments |= {"limit_mm_per_prompt": {"image": 2, "video": 0}, "mm_encoder_attn_backend": "TORCH_SDPA"}
     if case.extra in ("draft", "mtp"):

@@ -8,6 +8,7 @@ import sys
 import time
 import urllib.request
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jitattn
 from tools.servers.images import picture
@@ -46,6 +47,23 @@ def seconds(prompts: list[list[int]], new_tokens: list[int]) -> float:
     began = time.perf_counter()
     _generate([{"prompt_token_ids": each} for each in prompts], new_tokens)
     return time.perf_counter() - began
+
+
+def decode_rate(prompts: list[list[int]], new_tokens: int, unclocked: int) -> float:
+    """Tokens a second, from when each request has `unclocked` tokens until the first ends."""
+    core, marks = _engines[0].llm_engine, []
+    step, scheduler = core.step, core.engine_core.engine_core.scheduler
+
+    def clocked_step() -> Any:
+        outputs = step()
+        counts = [request.num_output_tokens for request in scheduler.running]
+        if len(counts) == len(prompts) and min(counts) >= unclocked:
+            marks.append((time.perf_counter(), sum(counts)))
+        return outputs
+
+    with mock.patch.object(core, "step", clocked_step):
+        seconds(prompts, [new_tokens] * len(prompts))
+    return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
 
 
 def answer(batches: list[Any], new_tokens: int, banned: int) -> list[Answer]:

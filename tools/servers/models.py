@@ -40,7 +40,7 @@ def _fields(name: str, shrink: int) -> tuple[str, dict[str, Any]]:
         ),
         "deepseek": ("deepseek_v3", mla),
         "deepseek32": ("deepseek_v32", sparse),
-        "glm5": ("glm_moe_dsa", sparse),
+        "glm5": ("glm_moe_dsa", sparse | {"indexer_rope_interleave": True}),
     }[name]
 
 

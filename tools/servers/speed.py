@@ -27,12 +27,12 @@ MLA |= {"num_attention_heads": 16, "num_key_value_heads": 16}
 CACHE_GIB = {"dense": 10, "fp8": 5, "speculation": 11, "mla": 3}
 DRAFTS = 3
 SHAPES = ((1, 512), (1, 32768), (16, 8192), (128, 1024))  # requests, and tokens in each
-FEW, MANY = 4, 68
+DECODED, UNCLOCKED = 68, 4  # tokens of each request
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--setups", default=",".join(CACHE_GIB), help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of so many")
+    parser.add_argument("--rounds", type=int, default=4, help="each figure is the median of so many")
     parser.add_argument("--together", type=int, default=1, help="setups that start at once. Each takes up to 40 GiB.")
 
 
@@ -63,34 +63,36 @@ def _arguments(setup: str, default: bool, folder: Path, run: Run) -> dict[str, A
     return found
 
 
-def _round(pair: list[Process], generator: random.Random, is_small: bool) -> Iterator[tuple[str, list[float]]]:
+def _round(pair: list[Process], index: int, is_small: bool) -> Iterator[tuple[str, list[float]]]:
+    generator = random.Random(index)
+
     def text(length: int) -> list[int]:
         return generator.choices(range(3, 32000), k=length // 256 + 1 if is_small else length)
 
-    def seconds(prompts: list[list[int]], new_tokens: list[int]) -> list[float]:
-        """Whichever goes second finds the GPU warmer."""
-        new_tokens = [n // 32 + 1 if is_small else n for n in new_tokens]
-        found = {each: each.call(engine.seconds, prompts, new_tokens) for each in generator.sample(pair, 2)}
+    def in_turn(*call: Any) -> list[float]:
+        """Whichever goes second finds the GPU warmer, so the order changes with each round."""
+        found = {each: each.call(*call) for each in (pair[::-1] if index % 2 else pair)}
         return [found[each] for each in pair]
 
     for requests, length in SHAPES:
         prompts = [text(length) for _ in range(1 if is_small else requests)]
-        first = seconds(prompts, [1] * len(prompts))
+        seconds = in_turn(engine.seconds, prompts, [1] * len(prompts))
         if requests * length > 1000:
-            yield f"prefill {requests}x{length}", [requests * length / each for each in first]
-        # The prompts are now cached, and the difference leaves out what it takes to find them.
-        few, many = (map(min, *(seconds(prompts, [n] * len(prompts)) for _ in range(2))) for n in (FEW, MANY))
-        yield f"decode {requests}x{length}", [requests * (MANY - FEW) / (b - a) for a, b in zip(few, many, strict=True)]
+            yield f"prefill {requests}x{length}", [sum(map(len, prompts)) / each for each in seconds]
+        yield (
+            f"decode {requests}x{length}",
+            in_turn(engine.decode_rate, prompts, 16 if is_small else DECODED, UNCLOCKED),
+        )
     prompts = [text(generator.randint(50, 3000)) for _ in range(2 if is_small else 96)]
-    new_tokens = [generator.randint(20, 200) for _ in prompts]
-    yield "mixed", [sum(new_tokens) / each for each in seconds(prompts, new_tokens)]
+    new_tokens = [2 if is_small else generator.randint(20, 200) for _ in prompts]
+    yield "mixed", [sum(new_tokens) / each for each in in_turn(engine.seconds, prompts, new_tokens)]
 
 
 def _figures(setup: str, pair: list[Process], run: Run) -> Iterator[Figure]:
-    generator, rounds = random.Random(0), dict[str, list[list[float]]]()
+    rounds = dict[str, list[list[float]]]()
     print(f"{setup}: {' against '.join(each.call(engine.backends) for each in pair)}", flush=True)
-    for _ in range(run.options.rounds):
-        for load, rates in _round(pair, generator, run.device == "cpu"):
+    for index in range(run.options.rounds):
+        for load, rates in _round(pair, index, run.device == "cpu"):
             rounds.setdefault(load, []).append(rates)
         run.keep(f"{setup}: rounds", rounds)
     ratios = []
@@ -98,14 +100,13 @@ def _figures(setup: str, pair: list[Process], run: Run) -> Iterator[Figure]:
         ours, theirs = map(statistics.median, zip(*rates, strict=True))
         ratios.append(ours / theirs)
         yield Figure(f"{setup}: {load}", ours, "tokens/s", theirs)
-    if run.device == "cuda":  # the shrunken decodes are too short to time
-        yield Figure(f"{setup}: geometric mean of the ratios", statistics.geometric_mean(ratios), "")
+    yield Figure(f"{setup}: geometric mean of the ratios", statistics.geometric_mean(ratios), "")
 
 
 def _start(process: Process, arguments: dict[str, Any]) -> None:
     """With a load whose first run compiles some of vLLM's own kernels."""
     process.call(engine.start, arguments)
-    lengths = (3000, 10, 500) * 4 if arguments["max_model_len"] > 3000 else (10,)
+    lengths = (9000, 10, 500, 3000, 10, 500) if arguments["max_model_len"] > 9000 else (10,)
     for _ in range(2):
         process.call(engine.seconds, [[3 + i] * length for i, length in enumerate(lengths)], [8] * len(lengths))
 

@@ -35,6 +35,10 @@ class MLABackend(Backend):
     def get_supported_head_sizes(cls) -> list[int]:
         return [*VLLM.latent_dims]
 
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return 64  # a tile of keys, which TMA then copies in a quarter of the boxes
+
     @staticmethod
     def get_impl_cls() -> type:
         return MLAImpl
