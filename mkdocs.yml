@@ -41,7 +41,8 @@ nav:
       - Architecture: architecture.md
       - Prefill: design/prefill.md
       - Decode: design/decode.md
-      - MLA: design/mla.md
+      - Wide outputs: design/wide.md
+      - fp8 MLA: design/swapped.md
       - Softmax: design/softmax.md
       - TMA: design/tma.md
       - Triton: design/triton.md

@@ -19,12 +19,17 @@ KIND_BYTES: dict[Kind, int] = {"pointer": 8, "tensor_map": 128, "counters": 8, "
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
-    """A kernel argument. A pointer or a tensor map is filled in from the tensor of its name, less any "_map"."""
+    """A kernel argument."""
 
     name: str
     kind: Kind
     element: str = ""  # what a pointer points to, as the kernel's language spells it
     multiple_of_16: bool = False  # a promise to the compiler about an address or an integer
+
+    @property
+    def tensor(self) -> str:
+        """The one from which a pointer or a tensor map is filled in. The suffixes let a kernel have both."""
+        return self.name.removesuffix("_map").removesuffix("_address")
 
 
 def offsets(parameters: Sequence[Parameter]) -> list[int]:

@@ -45,6 +45,7 @@ def families_of(backend: Backend) -> tuple[Family, ...]:
 def candidates(backend: Backend, op: Op, variant: Variant, arch: str) -> tuple[Family, ...]:
     """Those that may get the variant's calls. Where none is for the target, the last is left to say so."""
     found = [each for each in families_of(backend) if each.op is op and each.serves.needs <= variant.options]
+    found = [each for each in found if each.is_for(variant)]
     return tuple([each for each in found if not each.archs or arch in each.archs] or found[-1:])
 
 

@@ -34,7 +34,7 @@ def _holes(parameters: Sequence[Parameter], slots: tuple[str, ...]) -> bytes:
     return b"".join(
         _HOLE.pack(_HOLE_KINDS[parameter.kind], start, places[name])
         for parameter, start in zip(parameters, offsets(parameters), strict=True)
-        if parameter.kind in _HOLE_KINDS and (name := parameter.name.removesuffix("_map")) in places
+        if parameter.kind in _HOLE_KINDS and (name := parameter.tensor) in places
     )
 
 

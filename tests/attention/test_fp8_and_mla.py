@@ -74,6 +74,9 @@ def test_fp8_loses_no_accuracy_on_many_keys(backend, case):
         {"appended": (1,), "rotary_dim": 64, "scale": 0.07},
         {"kv_dtype": FP8, "descales": "per_head"},
         {"dtype": FP8, "descales": "per_head", "group": 128, "sinks": "float32"},
+        {"dtype": FP8, "descales": "per_head", "page_size": 8, "window": (90, 0), "softcap": 20.0},
+        {"dtype": "float16", "kv_dtype": FP8, "group": 24, "page_size": 3, "profile": "rising", "peak": 60.0},
+        {"dtype": FP8, "head_dim_v": 256, "page_size": 16},
         {"dtype": "float16", "kv_dtype": FP8, "head_dim": 32, "head_dim_v": 256, "page_size": 1, "softcap": 20.0},
         {"function": "varlen", "page_size": 0, "views": "misaligned", "head_dim_v": 256, "kv_heads": 2},
     ]

@@ -7,7 +7,7 @@ import torch
 import jitattn
 from jitattn import Backend
 from jitattn.core.variant import Variant
-from jitattn.families.registry import recipes_for
+from jitattn.families.registry import layer_refusal, recipes_for
 from tests.support.families import change
 from tests.support.small_calls import appending, dense, kvcache, randn, varlen
 
@@ -217,7 +217,10 @@ def test_the_recipes_of_a_variant_span_the_backends_and_the_append():
 def test_a_layer_does_not_get_a_backend_that_serves_only_its_decodes(pretend):
     pretend()
     cache, lengths = torch.zeros(1, 200, 1, 512, dtype=torch.bfloat16), torch.tensor([200], dtype=torch.int32)
-    for tokens, family in ((1, "sm90/decode"), (200, "triton/attention")):
+    plain, with_alibi = {"cache_seqlens": lengths}, {"cache_seqlens": lengths, "alibi_slopes": torch.ones(1)}
+    for tokens, families in ((1, ["sm90/decode"] * 2), (200, ["sm90/wide", "triton/attention"])):
         call = jitattn.flash_attn_with_kvcache, cache[:, :tokens], cache, cache
-        assert jitattn.explain(*call, cache_seqlens=lengths).family == family
-    assert jitattn.which_attn_to_use(1, 512, 1, None, torch.bfloat16, "auto", 16) == "triton"
+        assert [jitattn.explain(*call, **keywords).family for keywords in (plain, with_alibi)] == families
+    assert jitattn.which_attn_to_use(1, 512, 1, None, torch.bfloat16, "auto", 16) == "cuda"
+    without_softmax = Variant("bfloat16", "bfloat16", 512, 512, softmax=False)
+    assert layer_refusal(Backend.CUDA, without_softmax, "sm_90a") == "sm90/wide does not take softmax=False"

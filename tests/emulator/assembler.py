@@ -31,6 +31,7 @@ class Program:
     def __init__(self, ptx, takes_one_struct):
         ptx = re.sub(r"//.*", "", ptx)
         entry, parameters, body = re.search(r"\.entry (\w+)\((.*?)\)[^{]*(.*)", ptx, re.DOTALL).groups()
+        self.cluster_ctas = int(found[1]) if (found := re.search(r"\.reqnctapercluster (\d+)", ptx)) else 1
         self._constants, self._registers = {}, 0
         self._symbols = {f"{entry}_param_0": 0} if takes_one_struct else dict(_offsets(parameters))
         self._symbols |= dict.fromkeys(re.findall(r"\.extern \.shared .* (\w+)\[\]", ptx), 0)

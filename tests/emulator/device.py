@@ -101,7 +101,7 @@ class EmulatedKernel:
         spans = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
         spans += [(ctypes.addressof(table), len(table)) for table in self._program.tables]
         memory = b"".join(struct.pack("<2Q", start, start + size) for start, size in spans)
-        geometry = struct.pack("<5I", *grid, *self._sizes)
+        geometry = struct.pack("<6I", *grid, *self._sizes, self._program.cluster_ctas)
         parameters = ctypes.c_void_p(block.data_ptr())
         if fault := _library().launch(self._handle, geometry, parameters, memory, len(spans), next(_seeds)):
             raise Fault(f"{self._entry}: {fault.decode()}")

@@ -35,6 +35,7 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(DECODES, kv_dtype=FP8, descales="per_head", **PAGED),
         Case(DECODES, **MLA),
         Case(DECODES, dtype=FP8, descales="per_head", **MLA),
+        Case(((20, 1100), (3, 70)), head_dim=512, kv_heads=1, **PAGED),
         Case(RAGGED, **EXTENDED),
         Case(RAGGED, appended=(1, 1, 0, 2), rotary_dim=64, views="misaligned", **EXTENDED),  # with copies of q and out
         SPARSE,
@@ -77,7 +78,7 @@ def test_triton(backend, case):
             "wrong|deadlock|barrier",
         ),
         ("sm90/prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
-        ("sm90/prefill/tile_scheduler.cuh", "*p.counters = 0;", ";", "counters"),
+        ("sm90/prefill/tile_order.cuh", "*p.counters = 0;", ";", "counters"),
         ("sm90/prefill/merge.cuh", "partials[min(split, splits - 1)]", "partials[0]", "error"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 from jitattn.compiler import compile_recipe
 from jitattn.compiler.recipe import KIND_BYTES, offsets
 from jitattn.core.variant import Variant
-from jitattn.families.sm90 import decode, mla, prefill, split_kv
+from jitattn.families.sm90 import decode, mla, prefill, split_kv, swapped, wide
 from jitattn.families.sm90.recipes import ARCH, SHARED_BYTES_LIMIT
 from tests.families.test_triton_builds import BIAS, DOCUMENTS, FP8, TOOLS, parameters_of
 from tests.support.families import attention_recipes
@@ -45,18 +45,31 @@ DECODES = [
     variant(512, kv_dtype=FP8),
     variant(128, hooks=BIAS),
 ]
+MLAS = [
+    variant(64, 512, qv=True, page_size=16, softcap=True),
+    variant(32, 256, dtype="float16", qv=True, softcap=True),
+    variant(32, 256, kv_dtype=FP8, qv=True, page_size=64),
+    variant(64, 512, kv_dtype=FP8, qv=True, softcap=True),
+    variant(64, 512, kv_dtype=FP8, qv=True, page_size=16, group_size=64),
+    variant(64, 512, dtype=FP8, qv=True, page_size=64),
+]
+SPARSES = [
+    *(variant(size, 512, kv_dtype=dtype, indices=True, group_size=64) for size in (512, 576) for dtype in ("", FP8)),
+    variant(576, 512, kv_dtype=FP8, indices=True, group_size=16),
+]
+WIDES = [
+    *(variant(512, group_size=8, page_size=page, softcap=page > 1) for page in (0, 1, 16)),
+    *(variant(512, kv_dtype=FP8, group_size=8, page_size=page) for page in (1, 16)),
+    variant(512, dtype=FP8),
+    variant(320, 392, dtype="float16"),
+]
 RECIPES = [
     *(prefill.recipe(each, prefill.loaders(each)[0], form) for each in PREFILLS for form in prefill.forms(each)),
     *(decode.recipe(each, stream_k) for each in DECODES for stream_k in (False, True)),
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
-    mla.recipe(variant(64, 512, qv=True, page_size=16, softcap=True), "paged_tma"),
-    mla.recipe(variant(32, 256, dtype="float16", qv=True, softcap=True), "gather"),
-    *(mla.recipe(variant(64, 512, dtype, FP8, qv=True), "gather") for dtype in ("bfloat16", FP8)),
-    *(
-        attention_recipes("cuda", variant(size, 512, kv_dtype=kv_dtype, indices=True), ARCH)[0]
-        for size in (512, 576)
-        for kv_dtype in ("bfloat16", FP8)
-    ),
+    *(mla.recipes_of(each, mla.loaders(each)[0], rows)[0] for each in MLAS for rows in swapped.tile_rows(each)),
+    *(attention_recipes("cuda", each, ARCH)[0] for each in SPARSES),
+    *(wide.recipe(each, wide.loaders(each)[0]) for each in WIDES),
 ]
 
 

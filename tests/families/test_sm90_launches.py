@@ -31,6 +31,16 @@ def as_mla(problem):
     return problem.replace(variant=variant, layouts=layouts, heads=128, kv_heads=1)
 
 
+def as_wide(problem):
+    def widened(layout):
+        return contiguous(*layout.shape[:-1], 512)
+
+    layouts = problem.layouts.replace(
+        **{name: widened(getattr(problem.layouts, name)) for name in ("q", "k", "v", "out")}
+    )
+    return problem.replace(variant=dataclasses.replace(problem.variant, head_dim=512, head_dim_v=512), layouts=layouts)
+
+
 def test_a_divisor_is_exact_for_every_dividend_below_2_to_the_31():
     rng = random.Random(0)
     for by in [*range(1, 300), 2**30 - 1, *(rng.randrange(1, 2**30) for _ in range(300))]:
@@ -76,30 +86,30 @@ def test_scratch_is_given_where_splitting_pays(launches_of, batch, keys):
 
 
 def test_every_launch_is_listed_and_within_the_limits(launches_of):
-    for problem in (each for drawn in random_problems() for each in (drawn, as_mla(drawn))):
+    for problem in (each for drawn in random_problems() for each in (drawn, as_mla(drawn), as_wide(drawn))):
         launches = launches_of("cuda", problem)
-        if [each.recipe.entry for each in launches] == ["decode", "prefill"] and launches[0].grid[1] > 1:
+        if len(launches) == 2 and launches[0].recipe.entry == "decode" and launches[0].grid[1] > 1:
             (tiles, splits, requests), tickets = launches[0].grid, 1 if launches[0].values["stream_k"] else 4
             used = tiles * (splits if launches[0].values["stream_k"] else requests) * tickets
-            assert used <= problem.usable_sms  # the counter of the prefill kernel's merge comes after so many
+            assert used <= launches[1].grid[0] or not launches[1].values["max_splits"]  # the merge's counter is next
         for recipe, grid, values, *_ in launches:
             assert recipe in attention_recipes("cuda", problem.variant, ARCH)
             assert min(grid) >= 1 and max(grid[1:]) <= 65535
             if recipe.entry == "decode" and values["partial_bytes"]:
                 assert 1 + grid[0] * max(grid[1], 4) * grid[2] <= COUNTER_WORDS
-                assert values["partial_bytes"] <= 512 * (128 + 4) * H100.sms
-            if recipe.entry == "prefill":
+                assert values["partial_bytes"] <= 512 * (problem.variant.head_dim_v + 4) * H100.sms
+            if recipe.entry in ("prefill", "wide"):
                 assert values["max_splits"] <= 3 * grid[0] and values["partials_at"] % 128 == 0
-                assert 1 + grid[0] < COUNTER_WORDS
+                assert 1 + grid[0] < COUNTER_WORDS and grid[0] % dict(recipe.constants)["cluster_ctas"] == 0
             if recipe.entry == "mla":
-                assert values["partial_bytes"] <= 264_192 * H100.sms
+                assert values["partial_bytes"] <= 2 * 64 * (2048 + 128) * H100.sms
 
 
 def test_num_splits_of_one_splits_no_request(launches_of):
     for drawn in random_problems():
-        for problem in (drawn, as_mla(drawn)):
+        for problem in (drawn, as_mla(drawn), as_wide(drawn)):
             for recipe, grid, values, *_ in launches_of("cuda", problem.replace(num_splits=1)):
-                if recipe.entry == "prefill":
+                if recipe.entry in ("prefill", "wide"):
                     assert values["max_splits"] == 0
                 else:
                     assert (values["stream_k"], grid[1], values.get("log2_tiles_per_cta", 0)) == (False, 1, 0)

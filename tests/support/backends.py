@@ -14,11 +14,11 @@ def cuda_serves(case):
     short = case.max_seqlen == "exact" and max(queries for queries, _ in case.lengths) * case.group <= 64
     if case.blocks and case.cached and short:
         return False
+    plain = case.softmax and not (case.score_mod or case.mask_mod or case.blocks)
     if case.qv or case.only_qv:
         sizes = case.head_dim <= 64 and case.value_dim in (256, 512)
-        plain = case.softmax and not (case.score_mod or case.mask_mod or case.blocks)
         return sizes and plain and not case.alibi and (case.scale or 0) >= 0
-    widest = 512 if short and case.cached and not case.blocks else 256  # only the decode kernel takes more
+    widest = 512 if (plain and not case.alibi) or (short and case.cached and not case.blocks) else 256
     return max(case.head_dim, case.value_dim) <= widest and case.head_dim % 8 == 0
 
 

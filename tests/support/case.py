@@ -65,6 +65,7 @@ class Case:
     views: Literal["contiguous", "sliced", "heads_first", "halves", "side_by_side", "misaligned", "spaced"] = (
         "contiguous"
     )
+    values_are_keys: bool = False  # one tensor serves as both
     max_seqlen: Literal["exact", "absent", "inflated", "one", "half"] = "exact"
     poison: float = float("nan")
 

@@ -38,6 +38,8 @@ def poisoned_keys_and_values(case, rows, device, views):
     def allocate(*shape, views):
         return poisoned(shape, case.key_dtype, device, case.poison, views)
 
+    if case.values_are_keys:
+        return (allocate(*rows, case.kv_heads, case.head_dim, views=views),) * 2
     if views == "halves":
         return allocate(rows[0], 2, *rows[1:], case.kv_heads, case.head_dim, views="contiguous").unbind(1)
     if views == "side_by_side":  # values first, as in MLA's cache

@@ -66,6 +66,8 @@ def draw_requests(case, device):
         "leftpad": each(case.leftpad, 0),
         "index": range(batch),
     }
+    if case.values_are_keys:
+        columns["v"] = columns["k"]
     if case.qv:
         columns["qv"] = rounded(normal(sum(q_lens), case.heads, case.value_dim), case.dtype).split(q_lens)
     if case.descales:

@@ -13,7 +13,12 @@ from jitattn.bench.contenders import HOPPER, batched, taking
 from jitattn.bench.inputs import Inputs, Layout
 from jitattn.bench.measuring import Call
 
-_PACKAGES = {"fa4": "flash_attn.cute", "fa4_unpaged": "flash_attn.cute", "flashmla": "flash_mla"}
+_PACKAGES = {
+    "fa4": "flash_attn.cute",
+    "fa4_unpaged": "flash_attn.cute",
+    "flashmla": "flash_mla",
+    "ffpa": "ffpa_attn.cute",
+}
 
 
 @taking("window")
@@ -90,14 +95,24 @@ def flashmla(case: Case, layout: Layout) -> Call | None:
     return lambda x: library.flash_mla_with_kvcache(batched(case, x.q_joined), x.kv_pages, *rest, **keywords)[0]
 
 
-CONTENDERS = contenders.CONTENDERS | {peer.__name__: peer for peer in (fa2, fa4, fa4_unpaged, flashmla)}
+@taking()
+def ffpa(case: Case, layout: Layout) -> Call | None:
+    """Its Hopper kernel for heads of 512, from contiguous memory. Its public function would transpose and copy."""
+    is_causal = case.causal and case.q_lens[0] > 1
+    if not case.dim == case.dim_v == 512 or not case.uniform or (is_causal and case.q_lens != case.kv_lens):
+        return None
+    attend = importlib.import_module("ffpa_attn.cute")._ffpa_attn_forward_sm90
+    return lambda x: attend(*(batched(case, tensor) for tensor in (x.q, x.k, x.v)), causal=is_causal)[0]
+
+
+CONTENDERS = contenders.CONTENDERS | {peer.__name__: peer for peer in (fa2, fa4, fa4_unpaged, flashmla, ffpa)}
 
 
 def absence(name: str, arch: str) -> str | None:
     """Why the contender cannot run on this target, which is empty for a CPU."""
     if (reason := contenders.absence(name, arch)) or name not in _PACKAGES:
         return reason
-    if name == "flashmla" and arch != HOPPER:
+    if name in ("flashmla", "ffpa") and arch != HOPPER:
         return f"it needs a Hopper GPU, but this is {arch}"
     try:
         importlib.import_module(_PACKAGES[name])

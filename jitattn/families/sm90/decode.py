@@ -7,7 +7,7 @@ from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.family import Family, up_to
-from jitattn.families.sm90 import recipes, stream_k
+from jitattn.families.sm90 import recipes, stream_k, wide
 from jitattn.families.sm90.parameters import by_address
 from jitattn.families.sm90.recipes import round_up, row_bytes
 from jitattn.runtime.launch import Launch
@@ -19,8 +19,8 @@ _MIN_SPLIT = 64  # a block for each of its warps
 _MAX_UNSPLIT = 128  # a merge takes longer than a warp's second block
 _MAX_TILES_PER_CTA = 4
 
-# Up to this many query rows a KV head, splitting the keys gains more than the prefill kernel's wide tiles do.
-_MAX_ROWS = 64
+# Up to this many query rows a KV head, splitting the keys gains more than the prefill kernel's large tiles do.
+_MAX_ROWS, _MAX_WIDE_ROWS = 64, 32
 _PARTITION_BYTES = 1024
 _WARP_BYTES = (recipes.SHARED_BYTES_LIMIT - _PARTITION_BYTES) // 4
 
@@ -61,9 +61,12 @@ def longest_request(problem: Problem) -> int:
 
 def _suits(problem: Problem) -> bool:
     variant = problem.variant
-    if problem.num_splits != 1 and problem.max_seqlen_q * variant.group_size <= _MAX_ROWS:
+    is_wide = wide.is_wide(variant)
+    has_no_prefill = is_wide and wide.FAMILY.refusal(problem)
+    most_rows = _MAX_WIDE_ROWS if is_wide and not has_no_prefill else _MAX_ROWS
+    if problem.num_splits != 1 and problem.max_seqlen_q * variant.group_size <= most_rows:
         return True
-    if problem.num_splits == 1 and max(variant.head_dim, variant.head_dim_v) > recipes.MAX_PREFILL_HEAD_DIM:
+    if problem.num_splits == 1 and has_no_prefill:
         return False  # its batch mates could send the same request to another backend
     # Unpaged calls with num_splits=1 all go to the prefill kernel, or a plain prefill would pay for a second launch.
     may_mix = variant.blocks == "none" and (variant.page_size > 0 or problem.num_splits != 1)
@@ -121,7 +124,7 @@ def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = F
 FAMILY = Family(
     name="sm90/decode",
     archs={recipes.ARCH},
-    serves=replace(recipes.SERVES, head_dims=[(up_to(512), up_to(512))]),
+    serves=replace(recipes.SERVES, head_dims=[(up_to(wide.MAX_HEAD_DIM),) * 2]),
     suits=_suits,
     variant_limit=recipes.softmax_limit,
     limit=recipes.batch_limit,

@@ -1,9 +1,11 @@
 """A batch of decodes and prefills, whose kernels run side by side. Each takes the requests of its own lengths."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from jitattn.core.problem import Problem
-from jitattn.families.sm90 import decode, prefill, recipes, split_kv
+from jitattn.families.family import Family
+from jitattn.families.sm90 import decode, prefill, recipes, split_kv, wide
 from jitattn.runtime.launch import Launch
 
 # This fraction of the SMs draws nearly all the bandwidth, and the rest start on the prefills. Above a half, the decode
@@ -17,17 +19,23 @@ def _suits(problem: Problem) -> bool:
     return problem.variant.blocks == "none" and bool(layouts.seqused_q or (layouts.cu_seqlens_q and is_uneven))
 
 
-def _launches(problem: Problem) -> tuple[Launch, Launch]:
-    tokens = decode.few_tokens(problem.variant)
-    short = decode.launch(problem, tokens, max(int(problem.usable_sms * _DECODE_FRACTION), 1), beside_prefill=True)
-    return short, prefill.launch(problem, tokens, recipes.round_up(short.scratch_bytes, split_kv.LINE_BYTES))
+def _beside(name: str, long: Family, launch: Callable[[Problem, int, int], Launch]) -> Family:
+    """`long` is the family for the longer requests, and `launch` makes its launch."""
+
+    def launches(problem: Problem) -> tuple[Launch, Launch]:
+        tokens, ctas = decode.few_tokens(problem.variant), max(int(problem.usable_sms * _DECODE_FRACTION), 1)
+        short = decode.launch(problem, tokens, ctas, beside_prefill=True)
+        return short, launch(problem, tokens, recipes.round_up(short.scratch_bytes, split_kv.LINE_BYTES))
+
+    return replace(
+        long,
+        name=name,
+        serves=replace(long.serves, options=long.serves.options - {"block_mask"}, needs=frozenset({"page_table"})),
+        suits=_suits,
+        recipes=lambda *target: (*decode.FAMILY.recipes(*target), *long.recipes(*target)),
+        steps=launches,
+    )
 
 
-FAMILY = replace(
-    decode.FAMILY,
-    name="sm90/mixed",
-    serves=replace(recipes.SERVES, needs=frozenset({"page_table"})),
-    suits=_suits,
-    recipes=lambda *target: (*decode.FAMILY.recipes(*target), *prefill.FAMILY.recipes(*target)),
-    steps=_launches,
-)
+FAMILY = _beside("sm90/mixed", prefill.FAMILY, prefill.launch)
+WIDE_FAMILY = _beside("sm90/wide-mixed", wide.FAMILY, wide.launch)

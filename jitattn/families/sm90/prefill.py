@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from dataclasses import asdict, dataclass, replace
 
 from jitattn.compiler.recipe import Parameter, Recipe
@@ -9,15 +10,15 @@ from jitattn.core.dtypes import FP8, DType
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.family import Family
-from jitattn.families.sm90 import recipes, split_kv
-from jitattn.families.sm90.parameters import by_address, common_values
+from jitattn.families.sm90 import recipes, split_kv, tiles
+from jitattn.families.sm90.parameters import STRIDES, Values, common_values
 from jitattn.families.sm90.recipes import SHARED_BYTES_LIMIT, TYPES, Loader, round_up, row_bytes
 from jitattn.families.sm90.tensor_maps import add_key_maps, clipping_map
+from jitattn.families.sm90.tiles import GROUP_ROWS, packed_heads
 from jitattn.runtime.launch import Launch
 
-GROUP_ROWS = 64
 _BARRIER_BYTES = 2048
-_PARAMETERS = (*by_address("out"), *split_kv.PARAMETERS, Parameter("head_packs", "i32"))
+_Q_STRIDES, _OUT_STRIDES = (operator.itemgetter(*STRIDES[name][1:]) for name in ("q", "out"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,11 +79,6 @@ def tiling_for(variant: Variant) -> Tiling:
     return replace(tiling, overlapped_exps=exps)
 
 
-def packed_heads(variant: Variant) -> int:
-    """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
-    return 1 if variant.blocks == "per_head" else math.gcd(variant.group_size, GROUP_ROWS)
-
-
 def box_keys(variant: Variant) -> int:
     """The most rows that one TMA box can take from a page, wherever a block starts."""
     return math.gcd(variant.page_size, tiling_for(variant).block_keys)
@@ -133,50 +129,39 @@ def recipe(variant: Variant, loader: Loader, can_split: bool) -> Recipe:
         replace(variant, group_size=pack, page_size=0).name + (suffix or "-split" * can_split),
         variant,
         constants,
-        (Parameter("q", "tensor_map"), Parameter("out_map", "tensor_map"), *keys_and_values, *_PARAMETERS),
+        (Parameter("q", "tensor_map"), Parameter("out_map", "tensor_map"), *keys_and_values, *tiles.PARAMETERS),
         threads=128 * (producers + tiling.consumers),
         shared_bytes=_shared_bytes(variant, tiling),
     )
 
 
-def _min_tokens(problem: Problem, decode_tokens: int) -> int:
-    """As far as the shapes say, and if no request is padding."""
-    layouts, longest = problem.layouts, problem.max_seqlen_q
-    if layouts.seqused_q:
-        return longest
-    tokens: int = layouts.q.shape[0] if layouts.cu_seqlens_q else problem.batch * longest
-    return max(tokens - (problem.batch - 1) * decode_tokens, longest)
+@functools.lru_cache(maxsize=1024)
+def _query_maps(variant: Variant, heads: int, q_strides: tuple[int, int], out_strides: tuple[int, int]) -> Values:
+    box = (pack := packed_heads(variant)), GROUP_ROWS // pack
+    return {
+        "q": clipping_map(variant.dtype, heads, variant.head_dim, *q_strides, *box),
+        "out_map": clipping_map(variant.out_dtype, heads, variant.head_dim_v, *out_strides, *box),
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _choices(variant: Variant, is_left_padded: bool) -> tuple[tiles.Shape, int, Recipe, Recipe]:
+    """What no shape changes: the tile, a box's keys if TMA loads, and the kernel without and with splits."""
+    tiling, loader = tiling_for(variant), loaders(variant)[-is_left_padded]
+    shape = tiles.Shape(packed_heads(variant), tiling.consumers * GROUP_ROWS, tiling.block_keys)
+    whole, split = (recipe(variant, loader, forms(variant)[end]) for end in (0, -1))
+    return shape, 0 if loader == "gather" else box_keys(variant), whole, split
 
 
 def launch(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> Launch:
-    variant, heads = problem.variant, problem.heads
-    pack, tiling = packed_heads(variant), tiling_for(variant)
-    group_tokens, head_packs = GROUP_ROWS // pack, heads // pack
+    shape, box, whole, split = _choices(problem.variant, problem.layouts.cache_leftpad is not None)
     values = common_values(problem, decode_tokens)
-    values.update(head_packs=head_packs, partials_at=scratch_start)
-    for name, dtype, columns, row_stride, head_stride in (
-        ("q", variant.dtype, variant.head_dim, values["q_row_stride"], values["q_head_stride"]),
-        ("out_map", variant.out_dtype, variant.head_dim_v, values["out_row_stride"], values["out_head_stride"]),
-    ):
-        values[name] = clipping_map(dtype, heads, columns, row_stride, head_stride, pack, group_tokens)
-
-    tile_tokens, ctas = group_tokens * tiling.consumers, problem.usable_sms
-    max_tiles = problem.batch * head_packs * -(-problem.max_seqlen_q // tile_tokens)
-    tokens = _min_tokens(problem, decode_tokens)
-    are_alike = tokens == problem.batch * problem.max_seqlen_q
-    tiles = max_tiles if are_alike else head_packs * -(-tokens // tile_tokens)
-    values["max_splits"] = splits = split_kv.max_splits(problem, tiles, are_alike, ctas, tiling.block_keys)
-
-    loader = loaders(variant)[-1 if problem.layouts.cache_leftpad else 0]
-    if loader != "gather":
-        add_key_maps(values, problem, box_keys(variant))
-    return Launch(
-        recipe(variant, loader, forms(variant)[-1 if splits else 0]),
-        grid=(ctas if splits else min(ctas, max(max_tiles, tiles)), 1, 1),
-        values=values,
-        scratch_bytes=scratch_start + (splits and splits * split_kv.partial_tile_bytes(variant, tile_tokens * pack)),
-        overlaps_predecessor=decode_tokens > 0 or recipes.may_start_early(problem),
-    )
+    values |= _query_maps(problem.variant, problem.heads, _Q_STRIDES(values), _OUT_STRIDES(values))
+    grid, scratch_bytes = tiles.schedule(problem, values, shape, decode_tokens, scratch_start)
+    if box:
+        add_key_maps(values, problem, box)
+    early = decode_tokens > 0 or recipes.may_start_early(problem)
+    return Launch(split if scratch_bytes else whole, grid, values, scratch_start + scratch_bytes, early)
 
 
 FAMILY = Family(

@@ -71,8 +71,9 @@ def recipe(
     *,
     threads: int,
     shared_bytes: int,
+    template: str = "",
 ) -> Recipe:
-    """The kernel `role` in `sm90/role.cu.jinja`. `constants` and `parameters` add to those that every kernel has."""
+    """The kernel `role`, by default in a template of that name. `constants` and `parameters` add to the common ones."""
     common: dict[str, Constant] = {
         "q_type": TYPES[variant.dtype],
         "kv_type": TYPES[variant.kv_dtype],
@@ -81,6 +82,7 @@ def recipe(
         "head_dim_v": variant.head_dim_v,
         "mask": f"Mask::{variant.mask}",
         "shared_bytes": shared_bytes,
+        "cluster_ctas": 1,
         "trap_on_stall": False,
         **variant.switches,
     }
@@ -95,7 +97,7 @@ def recipe(
         name=f"{role}-{name}",
         language="cuda",
         arch=ARCH,
-        template=f"sm90/{role}.cu.jinja",
+        template=f"sm90/{template or role}.cu.jinja",
         entry=role,
         constants=tuple((common | dict(constants)).items()),
         parameters=parameters,

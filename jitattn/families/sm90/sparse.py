@@ -1,14 +1,14 @@
-"""Sparse attention on the MLA kernel: each token is a request, whose keys are gathered by their indices."""
+"""Sparse attention on MLA's kernels: each token is a request, whose keys are gathered by their indices."""
 
 import functools
 
-from jitattn.compiler.recipe import Constant, Parameter, Recipe
+from jitattn.compiler.recipe import Constant, Parameter
 from jitattn.core.packed_keys import PACKINGS, VALUE_DIM
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families import index_lists
 from jitattn.families.family import SPARSE, Family, Serves
-from jitattn.families.sm90 import mla, recipes, stream_k
+from jitattn.families.sm90 import latent, recipes, stream_k, swapped, wide
 from jitattn.families.sm90.parameters import divisor
 from jitattn.runtime.launch import Launch
 
@@ -19,26 +19,38 @@ _PARAMETERS = (
     *(Parameter(f"{prefix}by_{name}", "i64") for prefix, name in _DIVISORS),
     Parameter("max_logits", "pointer", "float"),
 )
-_MAX_SPLIT_WAVES = 8  # with more tokens for each CTA, the last wave loses less than splitting and merging cost
+_MAX_SPLIT_WAVES = 8  # behind more, the last one counts for too little
+_MERGE_BLOCKS = 3  # what splitting and merging cost a CTA, in the time of so many blocks
 
 
 @functools.lru_cache(maxsize=256)
-def _recipes(variant: Variant, _: str = "") -> tuple[Recipe, Recipe]:
+def _recipes(variant: Variant, _: str = "") -> latent.Kernels:
     generic, name = stream_k.generic(variant, "full")
     constants: dict[str, Constant] = {"rope_dim": variant.head_dim - variant.head_dim_v, "loader": "Loader::gather"}
-    return mla.attention_recipe(name, generic, constants, _PARAMETERS), mla.merge_recipe(name, generic, _PARAMETERS)
+    return latent.kernels(generic, name, swapped.tile_rows(variant)[0], _PARAMETERS, latent.Loading("", constants))
+
+
+def _gains_by_splitting(problem: Problem, ranges: int) -> bool:
+    """Whole tokens leave CTAs idle in the last wave. Lengths on the device may make any wave as uneven as that."""
+    layouts = problem.layouts
+    blocks = sum(each.shape[-1] for each in (layouts.indices, layouts.extra_indices) if each) / wide.BLOCK_KEYS
+    is_uneven = layouts.topk_length or layouts.extra_topk_length
+    idle = 1 if is_uneven else -problem.batch % ranges / ranges
+    return problem.batch < _MAX_SPLIT_WAVES * ranges and blocks * idle > _MERGE_BLOCKS
 
 
 def _launches(problem: Problem) -> tuple[Launch, ...]:
-    q_tiles = stream_k.q_tile_count(problem, 1, mla.TILE_ROWS)
+    rows = swapped.tile_rows(problem.variant)[0]
+    q_tiles = stream_k.q_tile_count(problem, 1, rows)
     ranges = max(problem.usable_sms // q_tiles, 1)
-    splits = problem.num_splits != 1 and not problem.return_max_logits and problem.batch < _MAX_SPLIT_WAVES * ranges
+    splits = problem.num_splits != 1 and not problem.return_max_logits and _gains_by_splitting(problem, ranges)
     partition = stream_k.balanced(problem.usable_sms, q_tiles, problem.batch) if splits else stream_k.UNSPLIT
     lists = index_lists.values(problem)
     lists |= {f"{prefix}by_{name}": divisor(lists[prefix + name]) for prefix, name in _DIVISORS}
     # Unsplit, a CTA stays for many tokens, and loads the next one's keys while it finishes the last.
     grid = partition.grid(q_tiles, min(problem.batch, ranges))
-    return mla.launches(problem, *_recipes(problem.variant), partition, grid, lambda values: values.update(lists))
+    values = latent.values_for(problem, rows, partition) | lists
+    return latent.launches(problem, _recipes(problem.variant), partition, grid, values)
 
 
 FAMILY = Family(
@@ -46,7 +58,7 @@ FAMILY = Family(
     archs={recipes.ARCH},
     serves=Serves(options=SPARSE, needs=frozenset({"indices"}), head_dims=[(sorted(PACKINGS), (VALUE_DIM,))]),
     variant_limit=lambda variant, _: index_lists.packing_limit(variant),
-    limit=mla.scale_limit,
+    limit=latent.scale_limit,
     recipes=_recipes,
     steps=_launches,
 )

@@ -24,6 +24,7 @@ def partial_tile_bytes(variant: Variant, tile_rows: int) -> int:
 
 def constants(variant: Variant, tile_rows: int) -> dict[str, Constant]:
     return {
+        "tile_rows": tile_rows,
         "max_unsplit_blocks": _MAX_UNSPLIT_BLOCKS,
         "wave_overhead_blocks": _WAVE_OVERHEAD_BLOCKS,
         "partial_tile_bytes": partial_tile_bytes(variant, tile_rows),

@@ -43,7 +43,7 @@ def generic(variant: Variant, mask: Mask = "local") -> tuple[Variant, str]:
 
 
 def partial_row_bytes(variant: Variant) -> int:
-    return 4 * (variant.head_dim_v + 4)
+    return 4 * variant.head_dim_v + (128 if variant.qv or variant.indices else 16)
 
 
 def q_tile_count(problem: Problem, tokens: int, tile_rows: int) -> int:

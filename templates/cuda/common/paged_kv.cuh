@@ -4,6 +4,9 @@
 #include "ptx/cp_async.cuh"
 #include "ptx/warp.cuh"
 
+// Their kernels have no register to spare.
+constexpr bool WIDE_HEADS = HEAD_DIM > 256 && !INDICES;
+
 DEVICE const int* entry_of(const Params& p, int cache_row, int slot) {
   return p.page_table + cache_row * p.page_table_stride + Divisor{u64(p.by_page_size)}.quotient(slot);
 }
@@ -30,6 +33,13 @@ struct Pool {
 DEVICE Pool keys_in(const Params& p, const char* k) { return {k, p.k_batch_stride, p.k_row_stride, p.k_head_stride}; }
 DEVICE Pool values_in(const Params& p, const char* v) { return {v, p.v_batch_stride, p.v_row_stride, p.v_head_stride}; }
 
+// Whether the call gave one tensor for both. A prepared call serves any addresses, so only the kernel can tell.
+DEVICE bool values_are_keys(const Params& p, const char* k, const char* v) {
+  const i64 apart = (k - v) | (p.k_batch_stride ^ p.v_batch_stride) | (p.k_row_stride ^ p.v_row_stride) |
+                    (p.k_head_stride ^ p.v_head_stride);
+  return HEAD_DIM == HEAD_DIM_V && apart == 0;
+}
+
 // Which rows exist: so many from the first on, or those whose bits are set.
 struct RowBits {
   u32 bits;
@@ -42,7 +52,7 @@ DEVICE bool has_row(RowBits rows, int row, int offset) { return rows.bits >> off
 template <int ROWS, bool READ_ONCE, int ALL_ROWS, int ROW_BYTES, class Rows>
 DEVICE void gather_rows(SmemTile<ALL_ROWS, ROW_BYTES>& to, int first_row, const char* const* addresses, int first_lane,
                         Rows existing) {
-  const int my_row = lane() / 8, my_chunk = lane() % 8;
+  const int me = WIDE_HEADS ? fresh_lane() : lane(), my_row = me / 8, my_chunk = me % 8;
   // The XOR comes last. Given a cache hint and a uniform addend, ptxas 13.0 emits a copy that uses
   // registers it never sets.
   const u32 even = to.subtile(0) + (first_row + my_row) * SWIZZLE_BYTES ^ (my_chunk ^ my_row) * 16,

@@ -2,7 +2,8 @@
 #pragma once
 #include "common/logits.cuh"
 
-struct PartialRow {
+// The rows of MLA and of sparse attention go straight from registers to L2, which is slow to take part of a sector.
+struct alignas(QV || INDICES ? 128 : 16) PartialRow {
   float4 output[HEAD_DIM_V / 4];  // not yet divided by the sum
   float4 max_and_sum;             // two words spare, which also spread the rows over the banks of shared memory
 };

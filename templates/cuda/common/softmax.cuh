@@ -51,19 +51,30 @@ template <Type P_TYPE> class OnlineSoftmax {
   // With no registers to keep the scores in, every block computes a maximum, and the row max follows it only beyond
   // RESCALE_THRESHOLD. Gives what the output so far is to be multiplied by. It needs no `start`.
   template <int KEYS> DEVICE float2 update_in_place(u32* probs, float* scores) {
-    float rescale[2], added[2];
+    float rescale[2] = {1, 1}, added[2], mine[2];
     UNROLL for (int half = 0; half < 2; half++) {
-      const float largest = block_max<KEYS>(scores, half);
-      largest_[half] = fmaxf(largest_[half], largest);
-      rescale[half] = raise_max(half, largest - row_max_[half] > RESCALE_THRESHOLD ? largest : row_max_[half]);
+      mine[half] = __fmul_rn(thread_max<KEYS>(scores, half), to_log2_);
+      largest_[half] = fmaxf(largest_[half], mine[half]);
     }
-    exponentiate_at_new_max<KEYS>(probs, scores, added);
+    const auto outgrows = [&](float logit, int half) { return logit - row_max_[half] > RESCALE_THRESHOLD; };
+    // A shuffle waits behind the products' reads of shared memory, and a vote does not.
+    if (__builtin_expect(any_lane(outgrows(mine[0], 0) | outgrows(mine[1], 1) | huge_), 0)) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        const float largest = lanes_max<1, 4>(mine[half]);
+        rescale[half] = raise_max(half, outgrows(largest, half) ? largest : row_max_[half]);
+      }
+      exponentiate_at_new_max<KEYS>(probs, scores, added);
+    } else {
+      exponentiate<KEYS>(probs, scores, added, to_log2_);
+    }
     UNROLL for (int half = 0; half < 2; half++) row_sum_[half] = fmaf(row_sum_[half], rescale[half], added[half]);
     return {rescale[0], rescale[1]};
   }
 
   DEVICE float row_max(int half) const { return row_max_[half]; }
-  DEVICE float largest_logit(int half) const { return largest_[half]; }  // that `update_in_place` has seen
+  DEVICE float largest_logit(int half) const {
+    return lanes_max<1, 4>(largest_[half]);
+  }  // that `update_in_place` has seen
   DEVICE float row_sum(int half) const { return lanes_sum<1, 4>(row_sum_[half]); }
 
  private:
@@ -176,12 +187,16 @@ template <Type P_TYPE> class OnlineSoftmax {
   }
 
   template <int KEYS> DEVICE float block_max(const float* scores, int half) const {
+    return __fmul_rn(lanes_max<1, 4>(thread_max<KEYS>(scores, half)), to_log2_);
+  }
+
+  template <int KEYS> DEVICE static float thread_max(const float* scores, int half) {
     float even = scores[2 * half], odd = scores[2 * half + 1];
     UNROLL for (int i = 4 + 2 * half; i < KEYS / 2; i += 4) {
       even = fmaxf(even, scores[i]);
       odd = fmaxf(odd, scores[i + 1]);
     }
-    return __fmul_rn(lanes_max<1, 4>(fmaxf(even, odd)), to_log2_);
+    return fmaxf(even, odd);
   }
 
   const float to_log2_;

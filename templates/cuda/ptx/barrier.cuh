@@ -83,3 +83,11 @@ DEVICE void named_barrier_sync(int id, int threads) {
 DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
+DEVICE bool named_barrier_any(int id, int threads, bool condition) {
+  u32 any;
+  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %3, 0; bar.red.or.pred q, %1, %2, p; selp.u32 %0, 1, 0, q; }"
+               : "=r"(any)
+               : "r"(id), "r"(threads), "r"(u32(condition))
+               : "memory");
+  return any;
+}

@@ -27,6 +27,12 @@ DEVICE uint4 load_chunk(u32 from) {
   return x;
 }
 
+DEVICE float load_float(u32 from) {
+  float x;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(x) : "r"(from) : "memory");
+  return x;
+}
+
 DEVICE uint2 load_half_chunk(u32 from) {
   uint2 x;
   asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(from) : "memory");

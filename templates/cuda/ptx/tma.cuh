@@ -23,6 +23,23 @@ template <bool ONCE> DEVICE void tma_load(u32 to, const TensorMap& map, const Co
       : "memory");
 }
 
+// The same, but the box lands in each of the cluster's CTAS, and counts towards the barrier there.
+template <int CTAS> DEVICE void tma_multicast(u32 to, const TensorMap& map, const Coordinates& from, Barrier& full) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
+      "l"(&map), "r"(full.address()), "r"(from.at[0]), "r"(from.at[1]), "r"(from.at[2]), "r"(from.at[3]),
+      "r"(from.at[4]), "h"(u16((1 << CTAS) - 1))
+      : "memory");
+}
+
+// Contiguous bytes, with no map. Both addresses and the size are multiples of 16.
+DEVICE void bulk_load(u32 to, const void* from, int bytes, Barrier& full) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(full.address())
+               : "memory");
+}
+
 // What lies outside the map is dropped. No coordinate may be negative.
 DEVICE void tma_store(const TensorMap& map, const Coordinates& to, u32 from) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),

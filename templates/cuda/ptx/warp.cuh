@@ -6,6 +6,14 @@ constexpr u32 ALL_LANES = 0xffffffff;
 
 DEVICE int lane() { return threadIdx.x % WARP; }
 
+// Read anew at each call, so that what follows from it is not hoisted out of a loop that has no registers to keep it
+// in.
+DEVICE u32 fresh_lane() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % WARP;
+}
+
 template <class T> DEVICE T shuffle(T value, int source) { return __shfl_sync(ALL_LANES, value, source); }
 
 // Tells ptxas that all lanes agree on a value. It then keeps what follows from it, such as wgmma's descriptors, in

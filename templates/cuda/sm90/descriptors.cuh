@@ -6,7 +6,9 @@
 // In units of 16 bytes: the start at bit 0, the stride to the next subtile at bit 16, and to the next 8 rows at bit 32.
 // Bit 62 selects the 128-byte swizzle.
 template <class Operand> DEVICE u64 descriptor(const Operand& tile, int offset) {
-  const u32 start = shared_address(&tile) / 16 + (Operand::SUBTILE_BYTES / 16 << 16);
+  // In a cluster, the upper bits of an address hold the CTA's rank.
+  const u32 address = CLUSTER_CTAS > 1 ? shared_address(&tile) % (1 << 18) : shared_address(&tile);
+  const u32 start = address / 16 + (Operand::SUBTILE_BYTES / 16 << 16);
   u64 whole;  // volatile, or a loop's descriptors are all made ahead of it and crowd out the uniform registers
   asm volatile("{ .reg .u32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3}; }"
                : "=l"(whole)

@@ -67,12 +67,8 @@ template <int COLUMNS> class BlockLoader<Loader::paged_tma, COLUMNS> {
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
     full.arrive_and_expect_if(lane() == 0, to.BYTES);
-    copy_subtiles<CachedBlock<COLUMNS>::SUBTILES>(to, 0, full);
-  }
-
-  template <int COUNT> DEVICE void copy_subtiles(CachedBlock<COLUMNS>& to, int first, Barrier& full) const {
     const auto copy = [&](const Box& box, int to_row) {
-      UNROLL for (int i = 0; i < COUNT; i++) box.load_subtile<KV_TYPE, READS_KEYS_ONCE>(to, first + i, to_row, full);
+      box.load<KV_TYPE, COLUMNS, READS_KEYS_ONCE>(to, to_row, full);
     };
     if (keys_ < BLOCK_KEYS) {
       const Range rows{row_, row_ + max(keys_ - first_row(), 0)};

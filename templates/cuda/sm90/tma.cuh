@@ -38,9 +38,12 @@ class Box {
     UNROLL for (int i = 0; i < subtiles<TYPE, COLUMNS>(); i++) load_subtile<TYPE, ONCE>(to, i, first_row, full);
   }
 
+  // Into every CTA of the cluster.
   template <Type TYPE, bool ONCE, class Buffer>
   DEVICE void load_subtile(Buffer& to, int index, int first_row, Barrier& full) const {
-    tma_load<ONCE>(to.subtile(index) + first_row * SWIZZLE_BYTES, map_, subtile<TYPE>(index), full);
+    const u32 address = to.subtile(index) + first_row * SWIZZLE_BYTES;
+    if constexpr (CLUSTER_CTAS > 1) tma_multicast<CLUSTER_CTAS>(address, map_, subtile<TYPE>(index), full);
+    else tma_load<ONCE>(address, map_, subtile<TYPE>(index), full);
   }
 
   template <Type TYPE, int COLUMNS, class Buffer> DEVICE void store(const Buffer& from) const {

@@ -20,7 +20,7 @@ struct Barrier {
 inline Step mbarrier_step(const Opcode& op) {
   const bool initialises = op.has("init");
   const auto barrier = [base = op.slot(!initialises), offset = op.slot(1 + !initialises)](Thread& t) -> Barrier& {
-    return Barrier::at(*t.cta, t.r[base] + t.r[offset]);
+    return *reinterpret_cast<Barrier*>(in_cluster(t, t.r[base] + t.r[offset], 8));
   };
   const int d = op.slot(0), last = op.slots.back();
   if (initialises) return {[=](Thread& t) { barrier(t) = {0, int16_t(t.r[last]), uint16_t(t.r[last]), 0}; }};
@@ -33,8 +33,7 @@ inline Step mbarrier_step(const Opcode& op) {
   }};
 }
 
-inline void arrive_at(Thread& t, int number, int threads, bool waits) {
-  NamedBarrier& barrier = t.cta->named_barriers[number];
+inline void arrive_at(Thread& t, NamedBarrier& barrier, int threads, bool waits) {
   if (waits) t.state = Thread::AT_BARRIER, barrier.waiting.push_back(&t);
   if (++barrier.arrived < threads) return;
   for (Thread* each : barrier.waiting) each->state = Thread::RUNNING, each->r[each->vote_slot] = barrier.any;
@@ -42,17 +41,27 @@ inline void arrive_at(Thread& t, int number, int threads, bool waits) {
   barrier = {};
 }
 
+inline void arrive_at(Thread& t, int number, int threads, bool waits) {
+  arrive_at(t, t.cta->named_barriers[number], threads, waits);
+}
+
 inline Step barrier_step(const Opcode& op) {
   const int a = op.slot(0), b = op.slot(1), c = op.slot(2);
   if (op.name() == "mbarrier") return mbarrier_step(op);
+  if (op.starts("barrier.cluster.arrive")) return {[](Thread&) {}};  // the kernels wait at once
+  if (op.starts("barrier.cluster.wait")) {
+    return {
+        [](Thread& t) { arrive_at(t, t.device->cluster_barrier, t.device->cluster.size() * t.r[THREAD_COUNT], true); }};
+  }
   if (op.starts("bar.sync") || op.starts("bar.arrive")) {
     return {
         [=, waits = op.has("sync")](Thread& t) { arrive_at(t, u32(t.r[a]), u32(t.r[b ? b : THREAD_COUNT]), waits); }};
   }
   if (op.starts("bar.red.or")) {
+    const int vote = op.slots.back(), threads = op.slots.size() > 3 ? c : THREAD_COUNT;
     return {[=](Thread& t) {
-      t.vote_slot = a, t.cta->named_barriers[t.r[b]].any |= t.r[c] != 0;
-      arrive_at(t, t.r[b], t.r[THREAD_COUNT], true);
+      t.vote_slot = a, t.cta->named_barriers[t.r[b]].any |= t.r[vote] != 0;
+      arrive_at(t, t.r[b], t.r[threads], true);
     }};
   }
   // A product ends for all four warps at once.

@@ -1,4 +1,4 @@
-// Decodes a listing from assembler.py, and runs it a CTA at a time, with the warps in a random order.
+// Decodes a listing from assembler.py, and runs it a cluster at a time, with the warps in a random order.
 #include <memory>
 #include <random>
 #include <sstream>
@@ -49,12 +49,14 @@ Step step_for(const Opcode& op) {
 
 class Scheduler {
  public:
-  Scheduler(const Program& program, Cta& cta, Device& device, std::mt19937& random)
-      : code_(program.code), cta_(cta), device_(device), random_(random) {}
+  Scheduler(const Program& program, Device& device, std::mt19937& random)
+      : code_(program.code), device_(device), random_(random) {}
 
   void run() {
     std::vector<Thread*> warps;
-    for (size_t first = 0; first < cta_.threads.size(); first += WARP) warps.push_back(&cta_.threads[first]);
+    for (Cta* cta : device_.cluster) {
+      for (size_t first = 0; first < cta->threads.size(); first += WARP) warps.push_back(&cta->threads[first]);
+    }
     while (!warps.empty()) {
       std::shuffle(warps.begin(), warps.end(), random_);
       bool moved = false;
@@ -123,25 +125,26 @@ class Scheduler {
   static constexpr int MOST_STEPS = 1 << 28;
 
   const std::vector<Instruction>& code_;
-  Cta& cta_;
   Device& device_;
   std::mt19937& random_;
   Thread* current_ = nullptr;
 };
 
 struct Geometry {
-  u32 grid[3], threads, shared_bytes;
+  u32 grid[3], threads, shared_bytes, cluster_ctas;
 };
 
 // Registers keep whatever an earlier thread left there, and shared memory starts as poison.
 void start(Cta& cta, Device& device, const Program& program, const Geometry& geometry, std::array<u32, 3> cta_index) {
   thread_local std::vector<u64> registers;
-  if (registers.size() < geometry.threads * program.slots) registers.resize(geometry.threads * program.slots);
+  const size_t slots = geometry.threads * program.slots, first = device.cluster.size() * slots;
+  if (registers.size() < geometry.cluster_ctas * slots) registers.resize(geometry.cluster_ctas * slots);
+  device.cluster.push_back(&cta);
   std::memset(cta.shared, POISON, cta.shared_bytes);
   device.memory.push_back({u64(cta.shared), u64(cta.shared + cta.shared_bytes)});
   cta.threads.reserve(geometry.threads);
   for (u32 index = 0; index < geometry.threads; index++) {
-    u64* const r = &registers[index * program.slots];
+    u64* const r = &registers[first + index * program.slots];
     std::copy(program.constants.begin(), program.constants.end(), r);
     r[THREAD_INDEX] = index, r[THREAD_COUNT] = geometry.threads, r[LANE] = index % WARP;
     for (int axis = 0; axis < 3; axis++)
@@ -179,21 +182,26 @@ extern "C" const char* launch(const Program* program, const Geometry* geometry, 
   struct alignas(1024) SharedMemory {
     char bytes[227 * 1024];
   };
-  thread_local std::vector<SharedMemory> shared(1);
+  thread_local std::vector<SharedMemory> shared;
+  if (shared.size() < geometry->cluster_ctas) shared.resize(geometry->cluster_ctas);
+  if (geometry->grid[0] % geometry->cluster_ctas) return "the grid is not made of whole clusters";
   thread_local std::string fault;
   std::mt19937 random(seed);
   std::vector<std::array<u32, 3>> cta_indices;
   for (u32 z = 0; z < geometry->grid[2]; z++) {
     for (u32 y = 0; y < geometry->grid[1]; y++) {
-      for (u32 x = 0; x < geometry->grid[0]; x++) cta_indices.push_back({x, y, z});
+      for (u32 x = 0; x < geometry->grid[0]; x += geometry->cluster_ctas) cta_indices.push_back({x, y, z});
     }
   }
   std::shuffle(cta_indices.begin(), cta_indices.end(), random);
-  for (const auto& cta_index : cta_indices) {
+  for (const auto& [x, y, z] : cta_indices) {
     Device device{parameters, {memory, memory + spans}};
-    Cta cta{shared[0].bytes, geometry->shared_bytes};
-    start(cta, device, *program, *geometry, cta_index);
-    Scheduler scheduler(*program, cta, device, random);
+    std::deque<Cta> cluster;
+    for (u32 rank = 0; rank < geometry->cluster_ctas; rank++) {
+      cluster.push_back({shared[rank].bytes, geometry->shared_bytes});
+      start(cluster.back(), device, *program, *geometry, {x + rank, y, z});
+    }
+    Scheduler scheduler(*program, device, random);
     try {
       scheduler.run();
     } catch (const std::exception& error) {

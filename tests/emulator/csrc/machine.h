@@ -46,11 +46,13 @@ struct NamedBarrier {
   std::vector<Thread*> waiting;
 };
 
-// What a CTA sees beyond itself. One runs at a time.
+// What a CTA sees beyond itself. One cluster runs at a time.
 struct Device {
   char* parameters;
   std::vector<Span> memory;      // all that global and generic addresses may point to
   std::deque<Action> in_flight;  // copies that end when the scheduler pleases
+  std::vector<Cta*> cluster;
+  NamedBarrier cluster_barrier;
 
   char* checked(u64 address, int bytes) {
     require(address % std::min(bytes, 16) == 0, "a global address is misaligned");
@@ -92,6 +94,16 @@ struct Cta {
     return shared + address;
   }
 };
+
+// `mapa` leaves a CTA's rank, plus one, above these bits of a shared address.
+constexpr int OFFSET_BITS = 24;
+
+inline char* in_cluster(Thread& t, u32 address, u32 bytes) {
+  Cta& cta = address >> OFFSET_BITS ? *t.device->cluster.at((address >> OFFSET_BITS) - 1) : *t.cta;
+  const auto runs = [](const Thread& each) { return each.state != Thread::EXITED; };
+  require(std::any_of(cta.threads.begin(), cta.threads.end(), runs), "a CTA is reached after it has ended");
+  return cta.at(address % (1 << OFFSET_BITS), bytes);
+}
 
 struct Type {
   enum Kind { UNSIGNED, SIGNED, F64, F32, F16, BF16, E4M3 } kind;

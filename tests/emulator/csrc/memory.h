@@ -13,7 +13,7 @@ inline u32 swizzled(u32 address, u32 width) { return address ^ (address >> 7 & (
 
 // Calls `move(shared, global)` for each 16 bytes of a box. `global` is null outside the tensor.
 template <class Move>
-void for_each_chunk(Thread& t, const TensorMap& map, std::array<int, 5> corner, u32 shared, Move move) {
+void for_each_chunk(Thread& t, Cta& cta, const TensorMap& map, std::array<int, 5> corner, u32 shared, Move move) {
   require(map.rank == 5 && map.box[3] * map.box[4] == 1, "boxes of more than three axes are not emulated");
   require(shared % 128 == 0, "a box is misaligned in shared memory");
   for (u32 row = 0; row < map.box[1] * map.box[2]; row++) {
@@ -26,14 +26,14 @@ void for_each_chunk(Thread& t, const TensorMap& map, std::array<int, 5> corner, 
         inside &= u64(at[axis]) < map.sizes[axis];
         address += at[axis] * (axis ? map.byte_strides[axis - 1] : map.item_bytes);
       }
-      move(t.cta->at(swizzled(shared, map.swizzle_bytes), 16), inside ? t.device->checked(address, 16) : nullptr);
+      move(cta.at(swizzled(shared, map.swizzle_bytes), 16), inside ? t.device->checked(address, 16) : nullptr);
     }
   }
 }
 
 inline Step tma_step(const Opcode& op) {
   const bool loads = op.starts("cp.async.bulk.tensor.5d.shared");
-  return {[loads, s = op.slots](Thread& t) {
+  return {[loads, multicasts = op.has("multicast::cluster"), s = op.slots](Thread& t) {
     const int first = loads ? 2 : 0;
     const TensorMap map = *reinterpret_cast<TensorMap*>(t.device->checked(t.r[s[first]], 128));
     std::array<int, 5> corner;
@@ -42,15 +42,19 @@ inline Step tma_step(const Opcode& op) {
     if (!loads) {
       require(*std::min_element(corner.begin(), corner.end()) >= 0, "a box is stored at a negative coordinate");
       return t.tma_stores.push_back([=, &t] {
-        for_each_chunk(t, map, corner, shared, [](char* from, char* to) { to&& std::memcpy(to, from, 16); });
+        for_each_chunk(t, *t.cta, map, corner, shared, [](char* from, char* to) { to&& std::memcpy(to, from, 16); });
       });
     }
-    for_each_chunk(t, map, corner, shared, [](char* to, char*) { std::memset(to, POISON, 16); });
-    t.device->in_flight.push_back([=, &t, &landed = Barrier::at(*t.cta, t.r[s[8]] + t.r[s[9]])] {
-      for_each_chunk(t, map, corner, shared,
-                     [](char* to, char* from) { from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16); });
-      landed.count(0, map.box[0] * map.box[1] * map.box[2] * map.item_bytes);
-    });
+    for (size_t rank = 0; rank < t.device->cluster.size(); rank++) {
+      Cta& cta = *t.device->cluster[rank];
+      if (multicasts ? !(t.r[s[10]] >> rank & 1) : &cta != t.cta) continue;
+      for_each_chunk(t, cta, map, corner, shared, [](char* to, char*) { std::memset(to, POISON, 16); });
+      t.device->in_flight.push_back([=, &t, &cta, &landed = Barrier::at(cta, t.r[s[8]] + t.r[s[9]])] {
+        for_each_chunk(t, cta, map, corner, shared,
+                       [](char* to, char* from) { from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16); });
+        landed.count(0, map.box[0] * map.box[1] * map.box[2] * map.item_bytes);
+      });
+    }
   }};
 }
 
@@ -63,6 +67,17 @@ inline void end_copy_groups(Thread& t, size_t left_running) {
 inline Step copy_step(const Opcode& op) {
   const int a = op.slot(0), b = op.slot(1);
   if (op.starts("cp.async.bulk.tensor.5d")) return tma_step(op);
+  if (op.starts("cp.async.bulk.shared")) {
+    return {[s = op.slots](Thread& t) {
+      const u32 bytes = t.r[s[4]];
+      char *const to = t.cta->at(t.r[s[0]] + t.r[s[1]], bytes), *const from =
+                                                                    t.device->checked(t.r[s[2]] + t.r[s[3]], bytes);
+      std::memset(to, POISON, bytes);
+      t.device->in_flight.push_back([=, &landed = Barrier::at(*t.cta, t.r[s[5]] + t.r[s[6]])] {
+        std::memcpy(to, from, bytes), landed.count(0, bytes);
+      });
+    }};
+  }
   if (op.starts("cp.async.bulk.commit_group")) return {[](Thread&) {}};
   if (op.starts("cp.async.bulk.wait_group")) {
     return {[](Thread& t) {
@@ -115,6 +130,15 @@ inline Step access_step(const Opcode& op) {
 
 inline Step memory_step(const Opcode& op) {
   const int d = op.slot(0), a = op.slot(1);
+  if (op.name() == "mapa")
+    return {[=, rank = op.slot(2)](Thread& t) { t.r[d] = t.r[a] | (t.r[rank] + 1) << OFFSET_BITS; }};
+  if (op.starts("st.async")) {
+    return {[s = op.slots](Thread& t) {
+      char *const to = in_cluster(t, t.r[s[0]] + t.r[s[1]], 4), *const landed = in_cluster(t, t.r[s[3]] + t.r[s[4]], 8);
+      t.device->in_flight.push_back(
+          [=, value = u32(t.r[s[2]])] { std::memcpy(to, &value, 4), reinterpret_cast<Barrier*>(landed)->count(0, 4); });
+    }};
+  }
   if (op.name() == "ld" || op.name() == "st") return access_step(op);
   if (op.starts("cp.async")) return copy_step(op);
   if ((op.name() == "atom" || op.name() == "red") && op.has("u32") && (op.has("add") || op.has("inc"))) {

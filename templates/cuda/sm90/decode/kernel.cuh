@@ -53,7 +53,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void decode(const __grid_con
 
   WorkRange range(p);
   if (partitions) range.partition(shared.partition, [] { __syncthreads(); });
-  const int guessed_page = partitions ? 0 : prefetch_pages(p, warp);
+  const int guessed_page = partitions || WIDE_HEADS ? 0 : prefetch_pages(p, warp);
   if (mails && warp == WARPS - 1) mailboxes.open();
   ExtraRows extra_rows;
   Split split;

@@ -33,7 +33,8 @@ class KvLoader {
   DEVICE const auto& wait_for_values() const {
     cp_async_wait<2 * STAGES - 2>();
     __syncwarp();
-    return memory_.stages[stage_].values;
+    const char* const values = reinterpret_cast<const char*>(&memory_.stages[stage_].values);
+    return *reinterpret_cast<const Values*>(values - reads_once() * sizeof(Values));
   }
 
   // Refills the stage that has just been used.
@@ -46,6 +47,11 @@ class KvLoader {
   }
 
  private:
+  using Values = SmemTile<BLOCK_KEYS, VALUE_BYTES>;
+
+  // Only models with wide heads have one tensor for keys and values.
+  DEVICE int reads_once() const { return WIDE_HEADS ? uniform(values_are_keys(p_, p_.k, p_.v)) : 0; }
+
   DEVICE int look_up(int first_slot) const {
     const int slot = first_slot + lane() % BLOCK_KEYS;
     return page_of(p_, cache_row_, slot, slot < end_slot_);
@@ -57,7 +63,7 @@ class KvLoader {
       const char* const address = pool_.row(page, row_in_page(p_, slot_ + lane() % BLOCK_KEYS), 0);
       gather_rows<BLOCK_KEYS, true>(memory_.stages[stage].keys, 0, &address, 0, count);
       cp_async_commit();
-      gather_rows<BLOCK_KEYS, true>(memory_.stages[stage].values, 0, &address, BLOCK_KEYS, count);
+      if (!reads_once()) gather_rows<BLOCK_KEYS, true>(memory_.stages[stage].values, 0, &address, BLOCK_KEYS, count);
     } else {
       cp_async_commit();
     }

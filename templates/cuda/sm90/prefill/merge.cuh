@@ -7,13 +7,16 @@
 // This cannot hang, however few CTAs run at a time. Ours has found no tile left, so each split has been claimed by a
 // CTA that is running, and that counts it before it waits.
 DEVICE void wait_for_splits(const Params& p, const Tail& tail, bool is_leader) {
-  const auto sync_consumers = [] { named_barrier_sync(1 + 2 * CONSUMERS, CONSUMERS * WARPGROUP); };
+  const auto sync_consumers = [] {
+    if constexpr (CLUSTER_CTAS > 1) sync_cluster();
+    else named_barrier_sync(1 + 2 * CONSUMERS, CONSUMERS * WARPGROUP);
+  };
   u32* const counter = p.counters + 1 + gridDim.x;  // those before it are the scheduler's and the decode kernel's
   sync_consumers();
   if (is_leader) {
     add_release(counter, tail.claimed_here);
     wait_for_count(counter, tail.splits);
-    increment_relaxed(counter, tail.splits + gridDim.x);
+    increment_relaxed(counter, tail.splits + cluster_count());
   }
   __syncwarp();
   sync_consumers();
@@ -59,16 +62,16 @@ DEVICE void merge_row(const Params& p, const PartialTile* partials, int splits, 
   }
 }
 
-// Each split has a CTA, and those of one tile take its rows round-robin, eight to a warp. So each reads as much as one
-// split wrote, however many splits there are. `thread` counts among the consumers.
+// Each split has a cluster, and those of one tile take its rows round-robin, eight to a warp. So each reads as much as
+// one split wrote, however many splits there are. `thread` counts among the cluster's consumers.
 DEVICE void merge_splits(const Params& p, const Tail& tail, u32 thread) {
-  constexpr int WARPS = CONSUMERS * WARPGROUP / WARP, ROW_GROUPS = TILE_ROWS / 8;
+  constexpr int WARPS = CLUSTER_CTAS * CONSUMERS * WARPGROUP / WARP, ROW_GROUPS = TILE_ROWS / 8;
   const u32 splits = uniform(tail.splits), per_tile = uniform(tail.splits_per_tile);
   if (splits == 0) return;
   const int log2_slices = (per_tile <= LOADS / 2) + (per_tile <= LOADS / 4) + (per_tile <= LOADS / 8);
   const u32 tasks = ROW_GROUPS * ((OUTPUT_COLUMNS / 16 - 1 >> log2_slices) + 1);
   wait_for_splits(p, tail, thread == 0);
-  ROLLED for (u32 split_id = blockIdx.x; split_id < splits; split_id += gridDim.x) {
+  ROLLED for (u32 split_id = cluster_index(); split_id < splits; split_id += cluster_count()) {
     const u32 split = split_id % per_tile;
     ROLLED for (u32 task = thread / WARP * per_tile + split; task < tasks; task += WARPS * per_tile) {
       const int row = task % ROW_GROUPS * 8 + lane() / 4;

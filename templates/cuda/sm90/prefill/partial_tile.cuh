@@ -2,18 +2,22 @@
 // whole lines.
 #pragma once
 #include "common/partial.cuh"
-#include "sm90/prefill/shared.cuh"
+#include "sm90/prefill/tile.cuh"
 
 struct alignas(128) PartialTile {
   float4 output[OUTPUT_COLUMNS / 8][TILE_ROWS][2];  // not yet divided by the sum
   float2 max_and_sum[TILE_ROWS];
   Tile tile;
 
-  // `fragment` is this thread's part of an accumulator, from the row's first number on.
-  DEVICE void store(int row, const float* fragment, float row_max, float row_sum) {
-    UNROLL for (int i = 0; i < OUTPUT_COLUMNS / 8; i++) {
-      reinterpret_cast<float2*>(output[i][row])[lane() % 4] = {fragment[4 * i], fragment[4 * i + 1]};
+  // `fragment` is this thread's part of an accumulator of COUNT columns, from the row's first number on.
+  template <int FIRST, int COUNT> DEVICE void store_columns(int row, const float* fragment) {
+    UNROLL for (int i = 0; i < smaller(COUNT, OUTPUT_COLUMNS - FIRST) / 8; i++) {
+      reinterpret_cast<float2*>(output[FIRST / 8 + i][row])[lane() % 4] = {fragment[4 * i], fragment[4 * i + 1]};
     }
+  }
+
+  DEVICE void store(int row, const float* fragment, float row_max, float row_sum) {
+    store_columns<0, OUTPUT_COLUMNS>(row, fragment);
     if (first_column() == 0) max_and_sum[row] = {row_max, row_sum};
   }
 

@@ -1,46 +1,10 @@
-// The prefill kernel's tiles, and the shared memory through which its warps talk.
+// The shared memory through which the prefill kernel's warps talk.
 #pragma once
-#include "common/request.cuh"
-#include "ptx/wgmma.cuh"
 #include "sm90/prefill/kv_pipeline.cuh"
-
-// Packed GQA: a row of a tile is token x PACKED_HEADS + head, so the heads of a pack share each block.
-static_assert(WGMMA_ROWS % PACKED_HEADS == 0, "a warpgroup's rows must hold whole tokens");
-constexpr int GROUP_TOKENS = WGMMA_ROWS / PACKED_HEADS, TILE_TOKENS = CONSUMERS * GROUP_TOKENS;
-constexpr int TILE_ROWS = CONSUMERS * WGMMA_ROWS;
+#include "sm90/prefill/tile.cuh"
 
 // Keys are multiplied in the type of Q, and values in that of P.
 constexpr int KEY_BYTES = HEAD_DIM * bytes_of(Q_TYPE);
-
-// Some queries of one request, with all the keys that they see, or with one split of those.
-struct alignas(16) Tile {
-  Request request;
-  int request_index;
-  int head;         // the first of its query heads
-  int first_token;  // may be negative, if the tile has warpgroups with nothing to do
-  int blocks;       // at least 1; 0 says that there are no more tiles
-  Range keys;       // blocks are counted from `keys.begin`
-  int kv_head, cache_row;
-  int split_id;  // the index of its partial tile in scratch, or -1 if it is whole
-
-  DEVICE bool is_split() const { return CAN_SPLIT && split_id >= 0; }
-  DEVICE int first_token_of(int consumer) const { return first_token + consumer * GROUP_TOKENS; }
-  DEVICE bool has_work_for(int consumer) const {
-    return BLOCK_MASK ? first_token_of(consumer) < request.q_length : first_token_of(consumer) >= 0;
-  }
-};
-
-// The scheduler's claims stand for the tiles that stay whole, and then for the splits of the last wave's tiles. See
-// split_kv.cuh.
-struct Tail {
-  int whole_tiles, splits, splits_per_tile;
-  int claimed_here;  // the splits that this CTA has claimed
-
-  DEVICE bool is_split(int claim) const { return CAN_SPLIT && claim >= whole_tiles; }
-  DEVICE int tile_of(int claim) const {
-    return is_split(claim) ? whole_tiles + u32(claim - whole_tiles) / splits_per_tile : claim;
-  }
-};
 
 // The tiles that the scheduler publishes. Nothing frees a slot: the scheduler is never more than one tile ahead of the
 // keys' producer, that STAGES + 2 ahead of the consumers, and those QUERY_STAGES ahead of the last reader. `iter`

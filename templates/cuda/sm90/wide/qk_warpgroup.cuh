@@ -1,61 +1,73 @@
 // The QK warpgroup computes the scores and the softmax, and the first columns of the output. It keeps the queries' NoPE
 // part in registers, which leaves shared memory the room for a third block, and halves what a wgmma reads from there.
 #pragma once
+#include "common/index_lists.cuh"
 #include "common/mask.cuh"
 #include "common/softmax.cuh"
-#include "sm90/mla/output.cuh"
-
-// What multiplies q, qv and their scores. Over an fp8 cache each part of a key has a descale of its own. The larger
-// joins the scores' scale, and the other part's queries shrink.
-struct QueryScales {
-  float rope = 1, nope = 1, scores;
-
-  template <class AnyParams> DEVICE QueryScales(const AnyParams& p, const WorkTile& work) : scores(p.scale) {
-    if constexpr (UPCASTS && !INDICES) {
-      const int request = work.split.request_index, head = work.tile(p).kv_head;
-      const float of_queries = descale(p.q_descale, p.q_descale_batch_stride, p.q_descale_head_stride, request, head);
-      rope = qk_descale(p, request, head), nope = of_queries * value_descale(p, request, head);
-      const float common = fmaxf(fabsf(rope), fabsf(nope));
-      rope = rope == common ? 1 : rope / common, nope = nope == common ? 1 : nope / common;
-      scores *= common;
-    }
-  }
-};
+#include "sm90/wide/output.cuh"
+#include "sm90/wide/query_scales.cuh"
+#include "sm90/wide/upcast.cuh"
 
 class QkWarpgroup {
  public:
-  // `item` holds the work tile's queries.
-  DEVICE QkWarpgroup(const Params& p, Shared& shared, const WorkTile& work, u32 item, const QueryScales& scales)
+  // `item` holds the work tile's queries, and `step` is its start.
+  DEVICE QkWarpgroup(const Params& p, Shared& shared, const WorkTile& work, u32 item, u32 step,
+                     const QueryScales& scales)
       : p_(p),
         shared_(shared),
         work_(work),
         item_(item),
+        step_(step),
         scale_(ScoreScale::of(p, positive(scales.scores))),
         softmax_(scale_.to_log2) {
     read_queries(scales);
   }
 
   DEVICE void run(int blocks) {
-    const Range seen_by_all = work_.split.request.keys_seen_by_all(p_, work_.tile(p_).tokens());
+    const Range seen_by_all = work_.request().keys_seen_by_all(p_, work_.tile(p_).tokens());
     const Range unmasked = {uniform(seen_by_all.begin), uniform(seen_by_all.end)};
-    const int first_key = uniform(work_.split.keys.begin);
+    const int first_key = uniform(work_.keys().begin);
     output_.clear();
-    advance<false>(first_key, unmasked);
-    ROLLED for (int block = 1; block < blocks; block++) advance<true>(first_key + block * BLOCK_KEYS, unmasked);
-    issue_pv(item_);
-    output_.wait();
+    if constexpr (DEFERS_PV) {
+      advance<false>(first_key, unmasked);
+      ROLLED for (int block = 1; block < blocks; block++) advance<true>(first_key + block * BLOCK_KEYS, unmasked);
+      issue_pv(current_step(), next_values(item_));
+      output_.wait();
+    } else {
+      upcast_next();
+      ROLLED for (int block = 0; block < blocks; block++) {
+        if (block > 0) shared_.release(item_);
+        advance<false>(first_key + block * BLOCK_KEYS, unmasked);
+        issue_pv(current_step(), item_);
+        if (block + 1 < blocks) upcast_next();
+        output_.wait();
+      }
+    }
     const float2 factors = finalize();
-    if (!uniform(work_.is_split())) named_barrier_arrive(factors_barrier(item_), 2 * WARPGROUP);
+    if (!uniform(work_.is_split())) named_barrier_arrive(factors_barrier(current_step()), 2 * WARPGROUP);
     output_.store(p_, work_, factors, shared_.block(item_));
     shared_.release(item_);
   }
 
  private:
-  static constexpr int NOPE_STEPS = HEAD_DIM_V / 16;
+  static constexpr int NOPE_STEPS = ceil_div(NOPE_DIM, 16);
+
+  DEVICE u32 current_step() const { return LATENT ? item_ : step_; }
+
+  DEVICE u32 next_item() {
+    shared_.wait_ready(++item_);
+    return item_;
+  }
+
+  // With the registers of the scores, which are free between a softmax and the next product.
+  DEVICE void upcast_next() { upcast_share(shared_, item_ + 1, {0, QK_UPCAST_STEPS}); }
+
+  // The item that holds the values of the block whose keys were in `keys`.
+  DEVICE u32 next_values(u32 keys) { return has_own_values(p_) ? next_item() : keys; }
 
   // In shared memory, since there are no registers to do it in.
   template <int STEPS, class Tile> DEVICE static void shrink(const Tile& queries, float factor) {
-    if (!UPCASTS || INDICES || uniform(factor == 1)) return;
+    if ((LATENT && (!UPCASTS || INDICES)) || uniform(factor == 1)) return;
     const auto scaled = [&](u32 pair) { return scaled_pair<OPERAND>(pair, factor); };
     ROLLED for (u32 step = 0; step < STEPS; step++) {
       const uint4 x = load_chunk(matrix_address(queries, step));
@@ -74,34 +86,36 @@ class QkWarpgroup {
     UNROLL for (int step = 0; step < NOPE_STEPS; step++) ldmatrix(q_nope_[step], matrix_address(block.nope, step));
     fence_proxy_async();
     sync_warpgroup();
-    publish(item_);
+    shared_.publish(current_step());
     shared_.release(item_);
   }
 
   // Issues S = Q K^T for this block and O += P V for the block before it. The softmax runs beside the second.
   template <bool HAS_BLOCK_BEFORE> DEVICE void advance(int first_key, Range unmasked) {
-    shared_.pipe.wait_full(++item_);
-    if constexpr (LOADER == Loader::gather) fence_proxy_async();
+    const u32 keys = next_item();
+    u32 values;
+    step_++;
     issue_qk();
-    if constexpr (HAS_BLOCK_BEFORE) issue_pv(item_ - 1);
+    if constexpr (HAS_BLOCK_BEFORE) issue_pv(current_step() - 1, values = next_values(keys - 1));
     wgmma_wait<HAS_BLOCK_BEFORE>();
     fence_operands<BLOCK_KEYS / 2>(scores_);
+    if (has_own_values(p_)) shared_.release(keys);
     UNROLL for (float& score : scores_) score = scale_.capped(score);
     if constexpr (INDICES) mask_unused();
     else if (first_key < unmasked.begin || first_key + BLOCK_KEYS > unmasked.end) mask(first_key);
 
     u32 probs[BLOCK_KEYS / 4];
     const float2 rescale = softmax_.update_in_place<BLOCK_KEYS>(probs, scores_);
-    if (first_column() == 0) shared_.factors_of(item_).rescale = rescale;
-    UNROLL for (int step = 0; step < BLOCK_KEYS / 16; step++) {
-      const u32* const four = probs + 4 * step;
-      stmatrix(matrix_address(shared_.block(item_).rope, step), four[0], four[1], four[2], four[3]);
+    if (first_column() == 0) shared_.factors_of(current_step()).rescale = rescale;
+    UNROLL for (int i = 0; i < BLOCK_KEYS / 16; i++) {
+      const u32* const four = probs + 4 * i;
+      stmatrix(matrix_address(shared_.probs(current_step()), i), four[0], four[1], four[2], four[3]);
     }
     fence_proxy_async();
     __syncwarp();
     if constexpr (HAS_BLOCK_BEFORE) {
       output_.wait();
-      shared_.release(item_ - 1);
+      shared_.release(values);
     }
     output_.rescale(rescale);
   }
@@ -127,7 +141,7 @@ class QkWarpgroup {
   DEVICE void mask(int first_key) {
     Range visible[2];
     UNROLL for (int half = 0; half < 2; half++) {
-      visible[half] = work_.split.request.visible_keys(p_, work_.tile(p_).row(fragment_row(half)).token);
+      visible[half] = work_.request().visible_keys(p_, work_.tile(p_).row(fragment_row(half)).token);
     }
     apply_mask<BLOCK_KEYS>(scores_, visible, first_key);
   }
@@ -138,48 +152,37 @@ class QkWarpgroup {
   }
 
   // Also lets the PV warpgroup add the block.
-  DEVICE void issue_pv(u32 item) {
-    output_.issue_pv<QK_GROUP_COLUMNS>(shared_.block(item));
-    publish(item);
+  DEVICE void issue_pv(u32 step, u32 values) {
+    if constexpr (!DEFERS_PV) shared_.publish(step);
+    output_.issue_pv<QK_GROUP_COLUMNS>(shared_.probs(step), shared_.block(values));
+    if constexpr (DEFERS_PV) shared_.publish(step);
   }
 
   // Gives what the output is to be multiplied by.
   DEVICE float2 finalize() {
-    const QTile tile = work_.tile(p_);
+    const auto tile = work_.tile(p_);
     float factors[2];
     UNROLL for (int half = 0; half < 2; half++) {
       const QueryRow row = tile.row(fragment_row(half));
       const float row_max = softmax_.row_max(half), row_sum = softmax_.row_sum(half);
+      const float largest_logit = INDICES ? softmax_.largest_logit(half) : 0;
       const FinalScale scale = FinalScale::of(row_max, row_sum, sink_of(p_, row.head));
       factors[half] = scale.factor * value_descale(p_, row.request, row.kv_head);
       if (first_column() != 0 || fragment_row(half) >= tile.rows) continue;
-      if (work_.is_split()) work_.partial(p_, half).max_and_sum = {row_max, row_sum};
+      if (work_.is_split()) work_.store_max_and_sum(p_, half, row_max, row_sum);
       else if (p_.lse) store_lse(p_, row.request, row.head, row.row, scale.lse);
-      store_max_logit(p_, row, softmax_.largest_logit(half));
+      store_max_logit(p_, row, largest_logit);
     }
-    if (first_column() == 0) shared_.factors_of(item_).final_scale = {factors[0], factors[1]};
-    // Tells the merge kernel where the request's splits are.
-    const bool is_first = blockIdx.x == 0 && blockIdx.y == work_.split.ranges.begin && work_.split.rows.begin == 0;
-    if (p_.stream_k && is_first && threadIdx.x % WARPGROUP == 0) {
-      ranges_of_requests(p_)[work_.split.request_index] = work_.split.ranges;
-    }
+    if (first_column() == 0) shared_.factors_of(current_step()).final_scale = {factors[0], factors[1]};
+    work_.finish(p_);
     __syncwarp();
     return {factors[0], factors[1]};
   }
 
-  // A call that asks for it is never split.
-  template <class AnyParams> DEVICE static void store_max_logit(const AnyParams& p, const QueryRow& row, float log2) {
-    if constexpr (INDICES) {
-      if (p.max_logits) p.max_logits[row.request * p.lse_batch_stride + row.head] = log2 * LN_2;
-    }
-  }
-
-  DEVICE void publish(u32 item) const { shared_.probs_ready[item % STAGES].arrive_if(lane() == 0); }
-
   const Params& p_;
   Shared& shared_;
   const WorkTile& work_;
-  u32 item_;
+  u32 item_, step_;
   const ScoreScale scale_;
   OnlineSoftmax<OPERAND> softmax_;
   u32 q_nope_[NOPE_STEPS][4];
@@ -188,11 +191,13 @@ class QkWarpgroup {
 };
 
 DEVICE void run_qk_warpgroup(const Params& p, Shared& shared) {
-  for (u32 iter = 0, item = 0;; iter++) {
-    shared.pipe.wait_full(item);
-    const int blocks = uniform(shared.work(iter).blocks);
-    if (blocks == 0) return shared.probs_ready[item % STAGES].arrive_if(lane() == 0);
-    QkWarpgroup(p, shared, shared.work(iter), item, {p, shared.work(iter)}).run(blocks);
-    item += 1 + blocks;
+  for (u32 iter = 0, item = 0, step = 0;; iter++) {
+    if constexpr (QK_UPCAST_STEPS > 0) upcast_share(shared, item, {0, 0});
+    shared.wait_ready(item);
+    const int blocks = uniform(shared.work(iter).block_count());
+    if (blocks == 0) return shared.publish(step);
+    QkWarpgroup(p, shared, shared.work(iter), item, step, {p, shared.work(iter)}).run(blocks);
+    item += 1 + (blocks << has_own_values(p));
+    step = LATENT ? item : step + 1 + blocks;
   }
 }

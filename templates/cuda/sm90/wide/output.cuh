@@ -1,7 +1,7 @@
 // A warpgroup's part of the 64 output rows: COUNT columns, from FIRST on.
 #pragma once
-#include "common/scratch.cuh"
-#include "sm90/mla/shared.cuh"
+#include "common/epilogue.cuh"
+#include "sm90/wide/shared.cuh"
 
 template <int FIRST, int COUNT> struct OutputColumns {
   float acc[COUNT / 2];
@@ -14,13 +14,13 @@ template <int FIRST, int COUNT> struct OutputColumns {
   }
 
   // O += P V for a block whose P is ready, in wgmmas of WIDTH columns.
-  template <int WIDTH> DEVICE void issue_pv(const Block& block) {
+  template <int WIDTH> DEVICE void issue_pv(const decltype(Block::rope)& probs, const Block& block) {
     fence_operands<COUNT / 2>(acc);
     wgmma_fence();
     UNROLL for (int step = 0; step < BLOCK_KEYS / 16; step++) {
       UNROLL for (int column = 0; column < COUNT; column += WIDTH) {
         const u64 values = mn_major(block.nope, step, (FIRST + column) / 64);
-        wgmma_ss<WIDTH, true, Major::mn>(acc + column / 2, k_major(block.rope, step), values);
+        wgmma_ss<WIDTH, true, Major::mn>(acc + column / 2, k_major(probs, step), values);
       }
     }
     wgmma_commit();
@@ -40,14 +40,13 @@ template <int FIRST, int COUNT> struct OutputColumns {
  private:
   DEVICE void store_partial(const Params& p, const WorkTile& work) const {
     UNROLL for (int half = 0; half < 2; half++) {
-      if (fragment_row(half) >= work.tile(p).rows) continue;
-      float2* const to = reinterpret_cast<float2*>(work.partial(p, half).output) + (FIRST + first_column()) / 2;
-      UNROLL for (int i = 2 * half; i < COUNT / 2; i += 4) to[fragment_column(i) / 2] = {acc[i], acc[i + 1]};
+      if (fragment_row(half) < work.tile(p).rows) work.store_partial<FIRST, COUNT>(p, half, acc + 2 * half);
     }
   }
 
   // Through shared memory, so that a warp stores runs of 16 bytes.
-  DEVICE void store_whole(const Params& p, const QTile& tile, float2 factors, const Block& last) const {
+  template <class Rows>
+  DEVICE void store_whole(const Params& p, const Rows& tile, float2 factors, const Block& last) const {
     constexpr int CHUNKS = COUNT / 8;
     const auto pair = [&](int i) {
       const float factor = half_of(i) ? factors.y : factors.x;
@@ -64,7 +63,7 @@ template <int FIRST, int COUNT> struct OutputColumns {
       const int row = matrix_row() / 16 * 16 + item / CHUNKS, chunk = FIRST / 8 + item % CHUNKS;
       const uint4 x = load_chunk(last.nope.chunk(row, chunk));
       uint4* const to = reinterpret_cast<uint4*>(shuffle(address, item / CHUNKS)) + chunk;
-      if (row < tile.rows) *to = x;
+      if (row < tile.rows && (FIRST + COUNT <= HEAD_DIM_V || chunk < HEAD_DIM_V / 8)) *to = x;
     }
     fence_proxy_async();
   }

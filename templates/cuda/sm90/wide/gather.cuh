@@ -1,7 +1,7 @@
-// Fills a stage by cp.async. Each warp of the PV warpgroup gathers 16 rows.
+// Fills a stage by cp.async. Each warp of the CTA's first warpgroup gathers 16 rows. `Block` is the kernel's own.
 #pragma once
 #include "common/paged_kv.cuh"
-#include "sm90/mla/shared.cuh"
+#include "sm90/wide/warpgroups.cuh"
 
 struct RowGather {
   static constexpr int ROWS = WARP / 2;
@@ -15,19 +15,19 @@ struct RowGather {
   // Copies BYTES of each row to the subtiles from FIRST on. The addresses are in the 16 lanes from `first_lane` on.
   template <bool READ_ONCE, int BYTES, int FIRST = 0, class Tile, class Rows>
   DEVICE static void copy(Tile& to, const char* address, int first_lane, Rows existing) {
-    auto& part = reinterpret_cast<SmemTile<WGMMA_ROWS, BYTES>*>(reinterpret_cast<char*>(&to) + FIRST * to.SUBTILE_BYTES)[0];
+    auto& part =
+        reinterpret_cast<SmemTile<WGMMA_ROWS, BYTES>*>(reinterpret_cast<char*>(&to) + FIRST * to.SUBTILE_BYTES)[0];
     gather_rows<ROWS, READ_ONCE>(part, first_row(), &address, first_lane, existing);
   }
 
   // Both parts of rows of TYPE. fp8 lands in the first half of each row, for upcast.cuh.
-  template <bool READ_ONCE, Type TYPE, class Rows> DEVICE static void into(Block& to, const char* address, Rows existing) {
+  template <bool READ_ONCE, Type TYPE, int COLUMNS = NOPE_DIM, class Rows>
+  DEVICE static void into(Block& to, const char* address, Rows existing) {
     if constexpr (ROPE_DIM > 0) copy<READ_ONCE, larger(ROPE_DIM, 8) * bytes_of(TYPE)>(to.rope, address, 0, existing);
-    copy<READ_ONCE, HEAD_DIM_V * bytes_of(TYPE)>(to.nope, address, ROWS, existing);
+    copy<READ_ONCE, COLUMNS * bytes_of(TYPE)>(to.nope, address, ROWS, existing);
   }
 
-  // Ends a stage's copies. One that is to be upcast is full only after that.
   DEVICE static void finish(Barrier& full) {
-    if constexpr (UPCASTS) return cp_async_commit();
     full.expect_cp_async();
     __syncwarp();
     full.arrive_if(lane() == 0);

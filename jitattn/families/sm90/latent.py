@@ -1,0 +1,65 @@
+"""What MLA and sparse attention have in common: a kernel over stream-K's work ranges, and the merge of its splits."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, cast
+
+from jitattn.compiler.recipe import Constant, Parameter, Recipe
+from jitattn.core.problem import Problem
+from jitattn.core.variant import Variant
+from jitattn.families.sm90 import recipes, stream_k, swapped, wide
+from jitattn.families.sm90.parameters import Values
+from jitattn.runtime.launch import Launch
+
+_REQUEST_BYTES = 8  # of scratch, for the work ranges that hold its splits
+_MERGE_LANES = Parameter("log2_merge_lanes", "i32")
+
+
+class Kernels(NamedTuple):
+    attention: Recipe
+    merge: Recipe
+
+
+class Loading(NamedTuple):
+    """What a way of loading keys adds to the attention kernel's recipe."""
+
+    suffix: str
+    constants: Mapping[str, Constant]
+    parameters: tuple[Parameter, ...] = ()
+
+
+def kernels(variant: Variant, name: str, rows: int, parameters: tuple[Parameter, ...], loading: Loading) -> Kernels:
+    name += f"-rows{rows}" * (rows != wide.TILE_ROWS)
+    sizes = {"tile_rows": rows, "block_keys": wide.BLOCK_KEYS}
+    kernel = swapped if swapped.serves(variant) else wide
+    constants, threads = {**loading.constants, **sizes}, variant.head_dim_v // 4
+    return Kernels(
+        kernel.kernel_recipe("mla", name + loading.suffix, variant, constants, (*loading.parameters, *parameters)),
+        recipes.recipe("merge", name, variant, sizes, (*parameters, _MERGE_LANES), threads=threads, shared_bytes=0),
+    )
+
+
+def values_for(problem: Problem, rows: int, partition: stream_k.Partition) -> Values:
+    values, _ = stream_k.values_for(problem, problem.max_seqlen_q, rows, partition)
+    values.update(min_range_blocks=2, overhead_blocks=1)
+    return values
+
+
+def launches(
+    problem: Problem, kernels: Kernels, partition: stream_k.Partition, grid: tuple[int, int, int], values: Values
+) -> tuple[Launch, ...]:
+    attend = Launch(kernels.attention, grid, values, overlaps_predecessor=True)
+    if not partition.is_stream_k:
+        return (attend,)
+    # A lane merges four splits at a time. More lanes gain nothing once the merge's CTAs fill the GPU.
+    queries, sms = problem.max_seqlen_q * problem.heads, problem.usable_sms
+    gaining = min(partition.ranges // 5, 4 * sms // queries) // problem.batch
+    values[_MERGE_LANES.name] = log2_lanes = min(gaining.bit_length(), 3)
+    ctas = min(queries << log2_lanes, 16 * sms // min(problem.batch, partition.ranges))  # of each request that is split
+    scratch_bytes = cast("int", values["partial_bytes"]) + _REQUEST_BYTES * problem.batch
+    return attend, attend._replace(
+        recipe=kernels.merge, grid=(problem.batch, ctas or 1, 1), scratch_bytes=scratch_bytes
+    )
+
+
+def scale_limit(problem: Problem) -> str | None:
+    return "its MLA kernel takes no negative softmax_scale" if problem.softmax_scale < 0 else None

@@ -1,0 +1,49 @@
+"""The host's part in the order of tiles, for the prefill kernel and for wide heads."""
+
+import math
+from typing import NamedTuple
+
+from jitattn.compiler.recipe import Parameter
+from jitattn.core.problem import Problem
+from jitattn.core.variant import Variant
+from jitattn.families.sm90 import split_kv
+from jitattn.families.sm90.parameters import Values, by_address
+
+GROUP_ROWS = 64  # of one warpgroup
+PARAMETERS = (*by_address("out"), *split_kv.PARAMETERS, Parameter("head_packs", "i32"))
+
+
+def packed_heads(variant: Variant) -> int:
+    """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
+    return 1 if variant.blocks == "per_head" else math.gcd(variant.group_size, GROUP_ROWS)
+
+
+class Shape(NamedTuple):
+    packed_heads: int
+    rows: int
+    block_keys: int
+    ctas: int = 1  # of the cluster that shares a tile
+
+
+def schedule(
+    problem: Problem, values: Values, shape: Shape, decode_tokens: int, scratch_start: int
+) -> tuple[tuple[int, int, int], int]:
+    """Adds to `values`, and gives the grid and the bytes of scratch that splits may need."""
+    pack, tile_rows, block_keys, ctas = shape
+    layouts, batch, longest, clusters = (
+        problem.layouts,
+        problem.batch,
+        problem.max_seqlen_q,
+        problem.usable_sms // ctas or 1,
+    )
+    tile_tokens, head_packs = tile_rows // pack, problem.heads // pack
+    # The fewest tokens, as far as the shapes say, and if no request is padding.
+    tokens = layouts.q.shape[0] if layouts.cu_seqlens_q else batch * longest
+    tokens = longest if layouts.seqused_q else max(tokens - (batch - 1) * decode_tokens, longest)
+    max_tiles, are_alike = batch * head_packs * -(-longest // tile_tokens), tokens == batch * longest
+    tiles = max_tiles if are_alike else head_packs * -(-tokens // tile_tokens)
+    splits = split_kv.max_splits(problem, tiles, are_alike, clusters, block_keys)
+    values["head_packs"], values["partials_at"], values["max_splits"] = head_packs, scratch_start, splits
+    if splits:
+        return (ctas * clusters, 1, 1), splits * split_kv.partial_tile_bytes(problem.variant, tile_rows)
+    return (ctas * min(clusters, max(max_tiles, tiles)), 1, 1), 0

@@ -1,0 +1,115 @@
+// Turns the lengths into tiles, on the device and with no preparing launch.
+//
+// Every CTA works out the same order of tiles, and claims the next from a counter in global memory. Most heads go
+// request by request and head by head, so that the tiles running at one time share their keys in L2. The last few heads
+// of all requests are held back, and go longest tile first, so that all SMs finish together.
+#pragma once
+#include "sm90/prefill/split_kv.cuh"
+
+// One request's tiles for one pack of heads. They are counted back from its last token, so the one that is short of
+// queries is the first, which sees the fewest keys. Under a block mask they start at token 0, as its rows do.
+class RequestTiles {
+ public:
+  DEVICE RequestTiles(const Params& p, const Request& request) {
+    count = request.q_length > p.decode_tokens ? ceil_div(request.q_length, TILE_TOKENS) : 0;
+    first_token_ = BLOCK_MASK ? 0 : round_up(request.q_length, GROUP_TOKENS) - count * TILE_TOKENS;
+    const int left = min(p.window_left, request.k_length),
+              right = min(p.window_right, request.k_length + request.q_length);
+    max_keys_ = min(min(left + right, p.chunk ? p.chunk : request.k_length) + TILE_TOKENS, request.k_length);
+    reach_ = request.k_length - request.q_length + first_token_ + TILE_TOKENS + right;
+  }
+
+  int count;
+
+  DEVICE int first_token(int tile) const { return first_token_ + tile * TILE_TOKENS; }
+
+  // Roughly the keys that a tile reads. It never falls from one tile to the next, and only the order depends on it.
+  DEVICE int cost(int tile) const { return clamp(reach_ + tile * TILE_TOKENS, 0, max_keys_); }
+
+  DEVICE int count_cheaper_than(int limit) const {
+    if (limit > max_keys_) return count;
+    return limit <= max(reach_, 0) ? 0 : min(ceil_div(limit - reach_, TILE_TOKENS), count);
+  }
+
+ private:
+  int first_token_, reach_, max_keys_;
+};
+
+// The order is a series of passes over the batch. Each takes some heads, and of those the tiles in a band of costs.
+// A whole warp uses this together, a request to a lane.
+class TileOrder {
+ public:
+  DEVICE TileOrder(const Params& p, int ctas) {
+    int tiles = 0;
+    float work = 0;
+    // A lane's requests are neighbours, so that few of its reads miss L1.
+    ROLLED for (int per_lane = ceil_div(p.batch, WARP), i = 0; i < per_lane; i++) {
+      const RequestTiles mine(p, Request::read(p, lane() * per_lane + i));
+      if (mine.count == 0) continue;
+      tiles += mine.count;
+      work += mine.count * (BLOCK_KEYS + 0.5f * (mine.cost(0) + mine.cost(mine.count - 1)));
+      min_cost = min(min_cost, mine.cost(0));
+      max_cost = max(max_cost, mine.cost(mine.count - 1));
+    }
+    min_cost = -warp_max(-min_cost);
+    max_cost_left_ = max_cost = warp_max(max_cost);
+    total = warp_sum(tiles) * p.head_packs;
+
+    // Hold back enough to keep everyone busy for as long as the longest tile takes.
+    const float needed = __fdividef(float(ctas) * (BLOCK_KEYS + max_cost_left_), lanes_sum<1, WARP>(work) + 1);
+    heads_ = {0, p.head_packs - uniform(min(int(needed) + 1, p.head_packs))};
+    if (heads_.end == 0) start_next_band(p);
+    request_ = Request::read(p, lane());
+  }
+
+  int total, min_cost = MAX_INT, max_cost = 0;
+
+  // Calls `found` in one lane. `index` must be below `total`, and no lower than at the last call.
+  template <class Found> DEVICE void find(const Params& p, int index, Found found) {
+    while (true) {
+      const RequestTiles mine(p, request_);
+      const int begin = mine.count_cheaper_than(costs_.begin), in_band = mine.count_cheaper_than(costs_.end) - begin;
+      const int in_pass = in_band * (heads_.end - heads_.begin), through = first_index_ + prefix_sum(in_pass);
+      const int after_these = shuffle(through, WARP - 1);
+      if (index < after_these) {
+        if (const u32 rank = index - (through - in_pass); rank < u32(in_pass)) {
+          const int first_token = mine.first_token(begin + in_band - 1 - rank % in_band);
+          found(describe(p, request_, first_request_ + lane(), heads_.begin + rank / in_band, first_token));
+        }
+        return __syncwarp();
+      }
+      first_index_ = after_these;
+      max_cost_left_ = max(max_cost_left_, warp_max(begin ? mine.cost(begin - 1) : 0));
+      first_request_ += WARP;
+      if (first_request_ >= p.batch) start_next_band(p);
+      request_ = Request::read(p, first_request_ + lane());
+    }
+  }
+
+ private:
+  DEVICE void start_next_band(const Params& p) {
+    if (costs_.end == MAX_INT) heads_ = {heads_.end, p.head_packs};
+    costs_ = {max(max_cost_left_ + 1 - max(max_cost_left_ / 8, BLOCK_KEYS), 0), max_cost_left_ + 1};
+    first_request_ = max_cost_left_ = 0;
+  }
+
+  DEVICE static Tile describe(const Params& p, const Request& request, int index, int head_pack, int first_token) {
+    Range keys = request.keys_seen_by_any(p, {max(first_token, 0), first_token + TILE_TOKENS});
+    if constexpr (LOADER == Loader::paged_tma) keys.begin -= keys.begin % BOX_KEYS;
+    keys.end = max(keys.end, keys.begin);
+    const int head = head_pack * PACKED_HEADS, blocks = max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1);
+    return {request, index, head, first_token, blocks, keys, int(u32(head) / p.group_size), cache_row(p, index), -1};
+  }
+
+  Range heads_, costs_ = {0, MAX_INT};       // of this pass
+  int max_cost_left_ = 0;                    // the highest cost seen that is left for later passes
+  int first_request_ = 0, first_index_ = 0;  // how far the search has come: this request's first tile has this index
+  Request request_;                          // this lane's, counted from there
+};
+
+DEVICE int claim_tile(const Params& p) { return lane() == 0 ? atomicAdd(p.counters, 1) : 0; }
+
+// Each cluster makes one claim in vain. The last of all clears the counter for the next launch.
+DEVICE void end_claims(const Params& p, int claim, int claims) {
+  if (claim == claims + cluster_count() - 1) *p.counters = 0;
+}
