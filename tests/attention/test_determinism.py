@@ -7,10 +7,12 @@ import torch
 
 from tests.support.backends import COMPILED, INTERPRETER, TORCH, for_cases
 from tests.support.call import prepare
-from tests.support.case import FP8, LONG, PAGED, Case, decodes
+from tests.support.case import FP8, LONG, MLA, PAGED, Case, decodes
 from tests.support.check import assert_same_bits, check
 from tests.support.memory import bits
 from tests.support.requests import draw_requests
+
+MLA_HEADS = {name: value for name, value in MLA.items() if name != "kv_heads"}
 
 
 @for_cases(
@@ -32,6 +34,8 @@ def test_every_run_gives_the_same_bits(backend, case):
         ((1, 150), [{}, PAGED]),
         ((1, 8192), [{}, PAGED, PAGED | {"kv_dtype": FP8}, PAGED | {"window": (700, 0)}]),
         ((4, 1000), [{"group": 5}, PAGED]),
+        ((1, 1000), [PAGED | {"head_dim": 512, "group": 8}, {"kv_dtype": FP8, **MLA_HEADS}]),
+        ((30, 1000), [PAGED | {"head_dim": 512, "group": 8}]),
         ((333, 1000), [{}, {"causal": False}, {"window": (200, 0)}, PAGED]),
     ]
     for fields in kinds

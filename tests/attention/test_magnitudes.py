@@ -18,6 +18,7 @@ KINDS = [
     Case(((20, 2500),), kv_heads=1, options=SPLITS),
     Case(decodes(700, 30), kv_heads=1, **PAGED),
     Case(decodes(300, 30), **MLA),
+    Case(((20, 700),), head_dim=512, group=8, kv_heads=1, options=SPLITS),
 ]
 
 

@@ -114,6 +114,8 @@ def run_beside_a_hog():
     run_all()  # loading a kernel and allocating may wait for the whole device
     count = card.multi_processor_count
     for held in (16, count // 2, count * 3 // 4, count - 1):
+        if held == count - 1:  # wide heads take a cluster of two SMs
+            calls = [call for call in calls if call.case.head_dim <= 256]
         for tensor in (flags, *(call.arguments["out"] for call in calls)):
             tensor.zero_()
         torch.cuda.synchronize()

@@ -39,6 +39,7 @@ def test_each_format(backend, case):
             {"tokens": (45,), "max_logits": True, "lengths": "token", "topk": 70},
             {"tokens": (1,), "heads": 128, "topk": 2048, "holes": False, "lengths": ""},
             {"tokens": (2, 3), "heads": 70, "page_size": 6, "extra_topk": 64, "lengths": "token", "num_splits": 1},
+            {"tokens": (3,), "heads": 32, "topk": 700, "sinks": True},
             {"topk": 0, "extra_topk": 3, "heads": 1},
             {"topk": 0, "extra_topk": 0, "max_logits": True},
         )
