@@ -132,6 +132,6 @@ EACH_KIND = (
     MIXED,
     Case(((100, 12_000), (100, 7000)), **PAGED),
     Case(decodes(5000, 100, 2000), **MLA),
-    Case(decodes(5000, 100, 2000), kv_dtype=FP8, **MLA),
+    Case(decodes(5000, 100, 2000), kv_dtype=FP8, scale=0.09, **MLA),
     Case(((1, 3000), (90, 2500), (1, 40)), head_dim=512, group=8, **PAGED),
 )
