@@ -1,31 +1,41 @@
 """`--attention-backend jitattn`: SGLang's FlashAttention backend, with its two functions replaced by jitattn's."""
 # mypy: disable-error-code="import-not-found, misc"
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from sglang.srt.configs.model_config import AttentionArch
-from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
+from sglang.srt.layers.attention import flashattention_backend
+from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend, FlashAttentionMultiStepBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-from jitattn.aot.layer import Layer
+from jitattn.aot.layer import Layer, looks_absorbed
 from jitattn.aot.servers import SGLANG
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
 from jitattn.core.errors import JitAttnError
-from jitattn.integrations.plugins import NOT_INVARIANT
+from jitattn.integrations.plugins import NOT_INVARIANT, is_ours_in_sglang, sglang_mla_refusal
 from jitattn.integrations.preload import entry_for, kernel_refusal, preload
+
+_FUNCTIONS = flash_attn_varlen_func, flash_attn_with_kvcache
 
 # Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
 _IMAGE_MASKS = ("prepare_attn_masks", "_build_cross_attention_custom_mask")
 
 
 class JitAttnBackend(FlashAttentionBackend):
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, **draft_step: int) -> None:
         layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
         if reasons := dict.fromkeys(_refusals(runner, layers)):
             raise JitAttnError(f"jitattn does not serve {', or '.join(reasons)}. Choose another attention backend.")
-        super().__init__(runner)
+        if runner.model_config.attention_arch == AttentionArch.MLA:
+            serve_mla()
+        super().__init__(runner, **draft_step)
+        if not hasattr(FlashAttentionBackend, "_init_flash_attention_functions"):  # 0.5 calls its module's functions
+            for owner in (self, flashattention_backend):
+                vars(owner).update({each.__name__: each for each in _FUNCTIONS})
+            self._get_scheduler_metadata = None
         if self.num_splits == 1:  # for some models, SGLang chooses fa3 after the plugin has checked its flags
             raise JitAttnError(f"Deterministic inference is not served, as {NOT_INVARIANT}. Choose another backend.")
         # A tree of draft tokens is verified with a second call, which takes each slot for a page.
@@ -34,16 +44,56 @@ class JitAttnBackend(FlashAttentionBackend):
         preload(entries, torch.device(runner.device))
 
     def _init_flash_attention_functions(self, device_capability: object) -> None:
-        self._fa_kernels = {3: (flash_attn_varlen_func, flash_attn_with_kvcache)}
+        self._fa_kernels = {3: _FUNCTIONS}
         self._get_scheduler_metadata = self._get_fa_runtime_policy = None
+
+
+class DraftSteps(FlashAttentionMultiStepBackend):
+    def __init__(self, runner: Any, topk: int, steps: int) -> None:
+        super().__init__(runner, topk, 1)  # with one step, it makes no backend of its own
+        self.speculative_num_steps = steps
+        shared = {"topk": topk, "speculative_num_steps": steps}
+        self.attn_backends += [JitAttnBackend(runner, speculative_step_id=i, **shared) for i in range(steps - 1)]
+
+
+@functools.cache
+def serve_drafts() -> None:
+    """EAGLE takes its backends from tables that registering a name does not extend. They all pass one method.
+
+    Drafting a tree is untested on jitattn, and stays with SGLang.
+    """
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    create = DraftBackendFactory._create_backend
+
+    def with_ours(factory: Any, role: str, table: dict[str, Any], error: str, stamps_children: bool = False) -> Any:
+        def make() -> tuple[str, Any]:
+            runner, steps = factory.draft_model_runner, factory.speculative_num_steps
+            return "jitattn", DraftSteps(runner, factory.topk, steps) if stamps_children else JitAttnBackend(runner)
+
+        ours = dict.fromkeys(filter(is_ours_in_sglang, ("jitattn", "fa3")), make) if factory.topk == 1 else {}
+        return create(factory, role, table | ours, error, stamps_children)
+
+    DraftBackendFactory._create_backend = with_ours
+
+
+@functools.cache
+def serve_mla() -> None:
+    """The model chooses each batch's form of MLA by the backend's name. An unknown name would get Triton's forms."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as forms
+    from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+
+    forms.AttentionBackendRegistry.register("jitattn", forms.handle_attention_fa3)
+    FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append("jitattn")
 
 
 def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
     """What the parent class leaves to FlashAttention-4, or would run with the wrong mask, and what no kernel serves."""
     config = runner.model_config
     if config.attention_arch == AttentionArch.MLA:
-        yield "SGLang's MLA path"
-        return
+        has_own_cache_dtype = runner.kv_cache_dtype != runner.dtype
+        yield from filter(None, [sglang_mla_refusal(config, has_own_cache_dtype)])
+        layers = [layer for layer in layers if not looks_absorbed(layer.head_dim, layer.v_head_dim)]
     if config.is_multimodal and any(hasattr(each, name) for each in runner.model.modules() for name in _IMAGE_MASKS):
         yield "this model's own mask over image tokens"
     if runner.dtype not in (torch.bfloat16, torch.float16):
@@ -56,7 +106,7 @@ def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
                 yield f"this model's heads ({reason})"
     if max(config.head_dim, *(max(layer.head_dim, layer.v_head_dim) for layer in layers), 0) > SGLANG.max_head_dim:
         yield f"heads larger than {SGLANG.max_head_dim}"
-    if any(layer.window_anchor_at_start or layer.out_dtype is not None for layer in layers):
+    if any(getattr(layer, name, None) for layer in layers for name in ("window_anchor_at_start", "out_dtype")):
         yield "anchored windows or an output dtype of their own"
 
 
@@ -66,4 +116,5 @@ def _layer(layer: Any) -> Layer:
     window = (-1, -1) if left < 0 else (left, 0 if causal else left)
     heads = {"heads": layer.tp_q_head_num, "kv_heads": layer.tp_k_head_num}
     dims = {"head_dim": layer.head_dim, "head_dim_v": layer.v_head_dim}
-    return Layer(**heads, **dims, causal=causal, window=window, softcap=layer.logit_cap or 0.0)
+    options = {"softcap": layer.logit_cap or 0.0, "qv": looks_absorbed(layer.head_dim, layer.v_head_dim)}
+    return Layer(**heads, **dims, causal=causal, window=window, **options)

@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import os
 import sys
-import types
 import unittest
 from dataclasses import replace
 
@@ -16,18 +15,18 @@ import pytest
 import torch
 import transformers
 
+from tests.integrations.servers.stand_ins import sgl_kernel
+
 
 def merge_state_v2(a, a_lse, b, b_lse):
     lse = a_lse.logaddexp(b_lse)
     return (a * (a_lse - lse).exp()[..., None] + b * (b_lse - lse).exp()[..., None]).to(a.dtype), lse
 
 
-sys.modules["sgl_kernel"] = types.ModuleType("sgl_kernel")
-sys.modules["sgl_kernel"].merge_state_v2 = merge_state_v2
+sys.modules["sgl_kernel"] = sgl_kernel
+sgl_kernel.merge_state_v2 = merge_state_v2
 
-from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention as kit
@@ -43,8 +42,8 @@ CASES = (
     *kit.make_swa_no_prefix_input_config_cases("jitattn"),
     *kit.make_swa_prefix_input_config_cases("jitattn"),
 )
-DECODE = kit.DenseAttentionCase("decode", "jitattn", ForwardMode.DECODE, 4, 2, 16, (14, 15, 16))
-VERIFY = replace(DECODE, forward_mode=ForwardMode.TARGET_VERIFY, prefix_lens=(4, 7), extend_lens=(3, 3))
+DECODE = kit.DenseAttentionCase("decode", "jitattn", kit.ForwardMode.DECODE, 4, 2, 16, (14, 15, 16))
+VERIFY = replace(DECODE, forward_mode=kit.ForwardMode.TARGET_VERIFY, prefix_lens=(4, 7), extend_lens=(3, 3))
 
 
 class NoSkipping(unittest.TestCase):
@@ -124,7 +123,6 @@ def test_verifying_draft_tokens(topk, preloading, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "changes", "refusal"),
     [
-        ("model_config", {"attention_arch": AttentionArch.MLA}, "MLA"),
         ("model_config", {"head_dim": 512}, "larger than 256"),
         ("runner", {"kv_cache_dtype": torch.float8_e5m2, "kv_cache_dtype_str": "fp8_e5m2"}, "fp8_e5m2"),
         ("runner", {"kv_cache_dtype": torch.float8_e4m3fn, "kv_cache_dtype_str": "mxfp8"}, "mxfp8"),
@@ -136,14 +134,6 @@ def test_verifying_draft_tokens(topk, preloading, monkeypatch):
 def test_what_is_refused_at_start_up(owner, changes, refusal, runner):
     vars({"runner": runner, "model_config": runner.model_config, "layer": runner.model.attn}[owner]).update(changes)
     with pytest.raises(JitAttnError, match=refusal):
-        ATTENTION_BACKENDS["jitattn"](runner)
-
-
-def test_an_fp8_cache_needs_heads_in_steps_of_16(runner):
-    runner.model.attn.head_dim = runner.model.attn.v_head_dim = 72
-    ATTENTION_BACKENDS["jitattn"](runner)
-    runner.kv_cache_dtype, runner.kv_cache_dtype_str = torch.float8_e4m3fn, "fp8_e4m3"
-    with pytest.raises(JitAttnError, match="16 with fp8"):
         ATTENTION_BACKENDS["jitattn"](runner)
 
 
@@ -174,7 +164,7 @@ def test_deterministic_inference_is_refused_with_the_flags(chosen, refused, mode
         (72, {}, None),
         (100, {}, "multiples of 8"),
         (512, {}, "end at 256"),
-        (72, {"kv_cache_dtype": "fp8_e4m3"}, "16 with fp8"),
+        (72, {"kv_cache_dtype": "fp8_e4m3"}, None),
         (100, {"attention_backend": "triton", "decode_attention_backend": "jitattn"}, "multiples of 8"),
         (100, {"attention_backend": "triton"}, None),
     ],
@@ -188,6 +178,27 @@ def test_a_head_size_is_refused_with_the_flags(head_dim, chosen, refusal, monkey
         flags.resolve_once()
 
 
+@pytest.mark.parametrize(
+    ("family", "fields", "chosen", "refusal"),
+    [
+        ("v3", {}, {}, None),
+        ("v3", {"kv_lora_rank": 256}, {}, "keys of 320"),
+        ("v3", {}, {"kv_cache_dtype": "fp8_e4m3"}, "quantized cache"),
+        ("v3", {}, {"tp_size": 2, "dcp_size": 2}, "context parallelism"),
+        ("v32", {}, {}, "sparse attention"),
+    ],
+    ids=str,
+)
+def test_what_of_mla_is_refused_with_the_flags(family, fields, chosen, refusal, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    fields = fields | {"architectures": [f"Deepseek{family.upper()}ForCausalLM"]}
+    transformers.AutoConfig.for_model(f"deepseek_{family}", **fields).save_pretrained(tmp_path)
+    flags = ServerArgs(model_path=str(tmp_path), device="cpu", attention_backend="jitattn", **chosen)
+    with pytest.raises(JitAttnError, match=refusal) if refusal else contextlib.nullcontext():
+        flags.resolve_once()
+
+
 def test_deterministic_inference_is_refused_by_the_backend_too(runner):
     deterministic = kit.get_context().override_server_args(enable_deterministic_inference=True)
     with deterministic, pytest.raises(JitAttnError, match="where a prompt is cut"):
@@ -195,7 +206,7 @@ def test_deterministic_inference_is_refused_by_the_backend_too(runner):
 
 
 def test_nothing_else_is_claimed(runner):
-    """Kernels read a ragged batch's lengths on the device. Only MLA, which is refused, has a chunked prefix."""
+    """Kernels read a ragged batch's lengths on the device."""
     made = ATTENTION_BACKENDS["jitattn"](runner)
     claimed = {name for name in dir(made) if name.startswith("supports_") and getattr(made, name)}
     assert claimed == {"supports_ragged_verify_graph", "supports_full_cuda_graph_chunked_prefix"}
