@@ -34,7 +34,7 @@ class JitAttnBackend(FlashAttentionBackend):
         super().__init__(runner, **draft_step)
         if not hasattr(FlashAttentionBackend, "_init_flash_attention_functions"):  # 0.5 calls its module's functions
             for owner in (self, flashattention_backend):
-                vars(owner).update({each.__name__: each for each in _FUNCTIONS})
+                owner.flash_attn_varlen_func, owner.flash_attn_with_kvcache = _FUNCTIONS
             self._get_scheduler_metadata = None
         if self.num_splits == 1:  # for some models, SGLang chooses fa3 after the plugin has checked its flags
             raise JitAttnError(f"Deterministic inference is not served, as {NOT_INVARIANT}. Choose another backend.")
@@ -116,5 +116,8 @@ def _layer(layer: Any) -> Layer:
     window = (-1, -1) if left < 0 else (left, 0 if causal else left)
     heads = {"heads": layer.tp_q_head_num, "kv_heads": layer.tp_k_head_num}
     dims = {"head_dim": layer.head_dim, "head_dim_v": layer.v_head_dim}
-    options = {"softcap": layer.logit_cap or 0.0, "qv": looks_absorbed(layer.head_dim, layer.v_head_dim)}
+    options: dict[str, Any] = {
+        "softcap": layer.logit_cap or 0.0,
+        "qv": looks_absorbed(layer.head_dim, layer.v_head_dim),
+    }
     return Layer(**heads, **dims, causal=causal, window=window, **options)
