@@ -31,6 +31,7 @@ RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
         Case(decodes(300, 0, 17), kv_dtype=FP8, **MLA),
         Case(decodes(300, 0, 17), "kvcache", page_size=16, head_dim=512, group=8),
         Case(decodes(5000), dtype=FP8, **MLA),
+        Case(((8, 9000), (3, 70), (0, 5)), "kvcache", page_size=16, group=12),
         Case(RAGGED, "kvcache", page_size=16, head_dim=512, group=8),
         Case(((20, 3000), (9, 1100)), head_dim=320, head_dim_v=392, options=(("num_splits", 0),)),
         Case(RAGGED, "kvcache", page_size=1, head_dim=512, kv_dtype=FP8, values_are_keys=True),

@@ -9,7 +9,7 @@ import pytest
 from jitattn.compiler import compile_recipe
 from jitattn.compiler.recipe import KIND_BYTES, offsets
 from jitattn.core.variant import Variant
-from jitattn.families.sm90 import decode, mla, prefill, split_kv, swapped, wide
+from jitattn.families.sm90 import decode, drafts, mla, prefill, split_kv, swapped, wide
 from jitattn.families.sm90.recipes import ARCH, SHARED_BYTES_LIMIT
 from tests.families.test_triton_builds import BIAS, DOCUMENTS, FP8, TOOLS, parameters_of
 from tests.support.families import attention_recipes
@@ -63,12 +63,14 @@ WIDES = [
     variant(512, dtype=FP8),
     variant(320, 392, dtype="float16"),
 ]
+DRAFTS = [variant(size, page_size=page, group_size=8, softcap=page > 1) for size in (64, 128, 256) for page in (1, 16)]
 RECIPES = [
     *(prefill.recipe(each, prefill.loaders(each)[0], form) for each in PREFILLS for form in prefill.forms(each)),
     *(decode.recipe(each, stream_k) for each in DECODES for stream_k in (False, True)),
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
     *(mla.recipes_of(each, mla.loaders(each)[0], rows)[0] for each in MLAS for rows in swapped.tile_rows(each)),
     *(attention_recipes("cuda", each, ARCH)[0] for each in SPARSES),
+    *(drafts.recipes_of(each, drafts.loaders(each)[0], rows)[0] for each in DRAFTS for rows in drafts.tile_rows(each)),
     *(wide.recipe(each, wide.loaders(each)[0]) for each in WIDES),
 ]
 

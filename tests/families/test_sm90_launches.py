@@ -56,7 +56,8 @@ def test_a_divisor_is_exact_for_every_dividend_below_2_to_the_31():
         (64, 64, 1, 0, ["decode"]),
         (4, 4, 1, 1, ["decode"]),
         (64, 64, 1, 1, ["decode", "prefill"]),  # one request may have all the rows
-        (8, 128, 16, 0, ["decode"]),
+        (8, 32, 4, 0, ["decode"]),
+        (8, 128, 16, 0, ["drafts", "merge"]),
         (8, 128, 16, 1, ["decode", "prefill"]),
         (8, 4096, 512, 0, ["prefill"]),
         (65, 2112, 2048, 0, ["decode", "prefill"]),
@@ -65,7 +66,7 @@ def test_a_divisor_is_exact_for_every_dividend_below_2_to_the_31():
 def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longest, num_splits, kernels):
     bound = launches_of("cuda", paged_problem(batch, total_q, longest, 4096, num_splits=num_splits))
     assert [each.recipe.entry for each in bound] == kernels
-    if len(bound) == 2:  # or a request would be served twice, or never
+    if kernels == ["decode", "prefill"]:  # or a request would be served twice, or never
         assert [each.values["decode_tokens"] for each in bound] == [4, 4]
 
 

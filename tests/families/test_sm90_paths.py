@@ -2,7 +2,7 @@
 
 import random
 
-from tests.support.backends import CUDA, for_cases
+from tests.support.backends import CUDA, EMULATED, for_cases
 from tests.support.case import FP8, LONG, PAGED, Case, decodes
 from tests.support.check import check
 
@@ -36,6 +36,29 @@ LAST_WAVES = {(1, 2048): 1, (5, 6144): 2, (6, 12288): 3, (9, 2048): 1, (13, 6144
     (CUDA,),
 )
 def test_stream_k_and_split_kv_in_decode(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    (
+        Case(lengths, **FOLLOWS_LENGTHS | fields)
+        for fields in [
+            {"group": 7},
+            {"group": 12, "page_size": 1, "sinks": "float32", "profile": "rising", "peak": 200.0},
+            {"group": 8, "head_dim": 64, "window": (127, 0), "sinks": "bfloat16"},
+            {"group": 16, "head_dim": 256, "page_size": 64, "softcap": 30.0, "dtype": "float16", "kv_heads": 1},
+            {"group": 5, "head_dim": 72, "head_dim_v": 40, "leftpad": (5, 0), "causal": False},
+            {"group": 9, "max_seqlen": "half", "options": (("sm_margin", 1000),)},
+        ]
+        for lengths in (
+            decodes(2500, queries=8),
+            ((8, 900), (0, 50), (3, 0), (1, 64), (8, 5)),
+            decodes(*SKEWED[:70], queries=4),
+        )
+    ),
+    (CUDA, *EMULATED[:1]),
+)
+def test_drafts(backend, case):
     check(case, backend.device)
 
 

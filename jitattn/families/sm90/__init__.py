@@ -1,5 +1,14 @@
 """Hand-written kernels for Hopper, compiled by NVRTC. Only shapes and host scalars pick a launch, so graphs replay."""
 
-from jitattn.families.sm90 import decode, mixed, mla, prefill, sparse, wide
+from jitattn.families.sm90 import decode, drafts, mixed, mla, prefill, sparse, wide
 
-FAMILIES = (sparse.FAMILY, mla.FAMILY, decode.FAMILY, mixed.WIDE_FAMILY, wide.FAMILY, mixed.FAMILY, prefill.FAMILY)
+FAMILIES = (
+    sparse.FAMILY,
+    mla.FAMILY,
+    drafts.FAMILY,
+    decode.FAMILY,
+    mixed.WIDE_FAMILY,
+    wide.FAMILY,
+    mixed.FAMILY,
+    prefill.FAMILY,
+)

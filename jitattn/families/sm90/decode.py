@@ -90,13 +90,25 @@ def recipe(variant: Variant, is_stream_k: bool) -> Recipe:
     )
 
 
+def _own_splits(whole: int, keys: int, ctas: int) -> int:
+    """Into how many CTAs of its own each of `whole` Q tiles would be split."""
+    return min(ctas // whole, MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
+
+
+def is_short(problem: Problem) -> bool:
+    """Whether it takes the call in one short launch, which beats any kernel that needs a second to merge."""
+    q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, tile_rows_for(problem.variant))
+    splits = _own_splits(problem.batch * q_tiles, problem.max_seqlen_k, problem.usable_sms)
+    return splits > 0 and problem.max_seqlen_k <= splits * _SHORT_SPLIT and _suits(problem)
+
+
 def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Partition, int]:
     """Also gives the number of Q tiles among which a CTA divides its warps."""
     if problem.num_splits == 1:
         return stream_k.UNSPLIT, 1
     # A few short requests start and merge fastest with CTAs of their own.
     whole, keys = problem.batch * q_tiles, problem.max_seqlen_k
-    splits = min(ctas // whole, MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
+    splits = _own_splits(whole, keys, ctas)
     is_even = problem.batch == 1 and 16 * whole * splits >= 15 * ctas  # it fills the GPU with equal splits
     if splits and (keys <= splits * _SHORT_SPLIT or is_even):
         return stream_k.Partition(splits, is_stream_k=False), 1

@@ -7,7 +7,7 @@ from jitattn.compiler.recipe import Recipe
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
-from jitattn.families.sm90 import latent, recipes, stream_k, swapped
+from jitattn.families.sm90 import merged, recipes, stream_k, swapped
 from jitattn.families.sm90.parameters import by_address
 from jitattn.families.sm90.recipes import Loader
 from jitattn.families.sm90.tensor_maps import add_key_maps
@@ -24,11 +24,11 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def recipes_of(variant: Variant, loader: Loader, rows: int) -> latent.Kernels:
+def recipes_of(variant: Variant, loader: Loader, rows: int) -> merged.Kernels:
     suffix, constants, keys_and_values = recipes.loading(loader, variant.page_size, box_keys(variant))
     variant, name = stream_k.generic(variant)
     constants |= {"rope_dim": variant.head_dim, "gather_warps": 4, "reads_keys_once": True}
-    return latent.kernels(variant, name, rows, _PARAMETERS, latent.Loading(suffix, constants, keys_and_values))
+    return merged.latent_kernels(variant, name, rows, _PARAMETERS, merged.Loading(suffix, constants, keys_and_values))
 
 
 def _all_recipes(variant: Variant, _: str) -> list[Recipe]:
@@ -43,18 +43,18 @@ def _launches(problem: Problem) -> tuple[Launch, ...]:
     q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, rows)
     splits = problem.num_splits != 1 and 8 * q_tiles <= ctas  # longer queries fill the device by themselves
     partition = stream_k.balanced(ctas, q_tiles, problem.batch) if splits else stream_k.UNSPLIT
-    values = latent.values_for(problem, rows, partition)
+    values = merged.values_for(problem, rows, partition)
     if loader != "gather":
         add_key_maps(values, problem, box_keys(variant))
     grid = partition.grid(q_tiles, problem.batch)
-    return latent.launches(problem, recipes_of(variant, loader, rows), partition, grid, values)
+    return merged.launches(problem, recipes_of(variant, loader, rows), partition, grid, values)
 
 
 FAMILY = Family(
     name="sm90/mla",
     archs={recipes.ARCH},
     serves=Serves(options=FLASH_ATTENTION | {"qv"}, needs=frozenset({"qv"}), head_dims=[(up_to(64), (256, 512))]),
-    limit=lambda problem: latent.scale_limit(problem) or recipes.batch_limit(problem),
+    limit=lambda problem: merged.scale_limit(problem) or recipes.batch_limit(problem),
     recipes=_all_recipes,
     steps=_launches,
 )

@@ -8,7 +8,7 @@ from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families import index_lists
 from jitattn.families.family import SPARSE, Family, Serves
-from jitattn.families.sm90 import latent, recipes, stream_k, swapped, wide
+from jitattn.families.sm90 import merged, recipes, stream_k, swapped, wide
 from jitattn.families.sm90.parameters import divisor
 from jitattn.runtime.launch import Launch
 
@@ -24,10 +24,12 @@ _MERGE_BLOCKS = 3  # what splitting and merging cost a CTA, in the time of so ma
 
 
 @functools.lru_cache(maxsize=256)
-def _recipes(variant: Variant, _: str = "") -> latent.Kernels:
+def _recipes(variant: Variant, _: str = "") -> merged.Kernels:
     generic, name = stream_k.generic(variant, "full")
     constants: dict[str, Constant] = {"rope_dim": variant.head_dim - variant.head_dim_v, "loader": "Loader::gather"}
-    return latent.kernels(generic, name, swapped.tile_rows(variant)[0], _PARAMETERS, latent.Loading("", constants))
+    return merged.latent_kernels(
+        generic, name, swapped.tile_rows(variant)[0], _PARAMETERS, merged.Loading("", constants)
+    )
 
 
 def _gains_by_splitting(problem: Problem, ranges: int) -> bool:
@@ -49,8 +51,8 @@ def _launches(problem: Problem) -> tuple[Launch, ...]:
     lists |= {f"{prefix}by_{name}": divisor(lists[prefix + name]) for prefix, name in _DIVISORS}
     # Unsplit, a CTA stays for many tokens, and loads the next one's keys while it finishes the last.
     grid = partition.grid(q_tiles, min(problem.batch, ranges))
-    values = latent.values_for(problem, rows, partition) | lists
-    return latent.launches(problem, _recipes(problem.variant), partition, grid, values)
+    values = merged.values_for(problem, rows, partition) | lists
+    return merged.launches(problem, _recipes(problem.variant), partition, grid, values)
 
 
 FAMILY = Family(
@@ -58,7 +60,7 @@ FAMILY = Family(
     archs={recipes.ARCH},
     serves=Serves(options=SPARSE, needs=frozenset({"indices"}), head_dims=[(sorted(PACKINGS), (VALUE_DIM,))]),
     variant_limit=lambda variant, _: index_lists.packing_limit(variant),
-    limit=latent.scale_limit,
+    limit=merged.scale_limit,
     recipes=_recipes,
     steps=_launches,
 )

@@ -10,6 +10,8 @@ template <bool ONCE> DEVICE u64 l2_policy() {
   return policy;
 }
 
+DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // A predicate, not a branch, so that several loads are in flight together.
 DEVICE int load_if(bool condition, const int* from, int otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.s32 %0, [%1]; }"

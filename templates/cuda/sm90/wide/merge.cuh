@@ -1,8 +1,8 @@
 // Merges the splits of requests. One request's partial rows can fill megabytes here, far too much for the last CTA to
 // read alone, as it does in the decode kernel.
 //
-// A CTA takes a row, with a thread to a slice. Where splits are many, adjacent lanes share a slice and divide its
-// splits among them, and the row takes as many CTAs.
+// A thread takes a slice of a row. Where splits are many, adjacent lanes share a slice, and divide its splits among
+// them.
 #pragma once
 #include "common/scratch.cuh"
 #include "common/stream_k.cuh"
@@ -32,22 +32,23 @@ DEVICE PartialSlice merged_slice(const Params& p, Range ranges, int tile, int ro
   return total;
 }
 
-extern "C" __global__ __launch_bounds__(SLICES) void merge(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(WARPGROUP) void merge(const __grid_constant__ Params p) {
   const int request_index = blockIdx.x, log2_lanes = p.log2_merge_lanes, last_lane = (1 << log2_lanes) - 1;
-  const Split whole = Split::whole(p, request_index);  // the MLA kernel started us once these were ready
+  const Split whole = Split::whole(p, request_index);  // the attention kernel started us once these were ready
   pdl_launch_dependents();
   pdl_wait();
   if (!is_served(p, whole.request)) return;
   const Range ranges = ranges_of_requests(p)[request_index];
   if (ranges.end - ranges.begin == 1) return;
 
-  ROLLED for (u32 task = blockIdx.y; task < p.q_tiles * p.scratch_rows << log2_lanes; task += gridDim.y) {
-    const int index = (task >> log2_lanes) / p.scratch_rows, row = (task >> log2_lanes) % p.scratch_rows;
-    const int slice = (task & last_lane) * SLICES + threadIdx.x >> log2_lanes;
+  const u32 tasks = p.q_tiles * p.scratch_rows * SLICES << log2_lanes;
+  ROLLED for (u32 first = blockIdx.y * WARPGROUP; first < tasks; first += gridDim.y * WARPGROUP) {
+    const u32 task = first + threadIdx.x, flat = (task >> log2_lanes) / SLICES;
+    const int index = flat / p.scratch_rows, row = flat % p.scratch_rows, slice = (task >> log2_lanes) % SLICES;
     const QTile tile(p, whole, index);
-    if (row >= tile.rows) continue;
-    const RowEpilogue epilogue(p, tile.row(row));
-    const PartialSlice total = merged_slice(p, ranges, index, row, slice);
-    if ((lane() & last_lane) == 0) epilogue.store(p, slice, total);
+    // Lanes with no row must still take part in the shuffles, so they merge no split.
+    const bool has_row = task < tasks && row < tile.rows;
+    const PartialSlice total = merged_slice(p, has_row ? ranges : Range{0, 0}, index, row, slice);
+    if (has_row && (lane() & last_lane) == 0) store_result(p, tile.row(row), slice, total);
   }
 }

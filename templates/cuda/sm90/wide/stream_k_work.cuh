@@ -1,4 +1,4 @@
-// The work of MLA and of sparse attention: a CTA has one Q tile of each request in its range of the stream-K partition.
+// The work of MLA, sparse attention and drafts: a CTA has one Q tile of each request in its range of the stream-K partition.
 //
 // With `p.stream_k` the grid is (Q tiles, work ranges), and merge.cuh finishes the requests that are split. Otherwise
 // it is (Q tiles, 1, requests), and with indices a CTA may take several requests.

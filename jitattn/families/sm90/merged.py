@@ -1,4 +1,4 @@
-"""What MLA and sparse attention have in common: a kernel over stream-K's work ranges, and the merge of its splits."""
+"""What MLA, sparse attention and drafts have in common: a kernel on stream-K, and a launch that merges its splits."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, cast
@@ -11,6 +11,7 @@ from jitattn.families.sm90.parameters import Values
 from jitattn.runtime.launch import Launch
 
 _REQUEST_BYTES = 8  # of scratch, for the work ranges that hold its splits
+_MERGE_COLUMNS = 512  # that a CTA takes at a time
 _MERGE_LANES = Parameter("log2_merge_lanes", "i32")
 
 
@@ -27,15 +28,19 @@ class Loading(NamedTuple):
     parameters: tuple[Parameter, ...] = ()
 
 
-def kernels(variant: Variant, name: str, rows: int, parameters: tuple[Parameter, ...], loading: Loading) -> Kernels:
+def latent_kernels(
+    variant: Variant, name: str, rows: int, parameters: tuple[Parameter, ...], loading: Loading
+) -> Kernels:
     name += f"-rows{rows}" * (rows != wide.TILE_ROWS)
     sizes = {"tile_rows": rows, "block_keys": wide.BLOCK_KEYS}
     kernel = swapped if swapped.serves(variant) else wide
-    constants, threads = {**loading.constants, **sizes}, variant.head_dim_v // 4
-    return Kernels(
-        kernel.kernel_recipe("mla", name + loading.suffix, variant, constants, (*loading.parameters, *parameters)),
-        recipes.recipe("merge", name, variant, sizes, (*parameters, _MERGE_LANES), threads=threads, shared_bytes=0),
-    )
+    constants, own_parameters = {**loading.constants, **sizes}, (*loading.parameters, *parameters)
+    attention = kernel.kernel_recipe("mla", name + loading.suffix, variant, constants, own_parameters)
+    return Kernels(attention, merge_recipe(name, variant, sizes, parameters))
+
+
+def merge_recipe(name: str, variant: Variant, sizes: Mapping[str, int], parameters: tuple[Parameter, ...]) -> Recipe:
+    return recipes.recipe("merge", name, variant, sizes, (*parameters, _MERGE_LANES), threads=128, shared_bytes=0)
 
 
 def values_for(problem: Problem, rows: int, partition: stream_k.Partition) -> Values:
@@ -51,10 +56,13 @@ def launches(
     if not partition.is_stream_k:
         return (attend,)
     # A lane merges four splits at a time. More lanes gain nothing once the merge's CTAs fill the GPU.
-    queries, sms = problem.max_seqlen_q * problem.heads, problem.usable_sms
-    gaining = min(partition.ranges // 5, 4 * sms // queries) // problem.batch
+    ctas, sms = (
+        -(-problem.max_seqlen_q * problem.heads * problem.variant.head_dim_v // _MERGE_COLUMNS),
+        problem.usable_sms,
+    )
+    gaining = min(partition.ranges // 5, 4 * sms // ctas) // problem.batch
     values[_MERGE_LANES.name] = log2_lanes = min(gaining.bit_length(), 3)
-    ctas = min(queries << log2_lanes, 16 * sms // min(problem.batch, partition.ranges))  # of each request that is split
+    ctas = min(ctas << log2_lanes, 16 * sms // min(problem.batch, partition.ranges))  # of each request that is split
     scratch_bytes = cast("int", values["partial_bytes"]) + _REQUEST_BYTES * problem.batch
     return attend, attend._replace(
         recipe=kernels.merge, grid=(problem.batch, ctas or 1, 1), scratch_bytes=scratch_bytes

@@ -1,0 +1,104 @@
+"""Drafts: more rows a request than the decode kernel's tile holds, and too few to divide the work by tiles."""
+
+import functools
+import itertools
+
+from jitattn.compiler.recipe import Constant, Recipe
+from jitattn.core.dtypes import FP8, HALVES
+from jitattn.core.problem import Problem
+from jitattn.core.variant import Variant
+from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
+from jitattn.families.sm90 import decode, merged, recipes, stream_k
+from jitattn.families.sm90.mla import loaders
+from jitattn.families.sm90.recipes import MAX_PREFILL_HEAD_DIM, Loader, round_up, row_bytes
+from jitattn.families.sm90.tensor_maps import add_key_maps
+from jitattn.families.sm90.wide import BLOCK_KEYS, TILE_ROWS, box_keys, is_wide
+from jitattn.runtime.launch import Launch
+
+_LARGE_GROUP = 8  # a smaller one fills a second warpgroup only with more tokens than servers draft
+_SM_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 1024
+
+
+def tile_rows(variant: Variant) -> tuple[int, ...]:
+    return (TILE_ROWS, 2 * TILE_ROWS) if variant.group_size >= _LARGE_GROUP else (TILE_ROWS,)
+
+
+def _ctas_per_sm(variant: Variant, rows: int) -> int:
+    """With small heads, one consumer would not keep up with an SM's share of the bandwidth."""
+    return 2 if rows == TILE_ROWS and max(variant.head_dim, variant.head_dim_v) <= 128 else 1
+
+
+@functools.lru_cache(maxsize=256)
+def recipes_of(variant: Variant, loader: Loader, rows: int) -> merged.Kernels:
+    suffix, constants, keys_and_values = recipes.loading(loader, variant.page_size, box_keys(variant))
+    variant, name = stream_k.generic(variant)
+    name += f"-rows{rows}" * (rows != TILE_ROWS)
+    key_bytes, value_bytes = (row_bytes(size, variant.dtype) for size in (variant.head_dim, variant.head_dim_v))
+    fixed_bytes, stage_bytes = rows * key_bytes + _BARRIER_BYTES, BLOCK_KEYS * (key_bytes + value_bytes)
+    stages = (_SM_BYTES // _ctas_per_sm(variant, rows) - _RESERVED_BYTES - fixed_bytes) // stage_bytes
+    sizes = {"tile_rows": rows, "block_keys": BLOCK_KEYS}
+    own: dict[str, Constant] = {
+        "stages": stages,
+        "consumers": rows // TILE_ROWS,
+        "ctas_per_sm": _ctas_per_sm(variant, rows),
+        "gather_warps": 2 if loader == "gather" else 1,
+        "output_columns": round_up(variant.head_dim_v, 16),
+        "reads_keys_once": True,
+    }
+    attention = recipes.recipe(
+        "drafts",
+        name + suffix,
+        variant,
+        {**constants, **sizes, **own},
+        (*keys_and_values, *stream_k.PARAMETERS),
+        threads=128 + 2 * rows,
+        shared_bytes=fixed_bytes + stages * stage_bytes,
+    )
+    return merged.Kernels(attention, merged.merge_recipe(f"{name}-drafts", variant, sizes, stream_k.PARAMETERS))
+
+
+def _is_for(variant: Variant) -> bool:
+    is_plain = variant.hooks is None and variant.softmax and variant.blocks == "none" and not variant.qv
+    return is_plain and variant.kv_dtype != FP8 and not is_wide(variant)
+
+
+def _all_recipes(variant: Variant, _: str) -> list[Recipe]:
+    forms = itertools.product(loaders(variant), tile_rows(variant))
+    return list(dict.fromkeys(each for form in forms for each in recipes_of(variant, *form)))
+
+
+def _suits(problem: Problem) -> bool:
+    variant = problem.variant
+    if not decode.tile_rows_for(variant) < problem.max_seqlen_q * variant.group_size <= tile_rows(variant)[-1]:
+        return False
+    can = problem.num_splits != 1 and problem.softmax_scale > 0 and not FAMILY.refusal(problem)
+    return can and not decode.is_short(problem)
+
+
+def _launches(problem: Problem) -> tuple[Launch, ...]:
+    variant, layouts = problem.variant, problem.layouts
+    loader = loaders(variant)[-1 if layouts.cache_leftpad or 0 in layouts.k.shape else 0]
+    rows = next(each for each in tile_rows(variant) if each >= problem.max_seqlen_q * variant.group_size)
+    partition = stream_k.balanced(problem.usable_sms * _ctas_per_sm(variant, rows), problem.kv_heads, problem.batch)
+    values = merged.values_for(problem, rows, partition)
+    if loader != "gather":
+        add_key_maps(values, problem, box_keys(variant))
+    grid = partition.grid(problem.kv_heads, problem.batch)
+    return merged.launches(problem, recipes_of(variant, loader, rows), partition, grid, values)
+
+
+FAMILY = Family(
+    name="sm90/drafts",
+    archs={recipes.ARCH},
+    serves=Serves(
+        options=FLASH_ATTENTION,
+        needs=frozenset({"page_table"}),
+        dtypes=HALVES,
+        head_dims=[(up_to(MAX_PREFILL_HEAD_DIM),) * 2],
+    ),
+    is_for=_is_for,
+    suits=_suits,
+    limit=recipes.batch_limit,
+    recipes=_all_recipes,
+    steps=_launches,
+)
