@@ -79,8 +79,8 @@ def test_triton(backend, case):
             "wrong|deadlock|barrier",
         ),
         ("sm90/prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
-        ("sm90/prefill/tile_order.cuh", "*p.counters = 0;", ";", "counters"),
-        ("sm90/prefill/merge.cuh", "partials[min(split, splits - 1)]", "partials[0]", "error"),
+        ("sm90/tiles/order.cuh", "*p.counters = 0;", ";", "counters"),
+        ("sm90/tiles/merge.cuh", "partials[min(split, splits - 1)]", "partials[0]", "error"),
     ],
 )
 @for_cases([Case(SPLIT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))

@@ -1,4 +1,4 @@
-"""The host's part in split-KV for a prefill's last wave: see templates/cuda/sm90/prefill/split_kv.cuh.
+"""The host's part in split-KV for a prefill's last wave: see templates/cuda/sm90/tiles/split_kv.cuh.
 
 Only the kernel knows the lengths, so it decides. The host gives it scratch where the shapes say that it may want some.
 """

@@ -1,7 +1,7 @@
 // The shared memory of the kernel for drafts.
 #pragma once
-#include "sm90/prefill/kv_pipeline.cuh"
-#include "sm90/wide/stream_k_work.cuh"
+#include "sm90/kv_pipeline.cuh"
+#include "sm90/stream_k/work.cuh"
 
 using Keys = KvPipeline<KV_TYPE, HEAD_DIM>;
 using Values = KvPipeline<KV_TYPE, HEAD_DIM_V>;

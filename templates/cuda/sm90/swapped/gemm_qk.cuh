@@ -1,7 +1,7 @@
 // S^T = K Q^T for one block, with a key to a row. `midway` is called when the tensor cores are about to fall idle.
 #pragma once
+#include "sm90/query_scales.cuh"
 #include "sm90/swapped/shared.cuh"
-#include "sm90/wide/query_scales.cuh"
 
 // With fp8 queries, the tensor cores take both sides as they are. Each part of a key has a descale of its own.
 template <class AnyKeys, class Midway> DEVICE void gemm_qk_fp8(float* scores, const Shared& shared, const AnyKeys& keys,

@@ -7,10 +7,7 @@
 DEVICE void run_producer(const Params& p, Shared& shared) {
   Scheduler scheduler(p, shared.scheduler);
   ROLLED for (u32 iter = 0, item = 0;; iter++) {
-    shared.work_pipe.wait_empty(iter);
-    sync_warpgroup();  // a warp that was still waiting could miss the phase
-    const WorkTile work = scheduler.next(p, shared.scheduler, iter, shared.work(iter));
-    shared.work_pipe.full(iter).arrive_if(threadIdx.x == 0);
+    const WorkTile work = scheduler.publish_next(p, shared, iter);
     if (work.blocks == 0) return;
     KeyLoader keys;
     keys.start(p, work);

@@ -1,8 +1,8 @@
 // Brings a work tile's queries into shared memory. Those of 16 bits get the order in which ldmatrix deals out the fp8
 // channels of a key: of each 16, first 0, 1, 4, 5, 8, 9, 12 and 13, and then the others.
 #pragma once
+#include "sm90/query_scales.cuh"
 #include "sm90/swapped/shared.cuh"
-#include "sm90/wide/query_scales.cuh"
 
 // 16 channels of one query.
 class QueryStep {

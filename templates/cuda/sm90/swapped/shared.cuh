@@ -3,7 +3,7 @@
 #include "ptx/tma.cuh"
 #include "sm90/descriptors.cuh"
 #include "sm90/pipeline.cuh"
-#include "sm90/wide/stream_k_work.cuh"
+#include "sm90/stream_k/work.cuh"
 
 constexpr int NOPE_DIM = 512, STAGE_COLUMNS = NOPE_DIM, PV_WARPS = 2 * WARPS_PER_GROUP;
 static_assert(HEAD_DIM_V == NOPE_DIM && ROPE_DIM == 64 && BLOCK_KEYS == WGMMA_ROWS && KV_TYPE == Type::e4m3);

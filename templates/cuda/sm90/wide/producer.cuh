@@ -1,5 +1,5 @@
 // Finds the work tiles, and loads their queries, keys and values. All four warps of the PV warpgroup do this together.
-// `KeyLoader` is that of latent_keys.cuh, sparse_keys.cuh or head_keys.cuh.
+// `KeyLoader` is one of those in keys/.
 #pragma once
 #include "sm90/wide/upcast.cuh"
 

@@ -4,8 +4,8 @@
 #include "common/index_lists.cuh"
 #include "common/mask.cuh"
 #include "common/softmax.cuh"
+#include "sm90/query_scales.cuh"
 #include "sm90/wide/output.cuh"
-#include "sm90/wide/query_scales.cuh"
 #include "sm90/wide/upcast.cuh"
 
 class QkWarpgroup {

@@ -1,4 +1,4 @@
-// The wide kernel's shared memory. `WorkTile` and `Scheduler` are those of stream_k_work.cuh or of prefill_work.cuh.
+// The wide kernel's shared memory. `WorkTile` and `Scheduler` are those of stream_k/work.cuh or of tiles/work.cuh.
 //
 // One pipeline carries everything. A work tile takes one item for its queries, and then one for each block of keys.
 // Values that are not the keys have items of their own, in the order of their use: K0, K1, V0, K2, V1 and so on.
@@ -9,7 +9,7 @@
 #include "ptx/tma.cuh"
 #include "sm90/descriptors.cuh"
 #include "sm90/pipeline.cuh"
-#include "sm90/wide/warpgroups.cuh"
+#include "sm90/warpgroups.cuh"
 
 static_assert(BLOCK_KEYS == WGMMA_ROWS, "queries and keys share one layout and one loader");
 constexpr int STAGES = 3;

@@ -1,6 +1,6 @@
 // Widens a stage from fp8 to 16 bits, in place. A step is four rows for each warp of a warpgroup.
 #pragma once
-#include "sm90/wide/gather.cuh"
+#include "sm90/keys/gather.cuh"
 #include "sm90/wide/shared.cuh"
 
 struct Unscaled {

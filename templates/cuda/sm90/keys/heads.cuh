@@ -1,6 +1,6 @@
 // Loads the keys of wide heads, and their values unless those are the keys.
 #pragma once
-#include "sm90/wide/key_walk.cuh"
+#include "sm90/keys/key_walk.cuh"
 
 class KeyLoader {
  public:

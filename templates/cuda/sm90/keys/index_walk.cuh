@@ -1,7 +1,7 @@
 // Walks a token's lists of indices, a block at a time. Each lane finds the key of one of its warp's 16 rows.
 #pragma once
 #include "common/index_lists.cuh"
-#include "sm90/wide/gather.cuh"
+#include "sm90/keys/gather.cuh"
 
 struct ListedKey {
   bool exists;

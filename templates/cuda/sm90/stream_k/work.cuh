@@ -1,10 +1,11 @@
-// The work of MLA, sparse attention and drafts: a CTA has one Q tile of each request in its range of the stream-K partition.
+// The work of MLA, sparse attention and drafts: a CTA has one Q tile of each request in its range of the stream-K
+// partition.
 //
 // With `p.stream_k` the grid is (Q tiles, work ranges), and merge.cuh finishes the requests that are split. Otherwise
 // it is (Q tiles, 1, requests), and with indices a CTA may take several requests.
 #pragma once
 #include "common/scratch.cuh"
-#include "sm90/wide/warpgroups.cuh"
+#include "sm90/warpgroups.cuh"
 
 // A split in which this CTA's Q tile has rows.
 struct WorkTile {
@@ -56,11 +57,20 @@ class Scheduler {
 
   DEVICE void look_ahead(const Params&) {}
 
-  // Also leaves it in `slot`, for the QK warpgroup.
+  // Also leaves it in `slot`, for the other warpgroups.
   DEVICE WorkTile next(const Params& p, Memory&, u32, WorkTile& slot) {
     const WorkTile work = find(p);
     if (threadIdx.x == 0) slot = work;
     __syncwarp();
+    return work;
+  }
+
+  // For a producer warpgroup of its own, which hands its work tiles on through `shared.work_pipe`.
+  template <class Shared> DEVICE WorkTile publish_next(const Params& p, Shared& shared, u32 iter) {
+    shared.work_pipe.wait_empty(iter);
+    sync_warpgroup();  // a warp that was still waiting could miss the phase
+    const WorkTile work = next(p, shared.scheduler, iter, shared.work(iter));
+    shared.work_pipe.full(iter).arrive_if(threadIdx.x == 0);
     return work;
   }
 

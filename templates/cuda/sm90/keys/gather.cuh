@@ -1,7 +1,7 @@
 // Fills a stage by cp.async. Each warp of the CTA's first warpgroup gathers 16 rows. `Block` is the kernel's own.
 #pragma once
 #include "common/paged_kv.cuh"
-#include "sm90/wide/warpgroups.cuh"
+#include "sm90/warpgroups.cuh"
 
 struct RowGather {
   static constexpr int ROWS = WARP / 2;

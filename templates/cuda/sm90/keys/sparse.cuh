@@ -1,6 +1,6 @@
 // Loads the keys that a token's indices name, from a 16-bit cache or a packed one. docs/sparse.md has the layouts.
 #pragma once
-#include "sm90/wide/index_walk.cuh"
+#include "sm90/keys/index_walk.cuh"
 #include "sm90/wide/upcast.cuh"
 
 class KeyLoader {

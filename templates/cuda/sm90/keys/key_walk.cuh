@@ -1,8 +1,8 @@
 // Walks a request's keys in their order, through pages or along a row of the cache.
 #pragma once
 #include "ptx/cluster.cuh"
+#include "sm90/keys/gather.cuh"
 #include "sm90/loaders.cuh"
-#include "sm90/wide/gather.cuh"
 
 constexpr bool GATHERS = LOADER == Loader::gather;
 

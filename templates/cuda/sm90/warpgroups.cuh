@@ -1,4 +1,4 @@
-// How the threads of the two warpgroups find their rows, and meet.
+// How the threads of a warpgroup find their rows, and meet.
 #pragma once
 #include "ptx/barrier.cuh"
 #include "ptx/wgmma.cuh"

@@ -1,6 +1,6 @@
 // Loads MLA's keys: their RoPE part from k, and their NoPE part from v.
 #pragma once
-#include "sm90/wide/key_walk.cuh"
+#include "sm90/keys/key_walk.cuh"
 
 class KeyLoader {
  public:

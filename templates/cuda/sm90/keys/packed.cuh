@@ -1,8 +1,8 @@
 // Loads the packed keys that a token's indices name, each by one bulk copy. cp.async would take several times as long
 // to issue, and would stall the consumers' reads of shared memory meanwhile.
 #pragma once
+#include "sm90/keys/index_walk.cuh"
 #include "sm90/swapped/shared.cuh"
-#include "sm90/wide/index_walk.cuh"
 
 class KeyLoader {
  public:

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/epilogue.cuh"
 #include "ptx/atomics.cuh"
-#include "sm90/prefill/partial_tile.cuh"
+#include "sm90/tiles/partial_tile.cuh"
 
 // This cannot hang, however few CTAs run at a time. Ours has found no tile left, so each split has been claimed by a
 // CTA that is running, and that counts it before it waits.
