@@ -106,6 +106,16 @@ def test_kernel_is_healthy(recipe, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("size_v", [8, 72, 136, 256])
+@pytest.mark.parametrize("size", [8, 72, 136, 256])
+def test_drafts_fit_their_shared_memory_at_every_width(size, size_v):
+    """The kernel asserts that, as only the compiler knows how large its barriers are."""
+    each = variant(size, size_v, page_size=16, group_size=8)
+    for rows in drafts.tile_rows(each):
+        assert compile_recipe(drafts.recipes_of(each, "paged_tma", rows).attention).artifact.binary
+
+
+@pytest.mark.exhaustive
 def test_a_kernel_that_is_short_of_registers_is_caught(tmp_path):
     starved = with_constants(prefill.recipe(variant(128), "tma", False), consumers=3, consumer_registers=160)
     starved = with_constants(

@@ -47,6 +47,7 @@ def test_stream_k_and_split_kv_in_decode(backend, case):
             {"group": 12, "page_size": 1, "sinks": "float32", "profile": "rising", "peak": 200.0},
             {"group": 8, "head_dim": 64, "window": (127, 0), "sinks": "bfloat16"},
             {"group": 16, "head_dim": 256, "page_size": 64, "softcap": 30.0, "dtype": "float16", "kv_heads": 1},
+            {"group": 16, "head_dim": 64},
             {"group": 5, "head_dim": 72, "head_dim_v": 40, "leftpad": (5, 0), "causal": False},
             {"group": 9, "max_seqlen": "half", "options": (("sm_margin", 1000),)},
         ]

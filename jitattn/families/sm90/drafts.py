@@ -16,6 +16,7 @@ from jitattn.families.sm90.wide import BLOCK_KEYS, TILE_ROWS, box_keys, is_wide
 from jitattn.runtime.launch import Launch
 
 _LARGE_GROUP = 8  # a smaller one fills a second warpgroup only with more tokens than servers draft
+_MAX_STAGES = 6  # whose barriers fit in _BARRIER_BYTES
 _SM_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 1024
 
 
@@ -35,7 +36,8 @@ def recipes_of(variant: Variant, loader: Loader, rows: int) -> merged.Kernels:
     name += f"-rows{rows}" * (rows != TILE_ROWS)
     key_bytes, value_bytes = (row_bytes(size, variant.dtype) for size in (variant.head_dim, variant.head_dim_v))
     fixed_bytes, stage_bytes = rows * key_bytes + _BARRIER_BYTES, BLOCK_KEYS * (key_bytes + value_bytes)
-    stages = (_SM_BYTES // _ctas_per_sm(variant, rows) - _RESERVED_BYTES - fixed_bytes) // stage_bytes
+    room = _SM_BYTES // _ctas_per_sm(variant, rows) - _RESERVED_BYTES - fixed_bytes
+    stages = min(room // stage_bytes, _MAX_STAGES)
     sizes = {"tile_rows": rows, "block_keys": BLOCK_KEYS}
     own: dict[str, Constant] = {
         "stages": stages,
