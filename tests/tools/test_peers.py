@@ -18,6 +18,10 @@ MLA_CASES = [
     replace(DECODE, **MLA, **changes)
     for changes in ({"name": "mla"}, {"name": "drafts", "q_lens": (2, 2)}, {"name": "fp8", "fp8": True})
 ]
+WIDE_CASES = [
+    replace(DECODE, name=f"wide-{name}", q_lens=(tokens,) * 2, kv_lens=(9, 9), dim=512, dim_v=512)
+    for name, tokens in (("decode", 1), ("prefill", 9))
+]
 
 
 def fa2(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, window_size_left=-1, window_size_right=-1):
@@ -41,6 +45,11 @@ def flashmla(q, cache, table, lengths, dim_v, schedule, num_splits, *, softmax_s
     return jitattn.flash_attn_with_kvcache(q[..., dim_v:], k, v, qv=q[..., :dim_v], **keywords), None
 
 
+def ffpa(q, k, v, *, causal):
+    assert not causal or q.shape[1] == k.shape[1]
+    return jitattn.flash_attn_func(q, k, v, causal=causal), None
+
+
 @pytest.mark.parametrize(
     ("name", "served"),
     [
@@ -48,6 +57,7 @@ def flashmla(q, cache, table, lengths, dim_v, schedule, num_splits, *, softmax_s
         ("fa4", {"decode-plain", "ragged-window", "prefill-softcap"}),
         ("fa4_unpaged", {"decode-plain", "ragged-window"}),
         ("flashmla", {"mla", "drafts", "fp8"}),
+        ("ffpa", {"wide-decode", "wide-prefill"}),
     ],
 )
 def test_a_peer_passes_the_check(name, served, monkeypatch):
@@ -56,7 +66,9 @@ def test_a_peer_passes_the_check(name, served, monkeypatch):
     library = SimpleNamespace(flash_mla_with_kvcache=flashmla)
     library.get_mla_metadata = library.get_mla_decoding_metadata = lambda *_, **__: (SimpleNamespace(), None)
     monkeypatch.setitem(sys.modules, "flash_mla", library)
-    rows = {case.name: measure(case, {name: peers.CONTENDERS[name]}, "cpu", rounds=0) for case in CASES + MLA_CASES}
+    monkeypatch.setitem(sys.modules, "ffpa_attn.cute", SimpleNamespace(_ffpa_attn_forward_sm90=ffpa))
+    cases = CASES + MLA_CASES + WIDE_CASES
+    rows = {case.name: measure(case, {name: peers.CONTENDERS[name]}, "cpu", rounds=0) for case in cases}
     results = {case: row[name].failed for case, row in rows.items() if row}
     assert served <= results.keys() and results == dict.fromkeys(results)
 
