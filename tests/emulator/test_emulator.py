@@ -21,14 +21,11 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
 @for_cases(
     [
         Case(LONG, sinks="bfloat16"),
-        Case(LONG, profile="rising", peak=200.0),
         Case(LONG, head_dim=64, window=(100, 0), alibi="per_head"),
         Case(LONG, dtype=FP8, descales="per_head"),
-        Case(LONG, appended=(3, 1), rotary_dim=64, **PAGED),
         Case(LONG, "kvcache", page_size=1, leftpad=(5, 0)),
         Case(SPLIT, kv_heads=1, sinks="float32", **PAGED),
         Case(((128, 5400),) * 2 + ((128, 130),), kv_heads=1, **PAGED),  # two waves of splits, and some are empty
-        Case(((96, 1100),) * 7, kv_heads=1, options=(("num_splits", 0),)),  # a whole wave, and then splits
         Case(DECODES, **PAGED),
         Case(decodes(900), **PAGED),
         Case(decodes(5000, queries=3), **PAGED),
@@ -37,7 +34,6 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(DECODES, **MLA),
         Case(DECODES, dtype=FP8, descales="per_head", **MLA),
         Case(((20, 1100), (3, 70)), head_dim=512, kv_heads=1, **PAGED),
-        Case(RAGGED, **EXTENDED),
         Case(RAGGED, appended=(1, 1, 0, 2), rotary_dim=64, views="misaligned", **EXTENDED),  # with copies of q and out
         SPARSE,
     ],
@@ -50,6 +46,10 @@ def test_cuda(backend, case):
 @pytest.mark.exhaustive
 @for_cases(
     [
+        Case(LONG, profile="rising", peak=200.0),
+        Case(LONG, appended=(3, 1), rotary_dim=64, **PAGED),
+        Case(RAGGED, **EXTENDED),
+        Case(((96, 1100),) * 7, kv_heads=1, options=(("num_splits", 0),)),  # a whole wave, and then splits
         Case(LONG, "kvcache", page_size=24),
         Case(LONG, head_dim=256, softcap=5.0, dtype="float16", causal=False),
         Case(DECODES, head_dim=512, **PAGED),
@@ -57,7 +57,7 @@ def test_cuda(backend, case):
     ],
     (EMULATED_CUDA,),
 )
-def test_cuda_with_other_constants(backend, case):
+def test_cuda_in_further_cases(backend, case):
     check(case, backend.device)
 
 
