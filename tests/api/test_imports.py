@@ -24,6 +24,7 @@ def test_each_use_loads_only_what_it_needs(tmp_path):
 
         import jitattn
         assert [name for name in sys.modules if name.startswith("jitattn")] == ["jitattn"]
+        assert not loaded("lazy_loader") and "flash_attn_func" in dir(jitattn)
 
         from jitattn.families.registry import recipes_for
         from jitattn.core.variant import Variant
