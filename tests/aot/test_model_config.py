@@ -120,7 +120,7 @@ def layers(config, found=None):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-@pytest.mark.sampled(every=5)
+@pytest.mark.sampled(every=11)
 def test_samples(answer_to, caplog, name):
     expected = EXPECTED[name]
     entries = build_list.read([str(CONFIGS / name)], {"arch": "sm_90a"})

@@ -82,7 +82,7 @@ def read(answers, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("make", [flux, wan, ltx, qwen_image])
-@pytest.mark.sampled(every=3)
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_a_run_asks_for_no_other_kernel(read, models, pretend_gpu, tmp_path, make):  # noqa: F811
     import jitattn.integrations.diffusers

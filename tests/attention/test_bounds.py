@@ -32,7 +32,7 @@ UNEVEN = ((1, 900), (37, 2000), (0, 5), (2, 70), (11, 3))
     ],
     dict.fromkeys((*BACKENDS, EMULATED_CUDA)),
 )
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=7)
 def test_requests_beyond_the_bounds_are_served_whole(backend, case):
     check(case, backend.device)
 

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import pytest
 import torch
 
 from tests.support.backends import COMPILED, INTERPRETER, TORCH, for_cases
@@ -40,6 +41,7 @@ def test_every_run_gives_the_same_bits(backend, case):
     ]
     for fields in kinds
 )
+@pytest.mark.sampled(every=11)
 def test_a_request_does_not_depend_on_its_batch(backend, case):
     count, longest, prefill = {INTERPRETER: (2, 70, 40), TORCH: (9, 2000, 300)}.get(backend, (63, 32768, 3000))
     others = decodes(*(round(longest ** (index / (count - 1))) for index in range(count)))

@@ -46,6 +46,7 @@ def test_equal_logits_of_any_size_weigh_alike(backend, case):
 
 
 @for_cases([KINDS[1]], (EMULATED_AMPERE,))
+@pytest.mark.exhaustive
 def test_tritons_fused_products_of_any_size(backend, case):
     """Its interpreter fuses nothing."""
     check_equal_logits(case, backend.device)

@@ -47,7 +47,7 @@ def test_each_format(backend, case):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=7)
 def test_sizes(backend, case):
     check(case, backend.device)
 

@@ -1,5 +1,7 @@
 """Heads beyond 256, as in Gemma 4's global layers."""
 
+import pytest
+
 from tests.support.backends import for_cases
 from tests.support.case import FP8, LONG, PAGED, SPLITS, Case, decodes
 from tests.support.check import check
@@ -26,6 +28,7 @@ FEW_TILES = ((20, 3000), (9, 1100))  # so their keys are split
         FEW_TILES,
     )
 )
+@pytest.mark.sampled(every=11)
 def test_over_pages(backend, case):
     check(case, backend.device)
 

@@ -28,7 +28,6 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(((128, 5400),) * 2 + ((128, 130),), kv_heads=1, **PAGED),  # two waves of splits, and some are empty
         Case(DECODES, **PAGED),
         Case(decodes(900), **PAGED),
-        Case(decodes(5000, queries=3), **PAGED),
         Case(((7, 2200), (2, 70)), kv_heads=1, **PAGED),
         Case(DECODES, kv_dtype=FP8, descales="per_head", **PAGED),
         Case(DECODES, **MLA),
@@ -50,6 +49,7 @@ def test_cuda(backend, case):
         Case(LONG, appended=(3, 1), rotary_dim=64, **PAGED),
         Case(RAGGED, **EXTENDED),
         Case(((96, 1100),) * 7, kv_heads=1, options=(("num_splits", 0),)),  # a whole wave, and then splits
+        Case(decodes(5000, queries=3), **PAGED),
         Case(LONG, "kvcache", page_size=24),
         Case(LONG, head_dim=256, softcap=5.0, dtype="float16", causal=False),
         Case(DECODES, head_dim=512, **PAGED),

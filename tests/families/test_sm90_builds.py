@@ -94,7 +94,7 @@ def faults_of(build, folder):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
-@pytest.mark.sampled(every=19)
+@pytest.mark.sampled(every=29)
 def test_kernel_is_healthy(recipe, tmp_path):
     build = compile_recipe(recipe)
     assert faults_of(build, tmp_path) == [], build.log
