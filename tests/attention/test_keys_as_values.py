@@ -7,16 +7,10 @@ import pytest
 from tests.support.backends import EMULATED_AMPERE, EMULATED_HOPPER, INTERPRETER, TRITON, for_cases
 from tests.support.call import prepare
 from tests.support.case import LONG, PAGED, Case, decodes
-from tests.support.check import verify
+from tests.support.check import check, verify
 from tests.support.requests import draw_requests
 
 WIDE = {"head_dim": 512, "kv_heads": 1}
-
-
-def check_as_one_tensor(case, device):
-    call = prepare(case, device, [replace(each, v=each.k) for each in draw_requests(case, device)])
-    keys, values = ("k_cache", "v_cache") if case.cached else "kv"
-    verify(call, call.run(**{values: call.arguments[keys]}))
 
 
 @for_cases(
@@ -29,13 +23,13 @@ def check_as_one_tensor(case, device):
     (INTERPRETER, TRITON),
 )
 def test_one_tensor(backend, case):
-    check_as_one_tensor(case, backend.device)
+    check(replace(case, values_are_keys=True), backend.device)
 
 
 @pytest.mark.exhaustive
 @for_cases([Case(decodes(300, 0, 33), **WIDE, **PAGED)], (EMULATED_AMPERE, EMULATED_HOPPER))
 def test_one_tensor_in_the_emulator(backend, case):
-    check_as_one_tensor(case, backend.device)
+    check(replace(case, values_are_keys=True), backend.device)
 
 
 @for_cases([Case(decodes(3, 3), "dense", head_dim=512)], (INTERPRETER, TRITON))

@@ -17,7 +17,7 @@ from jitattn.compiler.triton import run_compiler
 from jitattn.core import devices
 from jitattn.families.triton import append, attention, sparse
 from jitattn.runtime import kernel
-from tests.attention import test_keys_as_values, test_sparse
+from tests.attention import test_sparse
 from tests.support.backends import INTERPRETER, TRITON, on
 from tests.support.case import FP8, LONG, Case
 from tests.support.check import check
@@ -76,7 +76,7 @@ def test_an_older_targets_code_is_right(backend, arch, case, monkeypatch):
 @pytest.mark.parametrize("lengths", [LONG, DECODES], ids=["prefill", "decode"])
 def test_an_older_target_reads_keys_as_values(backend, arch, lengths, monkeypatch):
     run_as(arch, monkeypatch)
-    test_keys_as_values.check_as_one_tensor(Case(lengths, head_dim=512, kv_heads=1), "cuda")
+    check(Case(lengths, head_dim=512, kv_heads=1, values_are_keys=True), "cuda")
 
 
 @on(TRITON)
