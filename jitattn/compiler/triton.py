@@ -17,13 +17,8 @@ from pathlib import Path
 
 from jitattn.compiler.recipe import Artifact, Build, Recipe
 from jitattn.core.errors import CompileError
+from jitattn.core.targets import SHARED_BYTES
 
-# The most shared memory that one block may have. Triton builds kernels that exceed it without a word.
-SHARED_BYTES = {
-    **dict.fromkeys(("sm_80", "sm_87"), 163 * 1024),
-    **dict.fromkeys(("sm_86", "sm_89", "sm_120a", "sm_121a"), 99 * 1024),
-    **dict.fromkeys(("sm_90a", "sm_100a", "sm_103a"), 227 * 1024),
-}
 _TENSOR_MEMORY_COLUMNS = 512
 
 _WORKER = Path(__file__).with_name("triton_worker.py")

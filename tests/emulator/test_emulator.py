@@ -70,8 +70,8 @@ def test_triton(backend, case):
 @pytest.mark.parametrize(
     ("header", "old", "new", "complaint"),
     [
-        ("sm90/decode/loader.cuh", "<2 * STAGES - 2>", "<2 * STAGES>", "are NaN"),
-        ("sm90/decode/loader.cuh", "pool_.row(page, ", "pool_.row(-page, ", "none of the launch's tensors"),
+        ("sm80/decode/loader.cuh", "<2 * STAGES - 2>", "<2 * STAGES>", "are NaN"),
+        ("sm80/decode/loader.cuh", "pool_.row(page, ", "pool_.row(-page, ", "none of the launch's tensors"),
         (
             "sm90/prefill/consumer.cuh",
             "wait_for_block<Values>(shared_.value_pipe, item_ - 1);",
@@ -79,8 +79,8 @@ def test_triton(backend, case):
             "wrong|deadlock|barrier",
         ),
         ("sm90/prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
-        ("sm90/tiles/order.cuh", "*p.counters = 0;", ";", "counters"),
-        ("sm90/tiles/merge.cuh", "partials[min(split, splits - 1)]", "partials[0]", "error"),
+        ("common/tiles/order.cuh", "*p.counters = 0;", ";", "counters"),
+        ("common/tiles/merge.cuh", "partials[min(split, splits - 1)]", "partials[0]", "error"),
     ],
 )
 @for_cases([Case(SPLIT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))

@@ -9,7 +9,8 @@ import pytest
 from jitattn.compiler import compile_recipe
 from jitattn.compiler.recipe import KIND_BYTES, offsets
 from jitattn.core.variant import Variant
-from jitattn.families.sm90 import decode, drafts, mla, prefill, split_kv, swapped, wide
+from jitattn.families.cuda import decode, split_kv
+from jitattn.families.sm90 import drafts, mla, prefill, swapped, wide
 from jitattn.families.sm90.recipes import ARCH, SHARED_BYTES_LIMIT
 from tests.families.test_triton_builds import BIAS, DOCUMENTS, FP8, TOOLS, parameters_of
 from tests.support.families import attention_recipes
@@ -66,7 +67,7 @@ WIDES = [
 DRAFTS = [variant(size, page_size=page, group_size=8, softcap=page > 1) for size in (64, 128, 256) for page in (1, 16)]
 RECIPES = [
     *(prefill.recipe(each, prefill.loaders(each)[0], form) for each in PREFILLS for form in prefill.forms(each)),
-    *(decode.recipe(each, stream_k) for each in DECODES for stream_k in (False, True)),
+    *(decode.recipe(each, ARCH, stream_k) for each in DECODES for stream_k in (False, True)),
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
     *(mla.recipes_of(each, mla.loaders(each)[0], rows)[0] for each in MLAS for rows in swapped.tile_rows(each)),
     *(attention_recipes("cuda", each, ARCH)[0] for each in SPARSES),

@@ -7,8 +7,8 @@ import pytest
 
 from jitattn.aot.layer import Entry
 from jitattn.core.dtypes import FP8
+from jitattn.families.cuda.parameters import divisor
 from jitattn.families.registry import Backend, variant_refusal
-from jitattn.families.sm90.parameters import divisor
 from jitattn.families.sm90.recipes import ARCH
 from tests.aot.test_completeness import kinds_of
 from tests.aot.test_model_config import EXPECTED

@@ -7,10 +7,13 @@ from jitattn.compiler.recipe import Constant, Recipe
 from jitattn.core.dtypes import FP8, HALVES
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
+from jitattn.families.cuda import decode, stream_k
+from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM, round_up, row_bytes
 from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
-from jitattn.families.sm90 import decode, merged, recipes, stream_k
+from jitattn.families.sm90 import merged, recipes
+from jitattn.families.sm90.decode import FAMILY as DECODE
 from jitattn.families.sm90.mla import loaders
-from jitattn.families.sm90.recipes import MAX_PREFILL_HEAD_DIM, Loader, round_up, row_bytes
+from jitattn.families.sm90.recipes import Loader
 from jitattn.families.sm90.tensor_maps import add_key_maps
 from jitattn.families.sm90.wide import BLOCK_KEYS, TILE_ROWS, box_keys, is_wide
 from jitattn.runtime.launch import Launch
@@ -74,7 +77,7 @@ def _suits(problem: Problem) -> bool:
     if not decode.tile_rows_for(variant) < problem.max_seqlen_q * variant.group_size <= tile_rows(variant)[-1]:
         return False
     can = problem.num_splits != 1 and problem.softmax_scale > 0 and not FAMILY.refusal(problem)
-    return can and not decode.is_short(problem)
+    return can and not (decode.is_short(problem) and DECODE.suits(problem))
 
 
 def _launches(problem: Problem) -> tuple[Launch, ...]:
@@ -100,7 +103,6 @@ FAMILY = Family(
     ),
     is_for=_is_for,
     suits=_suits,
-    limit=recipes.batch_limit,
     recipes=_all_recipes,
     steps=_launches,
 )

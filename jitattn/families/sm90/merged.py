@@ -6,8 +6,9 @@ from typing import NamedTuple, cast
 from jitattn.compiler.recipe import Constant, Parameter, Recipe
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
-from jitattn.families.sm90 import recipes, stream_k, swapped, wide
-from jitattn.families.sm90.parameters import Values
+from jitattn.families.cuda import stream_k
+from jitattn.families.cuda.parameters import Values
+from jitattn.families.sm90 import recipes, swapped, wide
 from jitattn.runtime.launch import Launch
 
 _REQUEST_BYTES = 8  # of scratch, for the work ranges that hold its splits

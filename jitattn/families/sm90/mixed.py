@@ -4,19 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from jitattn.core.problem import Problem
+from jitattn.families.cuda import decode, split_kv
+from jitattn.families.cuda.recipes import round_up
 from jitattn.families.family import Family
-from jitattn.families.sm90 import decode, prefill, recipes, split_kv, wide
+from jitattn.families.sm90 import prefill, wide
 from jitattn.runtime.launch import Launch
 
 # This fraction of the SMs draws nearly all the bandwidth, and the rest start on the prefills. Above a half, the decode
 # kernel's counters would reach those of the prefill kernel's merge.
 _DECODE_FRACTION = 0.43
-
-
-def _suits(problem: Problem) -> bool:
-    layouts = problem.layouts
-    is_uneven = problem.num_splits == 1 or layouts.q.shape[0] != problem.batch * problem.max_seqlen_q
-    return problem.variant.blocks == "none" and bool(layouts.seqused_q or (layouts.cu_seqlens_q and is_uneven))
 
 
 def _beside(name: str, long: Family, launch: Callable[[Problem, int, int], Launch]) -> Family:
@@ -25,14 +21,14 @@ def _beside(name: str, long: Family, launch: Callable[[Problem, int, int], Launc
     def launches(problem: Problem) -> tuple[Launch, Launch]:
         tokens, ctas = decode.few_tokens(problem.variant), max(int(problem.usable_sms * _DECODE_FRACTION), 1)
         short = decode.launch(problem, tokens, ctas, beside_prefill=True)
-        return short, launch(problem, tokens, recipes.round_up(short.scratch_bytes, split_kv.LINE_BYTES))
+        return short, launch(problem, tokens, round_up(short.scratch_bytes, split_kv.LINE_BYTES))
 
     return replace(
         long,
         name=name,
         serves=replace(long.serves, options=long.serves.options - {"block_mask"}, needs=frozenset({"page_table"})),
-        suits=_suits,
-        recipes=lambda *target: (*decode.FAMILY.recipes(*target), *long.recipes(*target)),
+        suits=decode.is_mixed,
+        recipes=lambda *target: (*decode.all_recipes(*target), *long.recipes(*target)),
         steps=launches,
     )
 

@@ -6,9 +6,11 @@ import itertools
 from jitattn.compiler.recipe import Recipe
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
+from jitattn.families.cuda import stream_k
+from jitattn.families.cuda.parameters import by_address
+from jitattn.families.cuda.recipes import MAX_REQUESTS
 from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
-from jitattn.families.sm90 import merged, recipes, stream_k, swapped
-from jitattn.families.sm90.parameters import by_address
+from jitattn.families.sm90 import merged, recipes, swapped
 from jitattn.families.sm90.recipes import Loader
 from jitattn.families.sm90.tensor_maps import add_key_maps
 from jitattn.families.sm90.wide import box_keys
@@ -36,6 +38,10 @@ def _all_recipes(variant: Variant, _: str) -> list[Recipe]:
     return list(dict.fromkeys(each for form in forms for each in recipes_of(variant, *form)))
 
 
+def _batch_limit(problem: Problem) -> str | None:
+    return f"with qv, it takes at most {MAX_REQUESTS} requests" if problem.batch > MAX_REQUESTS else None
+
+
 def _launches(problem: Problem) -> tuple[Launch, ...]:
     variant, layouts, ctas = problem.variant, problem.layouts, problem.usable_sms
     loader = loaders(variant)[-1 if layouts.cache_leftpad or 0 in layouts.k.shape else 0]
@@ -54,7 +60,7 @@ FAMILY = Family(
     name="sm90/mla",
     archs={recipes.ARCH},
     serves=Serves(options=FLASH_ATTENTION | {"qv"}, needs=frozenset({"qv"}), head_dims=[(up_to(64), (256, 512))]),
-    limit=lambda problem: merged.scale_limit(problem) or recipes.batch_limit(problem),
+    limit=lambda problem: merged.scale_limit(problem) or _batch_limit(problem),
     recipes=_all_recipes,
     steps=_launches,
 )

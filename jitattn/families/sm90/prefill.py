@@ -9,12 +9,13 @@ from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.core.dtypes import FP8, DType
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
+from jitattn.families.cuda import split_kv, tiles
+from jitattn.families.cuda.parameters import STRIDES, Values, common_values
+from jitattn.families.cuda.recipes import SERVES, TYPES, may_start_early, round_up, row_bytes, softmax_limit
 from jitattn.families.family import Family
-from jitattn.families.sm90 import recipes, split_kv, tiles
-from jitattn.families.sm90.parameters import STRIDES, Values, common_values
-from jitattn.families.sm90.recipes import SHARED_BYTES_LIMIT, TYPES, Loader, round_up, row_bytes
+from jitattn.families.sm90 import recipes
+from jitattn.families.sm90.recipes import GROUP_ROWS, SHARED_BYTES_LIMIT, Loader, packed_heads
 from jitattn.families.sm90.tensor_maps import add_key_maps, clipping_map
-from jitattn.families.sm90.tiles import GROUP_ROWS, packed_heads
 from jitattn.runtime.launch import Launch
 
 _BARRIER_BYTES = 2048
@@ -123,6 +124,7 @@ def recipe(variant: Variant, loader: Loader, can_split: bool) -> Recipe:
         # One instruction must fit a thread's registers at launch, of which a fourth warpgroup leaves too few.
         "first_columns": min(columns, 128) if producers == 2 else columns,
         "packed_heads": pack,
+        "group_tokens": GROUP_ROWS // pack,
     }
     return recipes.recipe(
         "prefill",
@@ -160,16 +162,15 @@ def launch(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> 
     grid, scratch_bytes = tiles.schedule(problem, values, shape, decode_tokens, scratch_start)
     if box:
         add_key_maps(values, problem, box)
-    early = decode_tokens > 0 or recipes.may_start_early(problem)
+    early = decode_tokens > 0 or may_start_early(problem)
     return Launch(split if scratch_bytes else whole, grid, values, scratch_start + scratch_bytes, early)
 
 
 FAMILY = Family(
     name="sm90/prefill",
     archs={recipes.ARCH},
-    serves=replace(recipes.SERVES, options=recipes.SERVES.options | {"block_mask"}),
-    variant_limit=recipes.softmax_limit,
-    limit=recipes.batch_limit,
+    serves=replace(SERVES, options=SERVES.options | {"block_mask"}),
+    variant_limit=softmax_limit,
     recipes=lambda variant, _: [recipe(variant, each, form) for each in loaders(variant) for form in forms(variant)],
     steps=lambda problem: (launch(problem),),
 )

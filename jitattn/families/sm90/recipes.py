@@ -1,52 +1,25 @@
 """What Hopper's families have in common."""
 
+import math
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 from jitattn.compiler.recipe import Constant, Parameter, Recipe
-from jitattn.core.dtypes import DTYPES, FP8, ITEM_BYTES, DType
-from jitattn.core.problem import Problem
+from jitattn.core import targets
 from jitattn.core.variant import Variant
-from jitattn.families import hook_parameters
-from jitattn.families.family import FLASH_ATTENTION, HOOKS, Serves, up_to
-from jitattn.families.sm90.parameters import COMMON, DESCALES, by_address
+from jitattn.families.cuda import recipes
+from jitattn.families.cuda.parameters import by_address
 
 Loader: TypeAlias = Literal["tma", "paged_tma", "gather"]
 
-ARCH = "sm_90a"
-SHARED_BYTES_LIMIT = 227 * 1024
-SWIZZLE_BYTES = 128
-TYPES = {name: f"Type::{each.short_name}" for name, each in DTYPES.items()}
-MAX_REQUESTS = 65535  # the limit of a grid's third axis
-MAX_PREFILL_HEAD_DIM = 256
-
-SERVES = Serves(options=FLASH_ATTENTION | HOOKS | {"alibi_slopes"}, head_dims=[(up_to(MAX_PREFILL_HEAD_DIM),) * 2])
+ARCH = targets.HOPPER
+SHARED_BYTES_LIMIT = targets.SHARED_BYTES[ARCH]
+GROUP_ROWS = 64  # of one warpgroup
 
 
-def softmax_limit(variant: Variant, _: str) -> str | None:
-    if not variant.softmax and variant.kv_dtype == FP8:
-        return "over an fp8 cache its probabilities are float16, whose range is too small without a softmax"
-    return None
-
-
-def batch_limit(problem: Problem) -> str | None:
-    if problem.batch > MAX_REQUESTS and (problem.variant.qv or problem.variant.page_size):
-        return f"over pages or with qv, it takes at most {MAX_REQUESTS} requests"
-    return None
-
-
-def may_start_early(problem: Problem) -> bool:
-    """Hooks read through the read-only path, and ptxas may move such a load above the wait for the predecessor."""
-    return not (problem.variant.hooks and problem.variant.hooks.tensors)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-def row_bytes(columns: int, dtype: DType) -> int:
-    """What a row takes in shared memory, in whole subtiles."""
-    return round_up(columns * ITEM_BYTES[dtype], SWIZZLE_BYTES)
+def packed_heads(variant: Variant) -> int:
+    """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
+    return 1 if variant.blocks == "per_head" else math.gcd(variant.group_size, GROUP_ROWS)
 
 
 def loading(loader: Loader, page_size: int, box_keys: int) -> tuple[str, dict[str, Constant], tuple[Parameter, ...]]:
@@ -73,36 +46,16 @@ def recipe(
     shared_bytes: int,
     template: str = "",
 ) -> Recipe:
-    """The kernel `role`, by default in a template of that name. `constants` and `parameters` add to the common ones."""
-    common: dict[str, Constant] = {
-        "q_type": TYPES[variant.dtype],
-        "kv_type": TYPES[variant.kv_dtype],
-        "o_type": TYPES[variant.out_dtype],
-        "head_dim": variant.head_dim,
-        "head_dim_v": variant.head_dim_v,
-        "mask": f"Mask::{variant.mask}",
-        "shared_bytes": shared_bytes,
-        "cluster_ctas": 1,
-        "trap_on_stall": False,
-        **variant.switches,
-    }
-    parameters = (*parameters, *COMMON, *(DESCALES if variant.kv_dtype == FP8 else ()))
-    parameters += hook_parameters.of_masks(variant, "const int", "const unsigned char")
-    generated = ""
-    if variant.hooks:
-        from jitattn.hooks.codegen import cuda
-
-        parameters, generated = parameters + cuda.parameters(variant.hooks), cuda.source(variant.hooks)
-    return Recipe(
-        name=f"{role}-{name}",
-        language="cuda",
+    """The kernel `role`, by default in a template of that name."""
+    template = f"sm90/{template or role}"
+    return recipes.recipe(
+        role,
+        name,
+        variant,
+        constants,
+        parameters,
         arch=ARCH,
-        template=f"sm90/{template or role}.cu.jinja",
-        entry=role,
-        constants=tuple((common | dict(constants)).items()),
-        parameters=parameters,
         threads=threads,
         shared_bytes=shared_bytes,
-        flags=("-std=c++17", "--use_fast_math"),
-        generated=generated,
+        template=template,
     )

@@ -7,9 +7,10 @@ from jitattn.core.packed_keys import PACKINGS, VALUE_DIM
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families import index_lists
+from jitattn.families.cuda import stream_k
+from jitattn.families.cuda.parameters import divisor
 from jitattn.families.family import SPARSE, Family, Serves
-from jitattn.families.sm90 import merged, recipes, stream_k, swapped, wide
-from jitattn.families.sm90.parameters import divisor
+from jitattn.families.sm90 import merged, recipes, swapped, wide
 from jitattn.runtime.launch import Launch
 
 _DIVISORS = [(prefix, name) for prefix in index_lists.PREFIXES for name in ("slots_per_page", "tokens_per_length")]

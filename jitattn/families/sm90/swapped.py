@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from jitattn.compiler.recipe import Constant, Parameter, Recipe
 from jitattn.core.dtypes import FP8
 from jitattn.core.variant import Variant
+from jitattn.families.cuda.recipes import row_bytes
 from jitattn.families.sm90 import recipes
 from jitattn.families.sm90.wide import BLOCK_KEYS, TILE_ROWS, operand_type
 
@@ -27,8 +28,8 @@ def tile_rows(variant: Variant, tokens: int = 1) -> tuple[int, ...]:
 def kernel_recipe(
     role: str, name: str, variant: Variant, constants: Mapping[str, Constant], parameters: tuple[Parameter, ...]
 ) -> Recipe:
-    fixed_bytes = int(constants["tile_rows"]) * recipes.row_bytes(576, variant.dtype) + _PROBS_AND_BARRIER_BYTES
-    stage_bytes = BLOCK_KEYS * (656 if variant.indices else recipes.row_bytes(576, FP8))
+    fixed_bytes = int(constants["tile_rows"]) * row_bytes(576, variant.dtype) + _PROBS_AND_BARRIER_BYTES
+    stage_bytes = BLOCK_KEYS * (656 if variant.indices else row_bytes(576, FP8))
     stages = (recipes.SHARED_BYTES_LIMIT - fixed_bytes) // stage_bytes
     own: dict[str, Constant] = {
         **constants,

@@ -4,8 +4,8 @@ import functools
 
 from jitattn.core.dtypes import ITEM_BYTES, DType
 from jitattn.core.problem import Problem
-from jitattn.families.sm90.parameters import STRIDES, Values
-from jitattn.families.sm90.recipes import SWIZZLE_BYTES
+from jitattn.families.cuda.parameters import STRIDES, Values
+from jitattn.families.cuda.recipes import SWIZZLE_BYTES
 from jitattn.runtime.launch import tensor_map
 
 AXIS_SIZE, _FINE_STRIDE = 2**30, 16

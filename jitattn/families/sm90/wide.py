@@ -9,10 +9,12 @@ from jitattn.compiler.recipe import Constant, Parameter, Recipe
 from jitattn.core.dtypes import FP8
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
+from jitattn.families.cuda import split_kv, tiles
+from jitattn.families.cuda.parameters import by_address, common_values
+from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM, SWIZZLE_BYTES, TYPES, round_up
 from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
-from jitattn.families.sm90 import recipes, split_kv, tiles
-from jitattn.families.sm90.parameters import by_address, common_values
-from jitattn.families.sm90.recipes import MAX_PREFILL_HEAD_DIM, SWIZZLE_BYTES, Loader, round_up
+from jitattn.families.sm90 import recipes
+from jitattn.families.sm90.recipes import Loader
 from jitattn.families.sm90.tensor_maps import add_key_maps
 from jitattn.runtime.launch import Launch
 
@@ -25,7 +27,7 @@ _PARAMETERS = (*by_address("q", "k_address", "v_address"), *tiles.PARAMETERS)
 
 def operand_type(variant: Variant) -> str:
     """fp8 queries become float16, which takes a quarter of bfloat16's instructions."""
-    return recipes.TYPES["float16" if variant.dtype == FP8 else variant.dtype]
+    return TYPES["float16" if variant.dtype == FP8 else variant.dtype]
 
 
 def kernel_recipe(
@@ -68,7 +70,7 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
 def _shape(variant: Variant, loader: Loader) -> tiles.Shape:
     """TMA can feed two CTAs with one read of L2. An fp8 cache needs no more of L2 than it has."""
     ctas = 1 if loader == "gather" or variant.kv_dtype == FP8 else 2
-    return tiles.Shape(tiles.packed_heads(variant), ctas * TILE_ROWS, BLOCK_KEYS, ctas)
+    return tiles.Shape(recipes.packed_heads(variant), ctas * TILE_ROWS, BLOCK_KEYS, ctas)
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,6 +83,7 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
         "block_keys": BLOCK_KEYS,
         "cluster_ctas": shape.ctas,
         "packed_heads": variant.group_size,
+        "group_tokens": TILE_ROWS // variant.group_size,
         "output_columns": round_up(variant.head_dim_v, 16),
         "consumers": 2,
         "can_split": True,
@@ -106,7 +109,6 @@ FAMILY = Family(
     archs={recipes.ARCH},
     serves=Serves(options=FLASH_ATTENTION, head_dims=[(up_to(MAX_HEAD_DIM),) * 2]),
     is_for=is_wide,
-    limit=recipes.batch_limit,
     recipes=lambda variant, _: [recipe(variant, loader) for loader in loaders(variant)],
     steps=lambda problem: (launch(problem),),
 )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jitattn.compiler.recipe import Constant, Kind, Parameter, Recipe
 from jitattn.core.dtypes import DTYPES, FP8, DType
+from jitattn.core.targets import capability_of
 from jitattn.core.variant import Variant
 from jitattn.families import hook_parameters
 from jitattn.families.triton.tiles import GENERATIONS, Role, padded, tile_for
@@ -75,7 +76,7 @@ def recipe(
         arch=arch,
         template=f"{entry}.py.jinja",
         entry=entry,
-        constants=(("capability", int(arch.removeprefix("sm_").removesuffix("a"))), *constants.items()),
+        constants=(("capability", capability_of(arch)), *constants.items()),
         parameters=tuple(parameters),
         threads=32 * warps,
         flags=(f"num_stages={stages}", "enable_fp_fusion=True"),  # the default for fusion differs between releases

@@ -18,8 +18,14 @@ DEVICE u32 draw_ticket(u32* counter, u32 tickets) {
   return before;
 }
 
-DEVICE void release_for_tickets() { asm volatile("fence.release.gpu;" ::: "memory"); }
-DEVICE void acquire_tickets() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+DEVICE void release_for_tickets() {
+  if constexpr (HOPPER) asm volatile("fence.release.gpu;" ::: "memory");
+  else asm volatile("fence.acq_rel.gpu;" ::: "memory");  // Ampere has no fence of one side
+}
+DEVICE void acquire_tickets() {
+  if constexpr (HOPPER) asm volatile("fence.acquire.gpu;" ::: "memory");
+  else asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
 
 // Each half of these 16 bytes is one access, which may race with another CTA's.
 DEVICE void store_relaxed(void* to, uint4 x) {

@@ -31,6 +31,11 @@ DEVICE u32 multiply_bf16(u32 pair, u32 other_pair) {
   return pair;
 }
 
+DEVICE u32 multiply_f16(u32 pair, u32 other_pair) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other_pair));
+  return pair;
+}
+
 // The lowest `count` bits. A count of 32 or more gives all of them.
 DEVICE u32 low_bits(u32 count) {
   u32 bits;
@@ -50,9 +55,20 @@ template <Type TYPE> DEVICE u32 pack(float low, float high) {
 // Bytes 2 x half and 2 x half + 1 of four e4m3 numbers, as float16, which holds them exactly.
 DEVICE u32 upcast_to_f16(u32 four, int half) {
   u32 pair;
-  u16 halves[2];  // a shift would cost an instruction
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(four));
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[half]));
+  if constexpr (CAPABILITY >= 89) {
+    u16 halves[2];  // a shift would cost an instruction
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(four));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[half]));
+  } else {
+    // Each byte is extended by its sign. Moved into float16's fields, every value is 2^8 times too small.
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "r"(half ? 0xb3a2 : 0x9180));
+    pair = pair << 7 & 0xbf80bf80;
+    // e4m3's NaN has become the one number that overflows when multiplied by 35,840, and 0 times that is NaN again.
+    constexpr u32 TWO_TO_THE_8 = 0x5c005c00, NEARLY_OVERFLOWS = 0x78607860;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;"
+        : "=r"(pair)
+        : "r"(multiply_f16(pair, NEARLY_OVERFLOWS)), "r"(0), "r"(multiply_f16(pair, TWO_TO_THE_8)));
+  }
   return pair;
 }
 

@@ -58,5 +58,10 @@ template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec
 template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // A kernel that is launched to overlap its predecessor may not touch global memory before this.
-DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+// Only Hopper's are launched so.
+DEVICE void pdl_wait() {
+  if constexpr (HOPPER) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+DEVICE void pdl_launch_dependents() {
+  if constexpr (HOPPER) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}

@@ -2,10 +2,11 @@
 #pragma once
 #include "common/mask.cuh"
 #include "common/softmax.cuh"
+#include "common/tiles/block_iterator.cuh"
+#include "common/tiles/partial_tile.cuh"
 #include "ptx/tma.cuh"
 #include "sm90/descriptors.cuh"
-#include "sm90/prefill/block_iterator.cuh"
-#include "sm90/tiles/partial_tile.cuh"
+#include "sm90/prefill/shared.cuh"
 
 // The ping-pong barrier lets one consumer issue its products at a time, so that the others' softmax runs while it has
 // the tensor cores. fp8's products are shorter than the softmax, so there the barrier would only be waited for.

@@ -9,7 +9,7 @@
 #include "sm90/prefill/kv_producer.cuh"
 #include "sm90/prefill/q_producer.cuh"
 #include "sm90/prefill/tile_scheduler.cuh"
-#include "sm90/tiles/merge.cuh"
+#include "common/tiles/merge.cuh"
 
 constexpr int PRODUCERS = KV_TYPE == Type::e4m3 || GATHER_WARPS > 1 ? 2 : 1;
 constexpr int THREADS = (PRODUCERS + CONSUMERS) * WARPGROUP;

@@ -1,6 +1,7 @@
 // The warps that load each tile's keys and values into their pipelines, and those that upcast an fp8 cache.
 #pragma once
-#include "sm90/prefill/block_iterator.cuh"
+#include "common/tiles/block_iterator.cuh"
+#include "sm90/prefill/shared.cuh"
 
 // The next tile is claimed this many blocks before the end of the current one: late, since a tile that is claimed early
 // may be started late, but soon enough for its first loads to arrive in time.

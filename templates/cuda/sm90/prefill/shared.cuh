@@ -1,7 +1,7 @@
 // The shared memory through which the prefill kernel's warps talk.
 #pragma once
 #include "sm90/kv_pipeline.cuh"
-#include "sm90/tiles/tile.cuh"
+#include "common/tiles/tile.cuh"
 
 // Keys are multiplied in the type of Q, and values in that of P.
 constexpr int KEY_BYTES = HEAD_DIM * bytes_of(Q_TYPE);

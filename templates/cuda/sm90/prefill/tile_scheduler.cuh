@@ -1,7 +1,8 @@
 // The warp that claims tiles, and publishes them to the others.
 #pragma once
-#include "sm90/prefill/block_iterator.cuh"
-#include "sm90/tiles/order.cuh"
+#include "common/tiles/block_iterator.cuh"
+#include "common/tiles/order.cuh"
+#include "sm90/prefill/shared.cuh"
 
 // One lane finds the tile, but it takes all of them to count the blocks that a block mask leaves it.
 template <class AnyParams> DEVICE void draft_tile(const AnyParams& p, TileOrder& order, int index, Tile& draft) {

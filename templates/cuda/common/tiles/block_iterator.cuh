@@ -1,7 +1,7 @@
 // The blocks of keys that a tile visits, in order. Each warp that needs them iterates for itself, with all its lanes.
 #pragma once
 #include "common/hooks.cuh"
-#include "sm90/prefill/shared.cuh"
+#include "common/tiles/tile.cuh"
 
 // Every block from the tile's first key on.
 template <class AnyParams, bool SPARSE = BLOCK_MASK> class BlockIterator {

@@ -2,11 +2,14 @@
 #pragma once
 #include "common/request.cuh"
 #include "ptx/cluster.cuh"
-#include "ptx/wgmma.cuh"
+#include "ptx/warp.cuh"
 
 // Packed GQA: a row of a tile is token x PACKED_HEADS + head, so the heads of a pack share each block.
-static_assert(WGMMA_ROWS % PACKED_HEADS == 0, "a warpgroup's rows must hold whole tokens");
-constexpr int GROUP_TOKENS = WGMMA_ROWS / PACKED_HEADS, TILE_TOKENS = TILE_ROWS / PACKED_HEADS;
+// A tile starts at a multiple of GROUP_TOKENS, which on Hopper are one warpgroup's.
+constexpr int TILE_TOKENS = TILE_ROWS / PACKED_HEADS;
+
+// The rows that are left after a tile's last whole token.
+DEVICE bool is_spare(int row) { return TILE_ROWS % PACKED_HEADS > 0 && row >= TILE_TOKENS * PACKED_HEADS; }
 
 // Some queries of one request, with all the keys that they see, or with one split of those.
 struct alignas(16) Tile {

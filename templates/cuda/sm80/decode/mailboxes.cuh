@@ -5,7 +5,7 @@
 // to draw it merges. That CTA knows that the others are running, so it may wait for their mail however few SMs are
 // free. A cluster could not: it starts only where all its CTAs fit at once.
 #pragma once
-#include "sm90/decode/merge.cuh"
+#include "sm80/decode/merge.cuh"
 
 class Mailboxes {
  public:

@@ -1,21 +1,13 @@
-"""The host's part in the order of tiles, for the prefill kernel and for wide heads."""
+"""The host's part in the order of tiles, for the prefill kernels and for wide heads."""
 
-import math
 from typing import NamedTuple
 
 from jitattn.compiler.recipe import Parameter
 from jitattn.core.problem import Problem
-from jitattn.core.variant import Variant
-from jitattn.families.sm90 import split_kv
-from jitattn.families.sm90.parameters import Values, by_address
+from jitattn.families.cuda import split_kv
+from jitattn.families.cuda.parameters import Values, by_address
 
-GROUP_ROWS = 64  # of one warpgroup
 PARAMETERS = (*by_address("out"), *split_kv.PARAMETERS, Parameter("head_packs", "i32"))
-
-
-def packed_heads(variant: Variant) -> int:
-    """The query heads that share a tile: as many as divide both the group and a warpgroup's rows."""
-    return 1 if variant.blocks == "per_head" else math.gcd(variant.group_size, GROUP_ROWS)
 
 
 class Shape(NamedTuple):

@@ -7,7 +7,7 @@
 #include "ptx/memory.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/warp.cuh"
-#include "sm90/decode/shared.cuh"
+#include "sm80/decode/shared.cuh"
 
 constexpr bool UPCASTS = KV_TYPE == Type::e4m3;
 constexpr int QK_STEPS = ceil_div(HEAD_DIM, 16), PV_STEPS = ceil_div(HEAD_DIM_V, 16);

@@ -3,8 +3,8 @@
 // With 64 rows to a block of keys and values, L2 could not keep up. So where TMA loads, two CTAs share a tile of 128
 // rows, and each loads half of every block for both.
 #pragma once
-#include "sm90/tiles/merge.cuh"
-#include "sm90/tiles/order.cuh"
+#include "common/tiles/merge.cuh"
+#include "common/tiles/order.cuh"
 #include "sm90/warpgroups.cuh"
 
 // This CTA's queries of a tile, as common/q_tile.cuh gives those of a split. A request's first tile may have none.

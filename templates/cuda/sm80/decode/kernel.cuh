@@ -3,8 +3,8 @@
 // It is built in two forms, with STREAM_K or with CTAs for each request, because a short request's time is mostly that
 // of the instructions around the arithmetic. Within a split, no warp waits for another.
 #pragma once
-#include "sm90/decode/mailboxes.cuh"
-#include "sm90/decode/mainloop.cuh"
+#include "sm80/decode/mailboxes.cuh"
+#include "sm80/decode/mainloop.cuh"
 
 // Fewer blocks than these take a CTA less time than merging one more split of so many rows takes.
 DEVICE int min_split_blocks(int rows) { return rows > 8 ? 32 : 16; }

@@ -4,7 +4,7 @@
 // request by request and head by head, so that the tiles running at one time share their keys in L2. The last few heads
 // of all requests are held back, and go longest tile first, so that all SMs finish together.
 #pragma once
-#include "sm90/tiles/split_kv.cuh"
+#include "common/tiles/split_kv.cuh"
 
 // One request's tiles for one pack of heads. They are counted back from its last token, so the one that is short of
 // queries is the first, which sees the fewest keys. Under a block mask they start at token 0, as its rows do.

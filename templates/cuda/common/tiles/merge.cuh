@@ -2,16 +2,18 @@
 #pragma once
 #include "common/epilogue.cuh"
 #include "ptx/atomics.cuh"
-#include "sm90/tiles/partial_tile.cuh"
+#include "common/tiles/partial_tile.cuh"
 
 // This cannot hang, however few CTAs run at a time. Ours has found no tile left, so each split has been claimed by a
 // CTA that is running, and that counts it before it waits.
 DEVICE void wait_for_splits(const Params& p, const Tail& tail, bool is_leader) {
   const auto sync_consumers = [] {
     if constexpr (CLUSTER_CTAS > 1) sync_cluster();
-    else named_barrier_sync(1 + 2 * CONSUMERS, CONSUMERS * WARPGROUP);
+    else if constexpr (HOPPER) named_barrier_sync(1 + 2 * CONSUMERS, CONSUMERS * WARPGROUP);
+    else __syncthreads();
   };
-  u32* const counter = p.counters + 1 + gridDim.x;  // those before it are the scheduler's and the decode kernel's
+  // The first is the scheduler's. On Hopper the next are those of the decode kernel, which may run beside this one.
+  u32* const counter = p.counters + 1 + (HOPPER ? gridDim.x : 0);
   sync_consumers();
   if (is_leader) {
     add_release(counter, tail.claimed_here);
@@ -52,7 +54,7 @@ DEVICE void merge_row(const Params& p, const PartialTile* partials, int splits, 
     totals[0].add(earlier);
   }
   const int token = tile.first_token + row / PACKED_HEADS, head = tile.head + row % PACKED_HEADS;
-  if (token < 0 || token >= tile.request.q_length) return;
+  if (token < 0 || token >= tile.request.q_length || is_spare(row)) return;
   const RowEpilogue epilogue(p, {tile.request_index, token, tile.request.q_start + token, head, tile.kv_head});
   UNROLL for (int i = 0; i < LOADS / 2; i++) {
     const int slice = first_slice + 4 * i;

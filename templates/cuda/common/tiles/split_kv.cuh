@@ -1,7 +1,7 @@
 // Tiles run in waves, one to each CTA. If the last wave, the tail, would leave many CTAs idle, its tiles' keys are
 // split. All its tiles are split alike, so that their splits still share keys in L2.
 #pragma once
-#include "sm90/tiles/partial_tile.cuh"
+#include "common/tiles/partial_tile.cuh"
 
 // For each of the tail's tiles, if they have this many blocks of keys.
 DEVICE int splits_for(const Params& p, u32 tail_tiles, int blocks) {

@@ -1,8 +1,8 @@
 // One warp's attention over its blocks of one split.
 #pragma once
 #include "common/hooks.cuh"
-#include "sm90/decode/gemm.cuh"
-#include "sm90/decode/loader.cuh"
+#include "sm80/decode/gemm.cuh"
+#include "sm80/decode/loader.cuh"
 
 template <int FRAGMENTS> class WarpAttention {
  public:

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/paged_kv.cuh"
 #include "common/stream_k.cuh"
-#include "sm90/decode/shared.cuh"
+#include "sm80/decode/shared.cuh"
 
 static_assert(2 * BLOCK_KEYS == WARP, "half of the lanes find a block's keys, and half its values");
 

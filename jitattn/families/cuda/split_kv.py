@@ -1,4 +1,4 @@
-"""The host's part in split-KV for a prefill's last wave: see templates/cuda/sm90/tiles/split_kv.cuh.
+"""The host's part in split-KV for a prefill's last wave: see templates/cuda/common/tiles/split_kv.cuh.
 
 Only the kernel knows the lengths, so it decides. The host gives it scratch where the shapes say that it may want some.
 """
@@ -6,7 +6,7 @@ Only the kernel knows the lengths, so it decides. The host gives it scratch wher
 from jitattn.compiler.recipe import Constant, Parameter
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
-from jitattn.families.sm90.recipes import round_up
+from jitattn.families.cuda.recipes import round_up
 
 LINE_BYTES = 128
 PARAMETERS = Parameter("partials", "pointer", "char"), Parameter("partials_at", "i64"), Parameter("max_splits", "i32")

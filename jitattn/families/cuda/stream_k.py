@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jitattn.compiler.recipe import Parameter
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Mask, Variant
-from jitattn.families.sm90.parameters import NO_LIMIT, Values, by_address, common_values, divisor
+from jitattn.families.cuda.parameters import NO_LIMIT, Values, by_address, common_values, divisor
 
 PARAMETERS = (
     *by_address("q", "out"),

@@ -1,7 +1,7 @@
 // Merges partial results: first those of a Q tile's warps, then those of the request's splits.
 #pragma once
 #include "ptx/atomics.cuh"
-#include "sm90/decode/shared.cuh"
+#include "sm80/decode/shared.cuh"
 
 constexpr int SLICES = HEAD_DIM_V / 4;
 

@@ -2,7 +2,7 @@
 // whole lines.
 #pragma once
 #include "common/partial.cuh"
-#include "sm90/tiles/tile.cuh"
+#include "common/tiles/tile.cuh"
 
 struct alignas(128) PartialTile {
   float4 output[OUTPUT_COLUMNS / 8][TILE_ROWS][2];  // not yet divided by the sum

@@ -1,0 +1,1 @@
+"""What the hand-written kernels of all targets share."""

@@ -1,0 +1,147 @@
+"""The decode kernel of every target: a few queries a request, where reading the cache is all that takes time."""
+
+import functools
+from dataclasses import asdict, dataclass
+
+from jitattn.compiler.recipe import Parameter, Recipe
+from jitattn.core.problem import Problem
+from jitattn.core.targets import SHARED_BYTES
+from jitattn.core.variant import Variant
+from jitattn.families.cuda import recipes, stream_k
+from jitattn.families.cuda.parameters import by_address
+from jitattn.families.cuda.recipes import round_up, row_bytes
+from jitattn.runtime.launch import Launch
+
+BLOCK_KEYS = 16
+MAX_SPLITS = 16  # of a request that has CTAs of its own
+_SHORT_SPLIT = 512  # with more keys than this for each CTA, uneven work can cost more than stream-K does
+_MIN_SPLIT = 64  # a block for each of its warps
+_MAX_UNSPLIT = 128  # a merge takes longer than a warp's second block
+_MAX_TILES_PER_CTA = 4
+_PARTITION_BYTES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    warps: int
+    stages: int
+    tile_rows: int
+
+
+def _block_bytes(variant: Variant) -> int:
+    return BLOCK_KEYS * sum(row_bytes(size, variant.kv_dtype) for size in (variant.head_dim, variant.head_dim_v))
+
+
+def tile_rows_for(variant: Variant) -> int:
+    return 16 if variant.head_dim + 2 * variant.head_dim_v <= 448 else 8
+
+
+@functools.lru_cache(maxsize=256)
+def tiling_for(variant: Variant, arch: str, is_stream_k: bool) -> Tiling:
+    """A warp to each warp scheduler ends a short request soonest, and leaves room for a second CTA."""
+    tile_rows, block_bytes = tile_rows_for(variant), _block_bytes(variant)
+    blocks, stages = (SHARED_BYTES[arch] - _PARTITION_BYTES) // block_bytes, 2 if block_bytes > 4096 else 3
+    if block_bytes > 12288 or blocks < 8 * stages:  # with one stage, the other warps' loads cover a warp's arithmetic
+        return Tiling(4, min(blocks // 4, 3), tile_rows)
+    return Tiling(8 if is_stream_k else 4, stages, tile_rows)
+
+
+def few_tokens(variant: Variant) -> int:
+    """The queries of a request that one Q tile holds."""
+    return max(tile_rows_for(variant) // variant.group_size, 1)
+
+
+def longest_request(problem: Problem) -> int:
+    """With num_splits=1, a request's kernel may depend on its variant and its own length, and not on a stated bound."""
+    return problem.layouts.q.shape[-3] if problem.num_splits == 1 else problem.max_seqlen_q
+
+
+def suits(problem: Problem, max_rows: int) -> bool:
+    """Up to `max_rows` query rows a KV head, splitting the keys gains more than a prefill's large tiles do."""
+    variant = problem.variant
+    if problem.batch > recipes.MAX_REQUESTS:
+        return False
+    if problem.num_splits != 1 and problem.max_seqlen_q * variant.group_size <= max_rows:
+        return True
+    # Unpaged calls with num_splits=1 all go to the prefill kernel, or a plain prefill would pay for a second launch.
+    may_mix = variant.blocks == "none" and (variant.page_size > 0 or problem.num_splits != 1)
+    return may_mix and longest_request(problem) <= few_tokens(variant)
+
+
+def is_mixed(problem: Problem) -> bool:
+    """Whether some of the requests may be this kernel's, and some a prefill kernel's."""
+    layouts = problem.layouts
+    if problem.variant.blocks != "none" or problem.batch > recipes.MAX_REQUESTS:
+        return False
+    is_uneven = problem.num_splits == 1 or layouts.q.shape[0] != problem.batch * problem.max_seqlen_q
+    return bool(layouts.seqused_q or (layouts.cu_seqlens_q and is_uneven))
+
+
+@functools.lru_cache(maxsize=256)
+def recipe(variant: Variant, arch: str, is_stream_k: bool) -> Recipe:
+    """The stream-K form, which evens out a whole batch's keys, or the one that gives each request CTAs of its own."""
+    variant, name = stream_k.generic(variant)
+    tiling = tiling_for(variant, arch, is_stream_k)
+    warp_bytes = max(tiling.stages * _block_bytes(variant), tiling.tile_rows * stream_k.partial_row_bytes(variant))
+    return recipes.recipe(
+        "decode",
+        name if is_stream_k else f"{name}-per-request",
+        variant,
+        asdict(tiling) | {"block_keys": BLOCK_KEYS, "max_splits": MAX_SPLITS, "stream_k": is_stream_k},
+        (*by_address("k", "v"), *stream_k.PARAMETERS, Parameter("log2_tiles_per_cta", "i32")),
+        arch=arch,
+        template="sm80/decode",
+        threads=32 * tiling.warps,
+        shared_bytes=tiling.warps * round_up(warp_bytes, 1024) + _PARTITION_BYTES,
+    )
+
+
+def _own_splits(whole: int, keys: int, ctas: int) -> int:
+    """Into how many CTAs of its own each of `whole` Q tiles would be split."""
+    return min(ctas // whole, MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
+
+
+def is_short(problem: Problem) -> bool:
+    """Whether it takes the call in one short launch, which beats any kernel that needs a second to merge."""
+    q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, tile_rows_for(problem.variant))
+    splits = _own_splits(problem.batch * q_tiles, problem.max_seqlen_k, problem.usable_sms)
+    return splits > 0 and problem.max_seqlen_k <= splits * _SHORT_SPLIT
+
+
+def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Partition, int]:
+    """Also gives the number of Q tiles among which a CTA divides its warps."""
+    if problem.num_splits == 1:
+        return stream_k.UNSPLIT, 1
+    # A few short requests start and merge fastest with CTAs of their own.
+    whole, keys = problem.batch * q_tiles, problem.max_seqlen_k
+    splits = _own_splits(whole, keys, ctas)
+    is_even = problem.batch == 1 and 16 * whole * splits >= 15 * ctas  # it fills the GPU with equal splits
+    if splits and (keys <= splits * _SHORT_SPLIT or is_even):
+        return stream_k.Partition(splits, is_stream_k=False), 1
+    # In a large batch, several Q tiles to a CTA make for fewer and longer splits, and so for fewer pauses.
+    tiles = 1
+    while tiles < _MAX_TILES_PER_CTA and q_tiles % (2 * tiles) == 0 and 16 * whole >= 15 * 2 * tiles * ctas:
+        tiles *= 2
+    return stream_k.balanced(ctas, q_tiles // tiles, problem.batch), tiles
+
+
+def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = False) -> Launch:
+    variant, arch, tile_rows = problem.variant, problem.device.arch, tile_rows_for(problem.variant)
+    q_tiles = stream_k.q_tile_count(problem, tokens, tile_rows)
+    partition, per_cta = _partition(problem, q_tiles, ctas)
+    values, scratch_bytes = stream_k.values_for(problem, tokens, tile_rows, partition)
+    warps = tiling_for(variant, arch, partition.is_stream_k).warps // per_cta  # of each Q tile
+    values.update(min_range_blocks=warps, overhead_blocks=3 * warps // 2, log2_tiles_per_cta=per_cta.bit_length() - 1)
+    if beside_prefill:
+        values["decode_tokens"] = tokens
+    grid = partition.grid(q_tiles // per_cta, problem.batch)
+    early = per_cta == 1 and recipes.may_start_early(problem)  # starting early costs a large batch 1%
+    return Launch(recipe(variant, arch, partition.is_stream_k), grid, values, scratch_bytes, overlaps_predecessor=early)
+
+
+def all_recipes(variant: Variant, arch: str) -> list[Recipe]:
+    return [recipe(stream_k.generic(variant)[0], arch, form) for form in (True, False)]
+
+
+def launches(problem: Problem) -> tuple[Launch]:
+    return (launch(problem, longest_request(problem), problem.usable_sms),)
