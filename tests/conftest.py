@@ -14,9 +14,10 @@ import pytest
 
 from jitattn import JitAttnError
 from jitattn.core import log, settings
+from jitattn.core.targets import HOPPER, MMA_SYNC
 from tests.support.backends import BACKENDS, CUDA, INTERPRETER, TORCH, TRITON, UNPROMISED, tiles
 
-INHERITED = ("JITATTN_CACHE_DIR", "JITATTN_LOG")
+INHERITED = ("JITATTN_CACHE_DIR", "JITATTN_LOG", "JITATTN_ARCH")
 SLOW_EVERY = 5  # a prime meets every value of a test's inner parameter
 
 
@@ -101,8 +102,8 @@ def backend(request, restored_settings):
     import torch
 
     chosen = request.param
-    if chosen is CUDA and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    if chosen is CUDA and chosen.arch not in (HOPPER, *MMA_SYNC):
+        pytest.skip("needs a GPU that has hand-written kernels")
     if chosen is TRITON and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs an Ampere GPU or a later one")
     if chosen is INTERPRETER:

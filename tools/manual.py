@@ -11,9 +11,9 @@ from typing import Any, Unpack, get_args, get_origin
 
 import jitattn
 from jitattn.core import options
-from jitattn.core.devices import parse_arch
 from jitattn.core.dtypes import FP8
 from jitattn.core.options import OPTIONS, Op, Option
+from jitattn.core.targets import parse_arch
 from jitattn.core.variant import Variant
 from jitattn.families import registry
 from jitattn.families.family import Family

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jitattn.core import config_files, devices, options
+from jitattn.core import config_files, options, targets
 from jitattn.core.dtypes import parse_dtype
 from jitattn.core.errors import InputError
 from jitattn.core.scalars import LARGEST_LIMIT
@@ -57,7 +57,7 @@ def _kv_dtype(value: object) -> str:
 
 def _arch(value: object) -> str:
     try:
-        return devices.parse_arch(value)
+        return targets.parse_build(value)
     except InputError:
         raise ValueError("must be a GPU architecture, such as sm_90a, 9.0 or H100") from None
 

@@ -23,13 +23,13 @@ def note(problem: Problem) -> None:
     chosen = settings.current()
     search.covering_entry.set(lambda: config_files.toml_tables("layer", [entry_of(problem).table()]))
     if chosen.lockfile:
-        check_lockfile(problem.device.arch)
+        check_lockfile(problem.device.build)
     if chosen.record:
         _record(entry_of(problem), chosen.record)
 
 
 def entry_of(problem: Problem) -> Entry:
-    variant, arch = problem.variant, problem.device.arch
+    variant, arch = problem.variant, problem.device.build
     causal = problem.window_right == 0
     is_custom = (problem.window_right, problem.attention_chunk, variant.blocks) == (-1, 0, "none")
     is_custom = is_custom and variant.hooks == with_custom_mask(None)

@@ -13,6 +13,7 @@ from jitattn.compiler.recipe import Recipe
 from jitattn.core import config_files, devices, settings
 from jitattn.core.errors import InputError, StoreError
 from jitattn.core.log import warn_once
+from jitattn.core.targets import arch_of
 from jitattn.store import Found, Store
 from jitattn.store.cache import Cache
 from jitattn.store.kernel_file import KernelFile
@@ -107,7 +108,7 @@ def _load(recipes: Sequence[Recipe]) -> None:
     if torch.cuda.is_available():
         from jitattn.runtime import kernel
 
-        device, arch = torch.cuda.current_device(), devices.arch_of(*torch.cuda.get_device_capability())
+        device, arch = torch.cuda.current_device(), devices.build_for(arch_of(*torch.cuda.get_device_capability()))
         for recipe in recipes:
             if recipe.arch == arch:
                 kernel.load(recipe, device)

@@ -11,6 +11,8 @@ from jitattn.cli import options
 from jitattn.cli.cache import writable_cache
 from jitattn.core import devices, settings
 from jitattn.core.errors import CompileError, JitAttnError, LaunchError, NotBuiltError
+from jitattn.core.variant import Variant
+from jitattn.families import registry
 from jitattn.store import Store, lockfile
 
 _TOLERANCE = 0.03  # bfloat16 rounds results of up to 4 by up to 0.008, and the weights as much again
@@ -34,6 +36,15 @@ def _driver() -> str:
     return f"for CUDA {major}"
 
 
+def _served_as(gpu: str) -> str:
+    build = devices.build_for(gpu)
+    try:
+        plain = registry.recipes_for(Variant("bfloat16", "bfloat16", 128, 128), build)[0]
+    except JitAttnError:
+        return f"{build} (no kernels: calls run on the torch backend)"
+    return f"{build} ({'hand-written' if plain.language == 'cuda' else 'Triton'} kernels)"
+
+
 def _gpu() -> str:
     if not (archs := devices.device_archs()):
         raise _Notice("none is visible, so calls run on the torch backend. Check CUDA_VISIBLE_DEVICES")
@@ -41,7 +52,7 @@ def _gpu() -> str:
 
     if not torch.cuda.is_available():
         raise JitAttnError(f"torch {torch.__version__} cannot use the GPU. Install a build of torch for this driver")
-    return ", ".join(f"cuda:{index} {arch}" for index, arch in enumerate(archs))
+    return ", ".join(f"cuda:{index} {_served_as(arch)}" for index, arch in enumerate(archs))
 
 
 def _nvrtc() -> str:

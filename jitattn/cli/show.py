@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from jitattn import compiler
 from jitattn.cli import options
-from jitattn.core import devices, settings
+from jitattn.core import devices, settings, targets
 from jitattn.core.errors import InputError, JitAttnError
 from jitattn.store import Store
 from jitattn.store.kernel_file import KernelFile
@@ -19,7 +19,7 @@ from jitattn.store.kernel_file import KernelFile
 
 def _pick(wanted: str, arch: str | None) -> KernelFile:
 
-    target = arch and devices.parse_arch(arch)
+    target = arch and targets.parse_build(arch)
     places = Store(settings.current(), None).places
     stored = [kernel for place in places for kernel in place if target in (None, kernel.recipe.arch)]
     matches = {

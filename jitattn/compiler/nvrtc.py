@@ -11,9 +11,13 @@ from pathlib import Path
 from jitattn.compiler.recipe import Artifact, Build
 from jitattn.compiler.source import Source
 from jitattn.core.errors import CompileError
+from jitattn.core.targets import gpu_of
 
 # Where pip puts each release. The older comes first, because its binaries load on more drivers.
 _PACKAGE_FOLDERS = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}
+
+# NVRTC knows this target only from 12.9 on. A binary without an `a` also runs on the later GPUs of its generation.
+_SERVED_BY = {"sm_121a": "sm_120"}
 
 
 def _candidates() -> Iterator[Path]:
@@ -81,7 +85,8 @@ def name() -> str:
 
 def compile_source(source: Source) -> Build:
     recipe = source.recipe
-    options = [f"-arch={recipe.arch}", "--ptxas-options=-v", "--no-source-include", *recipe.flags]
+    gpu = gpu_of(recipe.arch)
+    options = [f"-arch={_SERVED_BY.get(gpu, gpu)}", "--ptxas-options=-v", "--no-source-include", *recipe.flags]
     if version() >= (12, 9):
         options.append("--no-cache")  # or NVRTC writes a second copy into the home folder, and a hit there has no log
     binary, log = _run(source.text, dict(source.headers), options, "CUBIN")

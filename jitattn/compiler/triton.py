@@ -17,7 +17,7 @@ from pathlib import Path
 
 from jitattn.compiler.recipe import Artifact, Build, Recipe
 from jitattn.core.errors import CompileError
-from jitattn.core.targets import SHARED_BYTES
+from jitattn.core.targets import FIRST_WITH_FP8, SHARED_BYTES, capability_of, gpu_of, target_of
 
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -52,9 +52,15 @@ def _environment(folder: Path) -> dict[str, str]:
     }
 
 
+def _capabilities(build: str) -> tuple[int, int]:
+    """To generate code for, and to assemble it for. Only the PTX of targets before Hopper suits other GPUs."""
+    target, gpu = capability_of(target_of(build)), capability_of(gpu_of(build))
+    return target if target == gpu else min(target, FIRST_WITH_FP8), gpu
+
+
 def _run_in(folder: Path, recipe: Recipe, source_text: str) -> Output:
     (folder / "kernel.py").write_text(source_text, encoding="utf-8")
-    (folder / "recipe.json").write_text(json.dumps(dataclasses.asdict(recipe)))
+    (folder / "recipe.json").write_text(json.dumps(dataclasses.asdict(recipe) | {"capabilities": _capabilities(recipe.arch)}))
     child = subprocess.run(
         [sys.executable, "-P", _WORKER, folder],  # without -P, `import triton` would find this file
         env=_environment(folder),
@@ -86,7 +92,7 @@ def run_compiler(recipe: Recipe, source_text: str) -> Output:
 
 def _obstacle(recipe: Recipe, output: Output) -> str | None:
     """Why the binary could not be launched."""
-    if output.shared_bytes > (limit := SHARED_BYTES[recipe.arch]):
+    if output.shared_bytes > (limit := SHARED_BYTES[target_of(recipe.arch)]):
         return f"needs {output.shared_bytes} bytes of shared memory, but {recipe.arch} has {limit}"
     if output.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
         return f"needs {output.tensor_memory_columns} columns of tensor memory, but there are {_TENSOR_MEMORY_COLUMNS}"

@@ -47,8 +47,8 @@ def main(folder: Path) -> None:
         if parameter["multiple_of_16"]
     }
     options = {name: ast.literal_eval(value) for name, value in (flag.split("=") for flag in recipe["flags"])}
-    capability = int(re.sub(r"\D", "", recipe["arch"]))
-    ptxas = _ptxas_version(capability)
+    capability, gpu_capability = recipe["capabilities"]
+    ptxas = _ptxas_version(gpu_capability)
     kernel = triton.compile(
         ASTSource(function, signature, attrs=promises),
         target=GPUTarget("cuda", capability, 32),
@@ -65,7 +65,10 @@ def main(folder: Path) -> None:
         "tensor_memory_columns": metadata.tmem_size or 0,
         "scratch_bytes": metadata.global_scratch_size + metadata.profile_scratch_size,
     }
-    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    cubin = kernel.asm["cubin"]
+    if capability != gpu_capability:
+        cubin = compiler.make_backend(metadata.target).make_cubin(kernel.asm["ptx"], {}, metadata, gpu_capability)
+    (folder / "kernel.cubin").write_bytes(cubin)
     (folder / "output.json").write_text(json.dumps(facts))
 
 

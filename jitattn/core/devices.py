@@ -1,4 +1,4 @@
-"""GPUs and compile targets, known without torch and without a CUDA context."""
+"""This host's GPUs and driver, known without torch and without a CUDA context."""
 
 import ctypes
 import functools
@@ -6,39 +6,19 @@ import os
 import re
 import sys
 
+from jitattn.core import settings, targets
 from jitattn.core.errors import InputError
 
-_PRODUCTS = {
-    (8, 0): "A100 A800 A30",
-    (8, 6): "A10 A10G A16 A40 RTXA6000 RTX3090",
-    (8, 9): "L4 L20 L40 L40S RTX4090",
-    (9, 0): "H100 H200 H800 H20 GH200 HOPPER",
-    (10, 0): "B100 B200 GB200",
-    (10, 3): "B300 GB300",
-    (12, 0): "RTX5090 RTXPRO6000",
-}
-_CAPABILITIES = {*_PRODUCTS, (7, 0), (7, 5), (8, 7), (11, 0), (12, 1)}
 _OLDEST_DRIVERS = {12: 525, 13: 580}
 _CAPABILITY_ATTRIBUTES = (75, 76)
 
 
-def arch_of(major: int, minor: int) -> str:
-    """From Hopper on, the fast instructions exist only in the `a` target of each capability."""
-    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
-
-
-def parse_arch(value: object) -> str:
-    """The target for `sm_90a`, `sm90`, `90`, `9.0`, `H100` and the like."""
-    text = re.sub(r"NVIDIA|GEFORCE|[\s_-]", "", str(value).upper())
-    if digits := re.fullmatch(r"(?:SM|COMPUTE)?(\d{1,2})\.?(\d)A?", text):
-        capability = int(digits[1]), int(digits[2])
-        if capability in _CAPABILITIES:
-            return arch_of(*capability)
-    model = re.sub(r"(SXM\d?|PCIE|NVL|(40|80|94|96|141)GB|HBM\dE?)+$", "", text)
-    for capability, products in _PRODUCTS.items():
-        if model in products.split():
-            return arch_of(*capability)
-    raise InputError(f"{value!r} is not a GPU architecture. Name one as sm_90a, 9.0 or H100 would.")
+def build_for(gpu: str) -> str:
+    """What this process builds for such a GPU: its own target, unless JITATTN_ARCH names another."""
+    try:
+        return targets.stand_in(settings.current().arch or gpu, gpu)
+    except InputError as error:
+        raise InputError(f"JITATTN_ARCH is {settings.current().arch}. {error}") from None
 
 
 def driver_for(cuda_major: int) -> str:
@@ -75,7 +55,7 @@ def _ask_started_driver(driver: ctypes.CDLL) -> tuple[str, ...] | None:
         return value.value
 
     return tuple(
-        arch_of(*(attribute(device, which) for which in _CAPABILITY_ATTRIBUTES)) for device in range(count.value)
+        targets.arch_of(*(attribute(device, which) for which in _CAPABILITY_ATTRIBUTES)) for device in range(count.value)
     )
 
 
@@ -95,7 +75,7 @@ def device_archs() -> tuple[str, ...]:
 
 
 def present_archs() -> tuple[str, ...]:
-    return tuple(dict.fromkeys(device_archs()))
+    return tuple(dict.fromkeys(map(build_for, device_archs())))
 
 
 if __name__ == "__main__" and (_started := _driver()) and not _started.cuInit(0):

@@ -60,6 +60,11 @@ class Device:
     index: int = 0
     arch: str = ""  # the compile target, such as "sm_90a"; empty unless this is an NVIDIA GPU
     sms: int = 0
+    stand_in: str = ""  # under JITATTN_ARCH, where `arch` is not the GPU's own: the name of its builds
+
+    @property
+    def build(self) -> str:
+        return self.stand_in or self.arch
 
 
 class Arguments(SimpleNamespace):

@@ -13,6 +13,7 @@ import platformdirs
 
 from jitattn.core.errors import InputError
 from jitattn.core.log import logger
+from jitattn.core.targets import parse_arch
 
 BACKENDS = ("cuda", "triton", "torch", "flash_attn", "flashinfer", "xformers")
 
@@ -29,6 +30,7 @@ class Settings:
     hub: str | None = None  # "owner/repo[@revision]" or "off"; None: the lockfile's
     compile: Literal["allow", "warn", "forbid"] = "allow"
     backend: str | None = None
+    arch: str | None = None  # whose kernels every GPU runs, in place of its own
     log: str = "warning"
     record: Path | None = None
 
@@ -67,6 +69,13 @@ def _paths(value: object) -> tuple[Path, ...]:
     return tuple(parse_path(path) for path in (value if isinstance(value, list | tuple) else [value]) if path != "")
 
 
+def _arch(value: object) -> str:
+    try:
+        return parse_arch(value)
+    except InputError:
+        raise ValueError("must be a GPU architecture, such as sm_80, 8.6 or A100") from None
+
+
 def _one_of(*choices: str, **spellings: str) -> Callable[[object], str]:
     meanings = {word: choice for choice in choices for word in (choice, *spellings.get(choice, "").split())}
 
@@ -86,6 +95,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "hub": parse_hub,
     "compile": _one_of("allow", "warn", "forbid"),
     "backend": _one_of(*BACKENDS),
+    "arch": _arch,
     "paged_decode": _one_of("on", "off", "required", on="1 true yes", off="0 false no disabled disable"),
     "log": _one_of("debug", "info", "warning", "error", warning="warn"),
     "record": parse_path,
@@ -134,9 +144,9 @@ def current() -> Settings:
 def configure(**settings: object) -> None:
     """Change settings for this process, and read the environment again.
 
-    Takes `cache_dir`, `cache_max_size`, `prebuilt`, `lockfile`, `hub`, `compile`, `backend`, `paged_decode`, `log` and
-    `record`, with the values of the JITATTN_* variables of the same names. None hands a setting back to its variable.
-    If a value is not understood, nothing changes.
+    Takes `cache_dir`, `cache_max_size`, `prebuilt`, `lockfile`, `hub`, `compile`, `backend`, `arch`, `paged_decode`,
+    `log` and `record`, with the values of the JITATTN_* variables of the same names. None hands a setting back to its
+    variable. If a value is not understood, nothing changes.
     """
     global _current, _overrides
     if unknown := settings.keys() - _PARSERS.keys():

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, empty_like, empty_strided  # the quickest of torch's allocators to call
 
-from jitattn.core import options
-from jitattn.core.devices import arch_of
+from jitattn.core import devices, options, settings, targets
 from jitattn.core.dtypes import FP8, ITEM_BYTES, DType
 from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST, ROWS, SPECIALISING, TOKENS, Op
 from jitattn.core.problem import Arguments, Call, Device, Layout, Problem
@@ -45,12 +44,14 @@ class Description(NamedTuple):
         return problem.op is Op.FORWARD and (not problem.batch or 0 in problem.layouts.out.shape)
 
 
-@functools.cache
+@settings.remembered
 def device_of(device: torch.device) -> Device:
     if device.type != "cuda" or torch.version.hip:
         return Device("hip" if device.type == "cuda" else device.type, device.index or 0)
     properties = torch.cuda.get_device_properties(device)
-    return Device("cuda", device.index, arch_of(properties.major, properties.minor), properties.multi_processor_count)
+    build = devices.build_for(targets.arch_of(properties.major, properties.minor))
+    arch = targets.target_of(build)
+    return Device("cuda", device.index, arch, properties.multi_processor_count, build * (build != arch))
 
 
 def needs_gradients(call: Call, names: Iterable[str]) -> bool:

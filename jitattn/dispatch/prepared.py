@@ -4,6 +4,7 @@ import functools
 import logging
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -69,8 +70,9 @@ def prepare(description: Description) -> PreparedCall:
             recording.note(problem)
     work = [(problem, family)] if family else []
     if append and append.batch:
-        appender, family = select(append, selection.backend)
-        if appender.backend is Backend.TORCH and selection.backend is not Backend.TORCH:
+        is_torch = selection.backend is Backend.TORCH
+        appender, family = select(append, Backend.TORCH if is_torch else forced_backend(problem.backend))
+        if appender.backend is Backend.TORCH and not is_torch:
             _report_fallback(problem, appender)
         work.insert(0, (append, family))
     try:
@@ -118,7 +120,8 @@ def _assembled(description: Description, work: Sequence[tuple[Problem, Sequence[
             )
             continue
         for step in cast("Sequence[Launch]", steps):
-            launches += kernel.load(step.recipe, problem.device.index).pack(step, ("",) * len(picked) + names)
+            recipe = replace(step.recipe, arch=problem.device.stand_in) if problem.device.stand_in else step.recipe
+            launches += kernel.load(recipe, problem.device.index).pack(step, ("",) * len(picked) + names)
         if problem.op is Op.FORWARD and 0 in problem.layouts.k.shape:  # it has no address for a tensor map
             sources = [
                 sources[names.index("q")] if name in ("k", "v") else each

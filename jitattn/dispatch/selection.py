@@ -53,8 +53,8 @@ def select(problem: Problem, forced: Backend | None) -> tuple[Selection, Family]
     if op is Op.FORWARD:
         backend, reasons = _first_or_forced(variant, device, forced, refusal)
     else:  # few backends have these, so they do not hold a forced one to it
-        is_torch = forced is Backend.TORCH or not (device.arch or forced is Backend.TRITON)
-        backend, reasons = _first(variant, OWN[-1:] if is_torch else OWN, refusal)
+        first = forced if forced in OWN else OWN[0] if device.arch else Backend.TORCH
+        backend, reasons = _first(variant, OWN[OWN.index(first) :], refusal)
     return Selection(backend, reasons, asked[-1].name), asked[-1]
 
 

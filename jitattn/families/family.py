@@ -72,6 +72,10 @@ def any_work(_: Problem) -> bool:
     return True
 
 
+def no_limit(_: Problem) -> None:
+    return None
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Family:
     name: str
@@ -87,7 +91,7 @@ class Family:
 
     # Reasons to refuse that `serves` cannot express.
     variant_limit: Callable[[Variant, str], str | None] = lambda *_: None
-    limit: Callable[[Problem], str | None] = lambda _: None
+    limit: Callable[[Problem], str | None] = no_limit
 
     def _option_refusal(self, *in_use: Collection[str]) -> str | None:
         name = self.serves.unserved(self.op, *in_use)

@@ -2,15 +2,15 @@
 
 import functools
 import importlib
-import itertools
 from dataclasses import replace
 from enum import StrEnum
 
 from jitattn.compiler.recipe import Recipe
 from jitattn.core.errors import JitAttnError
 from jitattn.core.options import Op
+from jitattn.core.targets import target_of
 from jitattn.core.variant import Variant
-from jitattn.families.family import Family, any_work
+from jitattn.families.family import Family, any_work, no_limit
 
 
 class Backend(StrEnum):
@@ -29,7 +29,7 @@ OWN = (*COMPILED, Backend.TORCH)
 
 # Each module has `FAMILIES`, in the order in which they are asked.
 _MODULES = {
-    Backend.CUDA: ("sm90",),
+    Backend.CUDA: ("sm90", "sm80", "cuda.append", "cuda.merge"),
     Backend.TRITON: ("triton",),
     Backend.TORCH: ("torch",),
     **{backend: (f"peers.{backend}",) for backend in Backend if backend not in OWN},
@@ -61,18 +61,30 @@ def layer_refusal(backend: Backend, variant: Variant, arch: str) -> str | None:
     return last.variant_refusal(variant, arch)
 
 
-def recipes_for(variant: Variant, arch: str, backends: tuple[Backend, ...] = COMPILED) -> tuple[Recipe, ...]:
-    """Every kernel that a call of this variant can need on the target.
+def _takes_every_call(families: tuple[Family, ...], variant: Variant, arch: str) -> bool:
+    """Whether no later backend is ever asked. The kernels that append, and those that merge, all have the same limits."""
+    is_served = bool(families) and not any(each.variant_refusal(variant, arch) for each in families)
+    return is_served and all(each.limit is no_limit or each.op in (Op.APPEND, Op.MERGE) for each in families)
+
+
+def recipes_for(
+    variant: Variant, build: str, backends: tuple[Backend, ...] = COMPILED, *, all_backends: bool = False
+) -> tuple[Recipe, ...]:
+    """Every kernel that a call of this variant can need on the target. With `all_backends`, whichever is forced.
 
     Each family that serves the variant contributes, since an earlier one may refuse some of its calls.
     """
+    arch = target_of(build)
     reasons = [f"{backend}: {reason}" for backend in backends if (reason := variant_refusal(backend, variant, arch))]
     if len(reasons) == len(backends):
         raise JitAttnError(f"No kernel serves {variant.name} on {arch} ({'; '.join(reasons)}).")
     recipes: list[Recipe] = []
     ops = [Op.FORWARD] if variant.indices else list(Op)  # a model fills a sparse layer's cache itself
-    for backend, op in itertools.product(backends, ops):
+    for op in ops:
         own = replace(variant, dtype=variant.out_dtype, kv_dtype=variant.out_dtype) if op is Op.MERGE else variant
-        for family in candidates(backend, op, own, arch):
-            recipes += () if family.variant_refusal(own, arch) else family.recipes(own, arch)
-    return tuple(dict.fromkeys(recipes))
+        for families in (candidates(backend, op, own, arch) for backend in backends):
+            for family in families:
+                recipes += () if family.variant_refusal(own, arch) else family.recipes(own, arch)
+            if not all_backends and _takes_every_call(families, own, arch):
+                break
+    return tuple(each if build == arch else replace(each, arch=build) for each in dict.fromkeys(recipes))

@@ -42,7 +42,7 @@ def preload(entries: Iterable[Entry], device: torch.device) -> None:
     target = device_of(device)
     if not target.arch or settings.current().backend == "torch":
         return
-    wanted = sorted({replace(entry, arch=(target.arch,)) for entry in entries})
+    wanted = sorted({replace(entry, arch=(target.build,)) for entry in entries})
     recipes = build_list.recipes(wanted)
     try:
         parallel_build.find_all(store.current(), recipes)

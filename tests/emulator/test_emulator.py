@@ -7,7 +7,7 @@ import pytest
 
 from jitattn.compiler import render
 from tests.emulator import device
-from tests.support.backends import EMULATED_AMPERE, EMULATED_CUDA, EMULATED_HOPPER, for_cases
+from tests.support.backends import EMULATED_AMPERE, EMULATED_CUDA, EMULATED_HOPPER, EMULATED_SM80, EMULATED_SM86, for_cases
 from tests.support.case import FP8, LONG, MLA, PAGED, Case, decodes
 from tests.support.check import check
 
@@ -58,6 +58,25 @@ def test_cuda(backend, case):
     (EMULATED_CUDA,),
 )
 def test_cuda_in_further_cases(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    [
+        Case(LONG, sinks="bfloat16", group=7, kv_heads=1),
+        Case(SPLIT, kv_heads=1, kv_dtype=FP8, descales="per_head", **PAGED),
+        Case(RAGGED, head_dim=72, window=(100, 0), alibi="per_head", kv_heads=1),
+        Case(LONG, "kvcache", head_dim=256, softcap=5.0, dtype="float16", page_size=3, leftpad=(5, 0), kv_heads=1),
+        Case(LONG, head_dim=64, dtype=FP8, descales="per_head", kv_heads=1),
+        Case(decodes(900), **PAGED),
+        Case(DECODES, **PAGED),
+        Case(RAGGED, **EXTENDED),
+        SPARSE,
+    ],
+    (EMULATED_SM80, EMULATED_SM86),
+)
+@pytest.mark.sampled(every=9)
+def test_cuda_on_mma_sync(backend, case):
     check(case, backend.device)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from jitattn.compiler import compile_rendered
-from jitattn.core import devices
+from jitattn.core import targets
 from jitattn.hooks.codegen import cuda as cuda_hooks
 from jitattn.hooks.codegen import triton as triton_hooks
 from jitattn.hooks.ir.operations import OPERATIONS
@@ -182,7 +182,7 @@ ON_A_GPU = {
 @pytest.mark.parametrize("language", ["cuda", "triton"])
 @pytest.mark.parametrize("name", ON_A_GPU)
 def test_on_a_gpu(name, language):
-    arch = devices.arch_of(*torch.cuda.get_device_capability(0))
+    arch = targets.arch_of(*torch.cuda.get_device_capability(0))
     if language == "cuda" and arch != "sm_90a":
         pytest.skip("the CUDA text is for Hopper")
     make, arguments, tolerance = ON_A_GPU[name]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from jitattn.core import devices, settings
+from jitattn.core import settings, targets
 
 
 def test_an_argument_beats_the_variable_until_it_is_withdrawn():
@@ -53,4 +53,4 @@ def test_the_gates_switch_is_read_at_every_use():
     ],
 )
 def test_spellings_of_an_architecture(arch, spellings):
-    assert {devices.parse_arch(spelling) for spelling in spellings} == {arch}
+    assert {targets.parse_arch(spelling) for spelling in spellings} == {arch}

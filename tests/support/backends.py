@@ -1,16 +1,28 @@
 """The backends that the suite runs on, and which cases each of them gets."""
 
+import functools
 import math
 import os
 from dataclasses import dataclass, replace
 
 import pytest
 
+from jitattn.core import devices, targets
+from jitattn.core.targets import HOPPER
 
-def cuda_serves(case):
+
+@functools.cache
+def gpu_target():
+    """Whose kernels the GPU runs, which JITATTN_ARCH can choose. Without a GPU, its tests are listed as for Hopper."""
+    return targets.target_of(next(iter(devices.present_archs()), HOPPER))
+
+
+def cuda_serves(case, arch):
     """The cases that the `cuda` backend must serve. It gets no others, and refusing one of these is a failure."""
     if case.fp8 and not case.softmax:
         return False
+    if arch != HOPPER:
+        return not (case.qv or case.only_qv) and max(case.head_dim, case.value_dim) <= 256 and case.head_dim % 8 == 0
     short = case.max_seqlen == "exact" and max(queries for queries, _ in case.lengths) * case.group <= 64
     if case.blocks and case.cached and short:
         return False
@@ -42,6 +54,10 @@ class Backend:
         return [pytest.mark.gpu] if self.device == "cuda" else []
 
     @property
+    def arch(self):
+        return self.emulates or gpu_target()
+
+    @property
     def is_peer(self):
         return self.name in UNPROMISED
 
@@ -50,7 +66,7 @@ class Backend:
         return replace(case, poison=300.0) if self.name == "flash_attn" else case
 
     def takes(self, case):
-        if self.name == "cuda" and not cuda_serves(case):
+        if self.name == "cuda" and not cuda_serves(case, self.arch):
             return False
         return tiles(case) <= self.max_tiles and (self.name == "torch" or case.dtype != "float32")
 
@@ -63,9 +79,12 @@ TORCH_GPU = Backend("torch_gpu", "torch", "cuda")
 
 # tests/emulator/test_emulator.py takes a sample. With TEST_EMULATED=1 they get every case that they can afford.
 EMULATED_CUDA = Backend("emulated_cuda", "cuda", "cpu", max_tiles=1500, emulates="sm_90a")
+EMULATED_SM80 = Backend("emulated_sm80", "cuda", "cpu", max_tiles=1500, emulates="sm_80")
+EMULATED_SM86 = Backend("emulated_sm86", "cuda", "cpu", max_tiles=1500, emulates="sm_86")
 EMULATED_AMPERE = Backend("emulated_ampere", "triton", "cpu", max_tiles=600, emulates="sm_80")
 EMULATED_HOPPER = Backend("emulated_hopper", "triton", "cpu", max_tiles=600, emulates="sm_90a")
-EMULATED = (EMULATED_CUDA, EMULATED_AMPERE, EMULATED_HOPPER) if os.environ.get("TEST_EMULATED") else ()
+_EMULATED = EMULATED_CUDA, EMULATED_SM80, EMULATED_SM86, EMULATED_AMPERE, EMULATED_HOPPER
+EMULATED = _EMULATED if os.environ.get("TEST_EMULATED") else ()
 
 # Other libraries, each with the tests of what docs/backends.md says that it does not promise.
 UNPROMISED = {

@@ -30,6 +30,11 @@ def may_start_early(problem: Problem) -> bool:
     return problem.device.arch == HOPPER and not (problem.variant.hooks and problem.variant.hooks.tensors)
 
 
+def p_dtype(variant: Variant) -> DType:
+    """The type of P V. fp8 values become float16, which takes a quarter of bfloat16's instructions."""
+    return "float16" if variant.kv_dtype == FP8 else variant.dtype
+
+
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 

@@ -15,19 +15,16 @@ class Shape(NamedTuple):
     rows: int
     block_keys: int
     ctas: int = 1  # of the cluster that shares a tile
+    ctas_per_sm: int = 1
 
 
 def schedule(
     problem: Problem, values: Values, shape: Shape, decode_tokens: int, scratch_start: int
 ) -> tuple[tuple[int, int, int], int]:
     """Adds to `values`, and gives the grid and the bytes of scratch that splits may need."""
-    pack, tile_rows, block_keys, ctas = shape
-    layouts, batch, longest, clusters = (
-        problem.layouts,
-        problem.batch,
-        problem.max_seqlen_q,
-        problem.usable_sms // ctas or 1,
-    )
+    pack, tile_rows, block_keys, ctas, ctas_per_sm = shape
+    layouts, batch, longest = problem.layouts, problem.batch, problem.max_seqlen_q
+    clusters = problem.usable_sms * ctas_per_sm // ctas or 1
     tile_tokens, head_packs = tile_rows // pack, problem.heads // pack
     # The fewest tokens, as far as the shapes say, and if no request is padding.
     tokens = layouts.q.shape[0] if layouts.cu_seqlens_q else batch * longest

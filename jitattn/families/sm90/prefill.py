@@ -6,12 +6,12 @@ import operator
 from dataclasses import asdict, dataclass, replace
 
 from jitattn.compiler.recipe import Parameter, Recipe
-from jitattn.core.dtypes import FP8, DType
+from jitattn.core.dtypes import FP8
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import split_kv, tiles
 from jitattn.families.cuda.parameters import STRIDES, Values, common_values
-from jitattn.families.cuda.recipes import SERVES, TYPES, may_start_early, round_up, row_bytes, softmax_limit
+from jitattn.families.cuda.recipes import SERVES, TYPES, may_start_early, p_dtype, round_up, row_bytes, softmax_limit
 from jitattn.families.family import Family
 from jitattn.families.sm90 import recipes
 from jitattn.families.sm90.recipes import GROUP_ROWS, SHARED_BYTES_LIMIT, Loader, packed_heads
@@ -33,15 +33,10 @@ class Tiling:
     producer_registers: int = 40
 
 
-def _p_dtype(variant: Variant) -> DType:
-    """The type of P V. fp8 values become float16, which takes a quarter of bfloat16's instructions."""
-    return "float16" if variant.kv_dtype == FP8 else variant.dtype
-
-
 def _shared_bytes(variant: Variant, tiling: Tiling) -> int:
     query = max(row_bytes(variant.head_dim, variant.dtype), row_bytes(variant.head_dim_v, variant.out_dtype))
     total = tiling.consumers * tiling.query_stages * GROUP_ROWS * query + _BARRIER_BYTES
-    for columns, dtype in ((variant.head_dim, variant.dtype), (variant.head_dim_v, _p_dtype(variant))):
+    for columns, dtype in ((variant.head_dim, variant.dtype), (variant.head_dim_v, p_dtype(variant))):
         staging = 0 if dtype == variant.kv_dtype else 2 * row_bytes(columns, variant.kv_dtype)
         total += tiling.block_keys * (tiling.stages * row_bytes(columns, dtype) + staging)
     return total
@@ -119,7 +114,7 @@ def recipe(variant: Variant, loader: Loader, can_split: bool) -> Recipe:
         "gather_warps": gather_warps,
         "can_split": can_split,
         "reads_keys_once": False,
-        "p_type": TYPES[_p_dtype(variant)],
+        "p_type": TYPES[p_dtype(variant)],
         "output_columns": columns,
         # One instruction must fit a thread's registers at launch, of which a fourth warpgroup leaves too few.
         "first_columns": min(columns, 128) if producers == 2 else columns,

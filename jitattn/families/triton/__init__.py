@@ -9,6 +9,7 @@ from jitattn.core.dtypes import HALVES
 from jitattn.core.options import Op
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
+from jitattn.families import states
 from jitattn.families.family import APPEND, FLASH_ATTENTION, HOOKS, ROPE, SPARSE, Family, Serves, up_to
 from jitattn.families.triton import append, attention, merge, recipes, sparse
 from jitattn.families.triton.tiles import GENERATIONS
@@ -84,7 +85,7 @@ FAMILIES = (
         archs=_ARCHS,
         serves=Serves(options=frozenset(), dtypes=HALVES),
         variant_limit=_interpreter_limit,
-        limit=lambda problem: _device_limit(problem) or merge.layout_limit(problem),
+        limit=lambda problem: _device_limit(problem) or states.layout_limit(problem),
         recipes=lambda variant, arch: (recipes.states(variant.dtype, arch),),
         steps=merge.launches,
     ),

@@ -7,8 +7,8 @@ import torch
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from jitattn.aot.servers import VLLM
-from jitattn.core.devices import arch_of
 from jitattn.core.errors import NotBuiltError
+from jitattn.core.targets import arch_of
 from jitattn.integrations.plugins import NOT_INVARIANT
 from jitattn.integrations.preload import kernel_refusal, preload
 

@@ -56,7 +56,6 @@ template <Type P_TYPE> class OnlineSoftmax {
       mine[half] = __fmul_rn(thread_max<KEYS>(scores, half), to_log2_);
       largest_[half] = fmaxf(largest_[half], mine[half]);
     }
-    const auto outgrows = [&](float logit, int half) { return logit - row_max_[half] > RESCALE_THRESHOLD; };
     // A shuffle waits behind the products' reads of shared memory, and a vote does not.
     if (__builtin_expect(any_lane(outgrows(mine[0], 0) | outgrows(mine[1], 1) | huge_), 0)) {
       UNROLL for (int half = 0; half < 2; half++) {
@@ -69,6 +68,33 @@ template <Type P_TYPE> class OnlineSoftmax {
     }
     UNROLL for (int half = 0; half < 2; half++) row_sum_[half] = fmaf(row_sum_[half], rescale[half], added[half]);
     return {rescale[0], rescale[1]};
+  }
+
+  // The same in three steps, for a warp with several fragments. Those share one branch around `catch_up`, and the
+  // exponentials come after it, where they can be interleaved with P V.
+  template <int KEYS> DEVICE bool is_outgrown(const float* scores) const {
+    const auto largest = [&](int half) { return __fmul_rn(thread_max<KEYS>(scores, half), to_log2_); };
+    // `huge_` would take a register. This is also true while a row has seen no key, which costs only time.
+    const bool may_be_huge = fmaxf(fabsf(row_max_[0]), fabsf(row_max_[1])) > HUGE_MAX;
+    return outgrows(largest(0), 0) | outgrows(largest(1), 1) | may_be_huge;
+  }
+
+  // `factor` turns the scores into logits. Beside a huge row max, this does so itself.
+  template <int KEYS, int OUTPUTS> DEVICE void catch_up(float* scores, float& factor, float (&output)[OUTPUTS]) {
+    float rescale[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float largest = block_max<KEYS>(scores, half);
+      rescale[half] = raise_max(half, outgrows(largest, half) ? largest : row_max_[half]);
+      row_sum_[half] *= rescale[half];
+    }
+    UNROLL for (int i = 0; i < OUTPUTS; i++) output[i] *= rescale[half_of(i)];
+    factor = rounded_if_huge<KEYS>(scores);
+  }
+
+  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, float factor) {
+    float added[2];
+    exponentiate<KEYS>(probs, scores, added, factor);
+    UNROLL for (int half = 0; half < 2; half++) row_sum_[half] += added[half];
   }
 
   DEVICE float row_max(int half) const { return row_max_[half]; }
@@ -122,14 +148,21 @@ template <Type P_TYPE> class OnlineSoftmax {
     UNROLL for (int n = 0; n < KEYS / 4; n++) probs[n] = multiply_bf16(probs[n], packed[n % 2]);
   }
 
-  // Beside a huge row max, the logits are rounded as it was, and every block takes this path.
+  DEVICE bool outgrows(float logit, int half) const { return logit - row_max_[half] > RESCALE_THRESHOLD; }
+
   template <int KEYS> DEVICE void exponentiate_at_new_max(u32* probs, float* scores, float* sums) {
+    exponentiate<KEYS>(probs, scores, sums, rounded_if_huge<KEYS>(scores));
+  }
+
+  // Beside a huge row max, the logits are rounded as it was, and every block takes this path. Gives the factor that
+  // turns what is then in `scores` into logits.
+  template <int KEYS> DEVICE float rounded_if_huge(float* scores) {
     note_huge_max();
     const bool rounds = any_lane(huge_);
     if (__builtin_expect(rounds, 0)) {
       UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = __fmul_rn(scores[i], to_log2_);
     }
-    exponentiate<KEYS>(probs, scores, sums, rounds ? 1 : to_log2_);
+    return rounds ? 1 : to_log2_;
   }
 
   DEVICE void note_huge_max() {
@@ -222,6 +255,10 @@ template <Type P_TYPE> class NoSoftmax {
     wait_pv();
     start<KEYS>(probs, scores);
   }
+
+  template <int KEYS> DEVICE bool is_outgrown(const float*) const { return false; }
+  template <int KEYS, int OUTPUTS> DEVICE void catch_up(float*, float&, float (&)[OUTPUTS]) {}
+  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, float) { start<KEYS>(probs, scores); }
 
   DEVICE float row_max(int) const { return 0; }
   DEVICE float row_sum(int) const { return 1; }

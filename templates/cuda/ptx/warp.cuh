@@ -13,16 +13,27 @@ DEVICE u32 fresh_lane() {
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane % WARP;
 }
+DEVICE u32 fresh_thread() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
 
 template <class T> DEVICE T shuffle(T value, int source) { return __shfl_sync(ALL_LANES, value, source); }
 
-// Tells ptxas that all lanes agree on a value. It then keeps what follows from it, such as wgmma's descriptors, in
-// uniform registers.
-DEVICE int uniform(int value) { return shuffle(value, 0); }
+// From one of the eight lanes that this one is among.
+template <class T> DEVICE T* shuffle_among_eight(T* address, int source) {
+  return reinterpret_cast<T*>(__shfl_sync(ALL_LANES, u64(address), source, 8));
+}
 
 DEVICE bool any_lane(bool condition) { return __any_sync(ALL_LANES, condition); }
 DEVICE int warp_max(int value) { return __reduce_max_sync(ALL_LANES, value); }
 DEVICE int warp_sum(int value) { return __reduce_add_sync(ALL_LANES, value); }
+
+// Tells ptxas that all lanes agree on a value. It then keeps what follows from it, such as wgmma's descriptors, in
+// uniform registers, and guards no shuffle against divergence. For Ampere it takes only a reduction's word for that.
+DEVICE int uniform(int value) { return HOPPER ? shuffle(value, 0) : warp_max(value); }
+DEVICE int uniform_from(int value, int source) { return HOPPER ? shuffle(value, source) : uniform(shuffle(value, source)); }
 
 // Over the lanes whose numbers differ only in the bits from FIRST up to, but not including, END.
 template <int FIRST, int END> DEVICE float lanes_sum(float value) {

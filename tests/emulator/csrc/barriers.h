@@ -94,8 +94,10 @@ inline Step warp_step(const Opcode& op) {
     return across_lanes(d, op.slot(2),
                         [=, b = op.slot(3), c = op.slot(4), up = op.has("up"), butterfly = op.has("bfly")](
                             Thread& t, int lane, u32* x) {
-                          require(u32(t.r[c]) == (up ? 0 : 31), "shuffles within segments are not emulated");
-                          const int by = t.r[b] % WARP, source = up ? lane - by : butterfly ? lane ^ by : by;
+                          const int segment = up || butterfly ? 0 : t.r[c] >> 8 & 31;  // the bits that stay the lane's
+                          require(u32(t.r[c]) == (up ? 0 : segment << 8 | 31), "this shuffle is not emulated");
+                          const int by = t.r[b] % WARP, named = (lane & segment) | (by & ~segment);
+                          const int source = up ? lane - by : butterfly ? lane ^ by : named;
                           t.r[a] = source >= 0;
                           return x[source >= 0 ? source : lane];
                         });

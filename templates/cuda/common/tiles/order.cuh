@@ -64,13 +64,16 @@ class TileOrder {
 
   int total, min_cost = MAX_INT, max_cost = 0;
 
+  // Lanes differ only in their requests. So one lane's copy of the order can be kept for all, if they then call this.
+  DEVICE void read_requests(const Params& p) { request_ = Request::read(p, first_request_ + lane()); }
+
   // Calls `found` in one lane. `index` must be below `total`, and no lower than at the last call.
   template <class Found> DEVICE void find(const Params& p, int index, Found found) {
     while (true) {
       const RequestTiles mine(p, request_);
       const int begin = mine.count_cheaper_than(costs_.begin), in_band = mine.count_cheaper_than(costs_.end) - begin;
       const int in_pass = in_band * (heads_.end - heads_.begin), through = first_index_ + prefix_sum(in_pass);
-      const int after_these = shuffle(through, WARP - 1);
+      const int after_these = uniform_from(through, WARP - 1);
       if (index < after_these) {
         if (const u32 rank = index - (through - in_pass); rank < u32(in_pass)) {
           const int first_token = mine.first_token(begin + in_band - 1 - rank % in_band);
@@ -82,7 +85,7 @@ class TileOrder {
       max_cost_left_ = max(max_cost_left_, warp_max(begin ? mine.cost(begin - 1) : 0));
       first_request_ += WARP;
       if (first_request_ >= p.batch) start_next_band(p);
-      request_ = Request::read(p, first_request_ + lane());
+      read_requests(p);
     }
   }
 
@@ -112,4 +115,17 @@ DEVICE int claim_tile(const Params& p) { return lane() == 0 ? atomicAdd(p.counte
 // Each cluster makes one claim in vain. The last of all clears the counter for the next launch.
 DEVICE void end_claims(const Params& p, int claim, int claims) {
   if (claim == claims + cluster_count() - 1) *p.counters = 0;
+}
+
+// A whole warp turns a claim into its tile, or into a tile with no blocks if none is left.
+DEVICE void take_claim(const Params& p, TileOrder& order, Tail& tail, int claim, Tile& slot) {
+  const int claims = uniform(tail.whole_tiles + tail.splits);
+  if (claim < claims) {
+    order.find(p, uniform(tail.tile_of(claim)), [&](const Tile& tile) { slot = tile; });
+    if (lane() == 0 && tail.is_split(claim)) narrow_to_split(p, tail, slot, claim);
+  } else if (lane() == 0) {
+    slot.blocks = 0;
+    if (cluster_rank() == 0) end_claims(p, claim, claims);
+  }
+  __syncwarp();
 }

@@ -3,6 +3,7 @@
 #pragma once
 #include "common/partial.cuh"
 #include "common/tiles/tile.cuh"
+#include "ptx/fragments.cuh"
 
 struct alignas(128) PartialTile {
   float4 output[OUTPUT_COLUMNS / 8][TILE_ROWS][2];  // not yet divided by the sum

@@ -79,7 +79,9 @@ class Scheduler {
   DEVICE void look_ahead(const Params& p) { claim_ = claim(p); }
 
   DEVICE const WorkTile& next(const Params& p, Memory& memory, u32 iter, WorkTile& slot) {
-    if (uniform(threadIdx.x / WARP) == 0) find(p, memory, shared_claim(memory, iter), slot.claimed);
+    if (uniform(threadIdx.x / WARP) == 0) {
+      take_claim(p, memory.orders[lane()], memory.tail, shared_claim(memory, iter), slot.claimed);
+    }
     sync_warpgroup();
     return slot;
   }
@@ -107,19 +109,6 @@ class Scheduler {
     landed.arrive_and_expect_if(lane() == 0, sizeof(int));
     landed.wait(iter / 2 % 2);
     return uniform(memory.claims[iter % 2]);
-  }
-
-  DEVICE static void find(const Params& p, Memory& memory, int claim, Tile& slot) {
-    Tail& tail = memory.tail;
-    const int claims = uniform(tail.whole_tiles + tail.splits);
-    if (claim < claims) {
-      memory.orders[lane()].find(p, uniform(tail.tile_of(claim)), [&](const Tile& tile) { slot = tile; });
-      if (lane() == 0 && tail.is_split(claim)) narrow_to_split(p, tail, slot, claim);
-    } else if (lane() == 0) {
-      slot.blocks = 0;
-      if (cluster_rank() == 0) end_claims(p, claim, claims);
-    }
-    __syncwarp();
   }
 
   int claim_;

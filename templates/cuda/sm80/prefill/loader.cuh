@@ -1,0 +1,79 @@
+// All the warps of a CTA load each block of keys and values together, into two stages. So a block takes one barrier.
+//
+// While a block is multiplied, the next is on its way, and so are the numbers of the pages of the one after that.
+#pragma once
+#include "common/paged_kv.cuh"
+#include "sm80/prefill/row_copy.cuh"
+#include "sm80/prefill/shared.cuh"
+
+DEVICE KvSource source_of(const Params& p, const Tile& tile) {
+  const int page = p.page_table ? 0 : tile.cache_row;
+  return {keys_in(p, p.k).row(page, 0, tile.kv_head), values_in(p, p.v).row(page, 0, tile.kv_head),
+          entry_of(p, tile.cache_row, 0), tile.request.k_start, tile.keys.end};
+}
+
+class KvLoader {
+ public:
+  DEVICE KvLoader(const Params& p, Shared& shared) : p_(p), shared_(shared) {}
+
+  // Each block is named by its first key.
+  DEVICE void start(int key, int next_key) {
+    const KvSource source = shared_.source;
+    const int page = page_at(source, key);
+    page_ = page_at(source, next_key);
+    load(source, shared_.stages[0], key, page);
+  }
+
+  DEVICE const Stage& wait() {
+    Stage& stage = shared_.stages[stage_];
+    cp_async_wait_all();
+    Keys().finish(stage.keys);
+    Values().finish(stage.values);
+    sync_warps();
+    return stage;
+  }
+
+  // Once for each `wait`, as only then have all warps left the other stage.
+  DEVICE void load_ahead(int next_key, int key_after_next) {
+    const KvSource source = shared_.source;
+    stage_ ^= 1;
+    load(source, shared_.stages[stage_], next_key, page_);
+    page_ = page_at(source, key_after_next);
+  }
+
+  // Leaves the stages free for other use.
+  DEVICE static void finish() {
+    cp_async_wait_all();
+    sync_warps();
+  }
+
+ private:
+  using Keys = RowCopy<THREADS, BLOCK_KEYS, HEAD_DIM, KV_TYPE, QK_TYPE>;
+  using Values = RowCopy<THREADS, BLOCK_KEYS, HEAD_DIM_V, KV_TYPE, P_TYPE>;
+
+  // Warps that skip a block meet the others here from other code, which __syncthreads does not allow.
+  DEVICE static void sync_warps() {
+    __syncwarp();
+    named_barrier_sync(1, THREADS);
+  }
+
+  // Of the row that this thread finds.
+  DEVICE int page_at(const KvSource& source, int first_key) const {
+    const int key = first_key + Keys().row_to_find();
+    const u32 entry = Divisor{u64(p_.by_page_size)}.quotient(source.first_slot + key);
+    return load_if(p_.page_table && key < source.end_key, source.pages + entry, 0);
+  }
+
+  // Past the last block, this writes zeros. A branch would keep it from being interleaved with the products.
+  DEVICE void load(const KvSource& source, Stage& to, int first_key, int page) const {
+    const int row = row_in_page(p_, source.first_slot + first_key + Keys().row_to_find());
+    Keys().start(to.keys, keys_in(p_, source.keys).row(page, row, 0), source.end_key - first_key);
+    Values().start(to.values, values_in(p_, source.values).row(page, row, 0), source.end_key - first_key);
+    cp_async_commit();
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  int page_;  // in the next block to load
+  int stage_ = 0;
+};
