@@ -60,7 +60,9 @@ def _capabilities(build: str) -> tuple[int, int]:
 
 def _run_in(folder: Path, recipe: Recipe, source_text: str) -> Output:
     (folder / "kernel.py").write_text(source_text, encoding="utf-8")
-    (folder / "recipe.json").write_text(json.dumps(dataclasses.asdict(recipe) | {"capabilities": _capabilities(recipe.arch)}))
+    (folder / "recipe.json").write_text(
+        json.dumps(dataclasses.asdict(recipe) | {"capabilities": _capabilities(recipe.arch)})
+    )
     child = subprocess.run(
         [sys.executable, "-P", _WORKER, folder],  # without -P, `import triton` would find this file
         env=_environment(folder),

@@ -55,7 +55,8 @@ def _ask_started_driver(driver: ctypes.CDLL) -> tuple[str, ...] | None:
         return value.value
 
     return tuple(
-        targets.arch_of(*(attribute(device, which) for which in _CAPABILITY_ATTRIBUTES)) for device in range(count.value)
+        targets.arch_of(*(attribute(device, which) for which in _CAPABILITY_ATTRIBUTES))
+        for device in range(count.value)
     )
 
 

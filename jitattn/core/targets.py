@@ -64,7 +64,9 @@ def stand_in(target: str, gpu: str) -> str:
     if target == gpu:
         return gpu
     if target not in MMA_SYNC:
-        raise InputError(f"The kernels of {target} run on no other GPU, such as this {gpu}. Those of {', '.join(MMA_SYNC)} do.")
+        raise InputError(
+            f"The kernels of {target} run on no other GPU, such as this {gpu}. Those of {', '.join(MMA_SYNC)} do."
+        )
     if SHARED_BYTES.get(gpu, 0) < SHARED_BYTES[target]:
         raise InputError(f"The kernels of {target} need more shared memory than this {gpu} has.")
     if capability_of(gpu) < FIRST_WITH_FP8 <= capability_of(target):

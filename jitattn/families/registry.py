@@ -62,7 +62,7 @@ def layer_refusal(backend: Backend, variant: Variant, arch: str) -> str | None:
 
 
 def _takes_every_call(families: tuple[Family, ...], variant: Variant, arch: str) -> bool:
-    """Whether no later backend is ever asked. The kernels that append, and those that merge, all have the same limits."""
+    """Whether no later backend is ever asked. All the kernels that append, or that merge, have the same limits."""
     is_served = bool(families) and not any(each.variant_refusal(variant, arch) for each in families)
     return is_served and all(each.limit is no_limit or each.op in (Op.APPEND, Op.MERGE) for each in families)
 

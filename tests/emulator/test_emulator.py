@@ -7,12 +7,20 @@ import pytest
 
 from jitattn.compiler import render
 from tests.emulator import device
-from tests.support.backends import EMULATED_AMPERE, EMULATED_CUDA, EMULATED_HOPPER, EMULATED_SM80, EMULATED_SM86, for_cases
+from tests.support.backends import (
+    EMULATED_AMPERE,
+    EMULATED_CUDA,
+    EMULATED_HOPPER,
+    EMULATED_SM80,
+    EMULATED_SM86,
+    for_cases,
+)
 from tests.support.case import FP8, LONG, MLA, PAGED, Case, decodes
 from tests.support.check import check
 
 RAGGED = ((300, 300), (1, 777), (0, 50), (150, 530))
 SPLIT = ((70, 3000), (1, 1500), (20, 200))
+UNEVEN = ((40, 200),) * 3 + ((100, 6000), (1, 50), (33, 2500))
 DECODES = decodes(3000, 0, 17, 600, queries=2)
 EXTENDED = {"score_mod": "relative", "mask_mod": "documents", **PAGED}
 SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), kv_heads=1, group=2)
@@ -26,6 +34,7 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(LONG, "kvcache", page_size=1, leftpad=(5, 0)),
         Case(SPLIT, kv_heads=1, sinks="float32", **PAGED),
         Case(((128, 5400),) * 2 + ((128, 130),), kv_heads=1, **PAGED),  # two waves of splits, and some are empty
+        Case(UNEVEN, kv_heads=1, group=6, **PAGED),  # long tiles are split, and rows are spare
         Case(DECODES, **PAGED),
         Case(decodes(900), **PAGED),
         Case(((7, 2200), (2, 70)), kv_heads=1, **PAGED),
@@ -64,6 +73,7 @@ def test_cuda_in_further_cases(backend, case):
 @for_cases(
     [
         Case(LONG, sinks="bfloat16", group=7, kv_heads=1),
+        Case(UNEVEN, kv_heads=1, **PAGED),
         Case(SPLIT, kv_heads=1, kv_dtype=FP8, descales="per_head", **PAGED),
         Case(RAGGED, head_dim=72, window=(100, 0), alibi="per_head", kv_heads=1),
         Case(LONG, "kvcache", head_dim=256, softcap=5.0, dtype="float16", page_size=3, leftpad=(5, 0), kv_heads=1),
@@ -98,7 +108,7 @@ def test_triton(backend, case):
             "wrong|deadlock|barrier",
         ),
         ("sm90/prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
-        ("common/tiles/order.cuh", "*p.counters = 0;", ";", "counters"),
+        ("common/tiles/claims.cuh", "*p.counters = 0;", ";", "counters"),
         ("common/tiles/merge.cuh", "partials[min(split, splits - 1)]", "partials[0]", "error"),
     ],
 )

@@ -26,6 +26,7 @@ PREFILLS = [
     *(variant(size, dtype="float16", mask="local", softcap=True, group_size=8) for size in (64, 128, 192, 256)),
     *(variant(size, mask="local", group_size=4, page_size=page) for size in (64, 128, 256) for page in (1, 16)),
     variant(256, mask="local", softcap=True, group_size=2, page_size=1),
+    *(variant(size, mask="causal", group_size=7, page_size=page) for size in (64, 128) for page in (1, 16)),
     variant(192, 128, mask="causal"),
     variant(72, mask="causal", page_size=3),
     variant(128, dtype=FP8, mask="causal"),
@@ -66,7 +67,11 @@ WIDES = [
 ]
 DRAFTS = [variant(size, page_size=page, group_size=8, softcap=page > 1) for size in (64, 128, 256) for page in (1, 16)]
 RECIPES = [
-    *(prefill.recipe(each, prefill.loaders(each)[0], form) for each in PREFILLS for form in prefill.forms(each)),
+    *(
+        prefill.recipe(each, prefill.loaders(each)[0], form, prefill.packs(each)[-1])
+        for each in PREFILLS
+        for form in prefill.forms(each)
+    ),
     *(decode.recipe(each, ARCH, stream_k) for each in DECODES for stream_k in (False, True)),
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
     *(mla.recipes_of(each, mla.loaders(each)[0], rows)[0] for each in MLAS for rows in swapped.tile_rows(each)),
@@ -118,7 +123,7 @@ def test_drafts_fit_their_shared_memory_at_every_width(size, size_v):
 
 @pytest.mark.exhaustive
 def test_a_kernel_that_is_short_of_registers_is_caught(tmp_path):
-    starved = with_constants(prefill.recipe(variant(128), "tma", False), consumers=3, consumer_registers=160)
+    starved = with_constants(prefill.recipe(variant(128), "tma", False, 1), consumers=3, consumer_registers=160)
     starved = with_constants(
         starved, producer_registers=32, shared_bytes=2**20, **split_kv.constants(variant(128), 192)
     )
@@ -127,7 +132,7 @@ def test_a_kernel_that_is_short_of_registers_is_caught(tmp_path):
 
 @pytest.mark.exhaustive
 def test_the_build_whose_waits_trap_compiles(tmp_path):
-    build = compile_recipe(with_constants(prefill.recipe(variant(128), "tma", True), trap_on_stall=True))
+    build = compile_recipe(with_constants(prefill.recipe(variant(128), "tma", True, 1), trap_on_stall=True))
     (tmp_path / "kernel.cubin").write_bytes(build.artifact.binary)
     assert "BPT.TRAP" in subprocess.check_output([TOOLS / "nvdisasm", "-c", tmp_path / "kernel.cubin"], text=True)
 

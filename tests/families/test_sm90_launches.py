@@ -12,7 +12,7 @@ from jitattn.families.registry import Backend, variant_refusal
 from jitattn.families.sm90.recipes import ARCH
 from tests.aot.test_completeness import kinds_of
 from tests.aot.test_model_config import EXPECTED
-from tests.families.test_sm90_paths import LAST_WAVES
+from tests.families.test_cuda_paths import LAST_WAVES
 from tests.families.test_triton_launches import BASE, H100, contiguous, launches_of, paged_problem, random_problems
 from tests.support.families import attention_recipes
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jitattn.core.problem import Problem
 from jitattn.core.targets import MMA_SYNC
-from jitattn.families.cuda import decode, split_kv
+from jitattn.families.cuda import decode
 from jitattn.families.cuda.recipes import SERVES, round_up, softmax_limit
 from jitattn.families.family import Family
 from jitattn.families.sm80 import prefill
@@ -34,7 +34,7 @@ _PREFILL = Family(
     archs=MMA_SYNC,
     serves=replace(SERVES, options=SERVES.options | {"block_mask"}),
     variant_limit=softmax_limit,
-    recipes=lambda variant, arch: [prefill.recipe(variant, arch)],
+    recipes=prefill.all_recipes,
     steps=lambda problem: (prefill.launch(problem),),
 )
 _MIXED = replace(
@@ -42,7 +42,7 @@ _MIXED = replace(
     name="sm80/mixed",
     serves=replace(SERVES, needs=frozenset({"page_table"})),
     suits=decode.is_mixed,
-    recipes=lambda *target: (*decode.all_recipes(*target), prefill.recipe(*target)),
+    recipes=lambda *target: (*decode.all_recipes(*target), *prefill.all_recipes(*target)),
     steps=_mixed_launches,
 )
 FAMILIES = (_DECODE, _MIXED, _PREFILL)

@@ -1,13 +1,19 @@
 """The prefill kernel's tile, from a target's registers and shared memory. docs/design/sm80.md derives the order."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from jitattn.core.targets import RESERVED_BYTES, SHARED_BYTES
 from jitattn.core.variant import Variant
-from jitattn.families.cuda.recipes import SWIZZLE_BYTES, row_bytes
+from jitattn.families.cuda.recipes import SWIZZLE_BYTES, round_up, row_bytes
 
 _SCHEDULER_BYTES = 1024
+
+# Of a thread's 255, for O, S and Q. The others hold operands on their way, the softmax's state and addresses.
+_TILE_REGISTERS, _HOOKED_TILE_REGISTERS = 192, 144
+
+# Warps, the rows of each, and CTAs to an SM. Its 65,536 registers are those of eight such warps.
+_CTAS = ((4, 32, 2), (4, 16, 2), (8, 16, 1), (4, 16, 1))
 
 
 def _steps(variant: Variant) -> int:
@@ -43,13 +49,22 @@ class Tiling:
         return max(while_attending, self.rows * value) + _SCHEDULER_BYTES
 
     def fits(self, variant: Variant, arch: str) -> bool:
+        if self.held_steps < 0 or self.block_keys % (4 * self.warps):  # a warp loads four rows at a time
+            return False
         return self.ctas_per_sm * (self.shared_bytes(variant) + RESERVED_BYTES) <= SHARED_BYTES[arch] + RESERVED_BYTES
 
 
+def _tiling(variant: Variant, warps: int, rows: int, ctas: int, keys: int) -> Tiling:
+    """Q gets the registers that are left. Those may be fewer than none."""
+    fragments, budget = rows // 16, _HOOKED_TILE_REGISTERS if variant.hooks else _TILE_REGISTERS
+    spare = budget - fragments * (round_up(variant.head_dim_v, 16) + keys) // 2
+    return Tiling(warps, rows, keys, min(spare // (4 * fragments), _steps(variant)), ctas)
+
+
 @functools.lru_cache(maxsize=256)
-def tiling_for(variant: Variant, arch: str) -> Tiling:
-    size = max(variant.head_dim, variant.head_dim_v)
-    options = [Tiling(4, 32, 96, 4, 2)] * (size <= 64) + [Tiling(4, 32, 48, 0, 2), Tiling(4, 32, 32, 4, 2)] * (variant.head_dim_v <= 128)
-    options = [*options * (not variant.hooks), Tiling(4, 16, 32, 14, 2), Tiling(8, 16, 32, 14, 1)]
-    options = [replace(each, held_steps=min(each.held_steps, _steps(variant))) for each in options]
-    return next(each for each in options if each.fits(variant, arch))
+def tilings_for(variant: Variant, arch: str) -> tuple[Tiling, ...]:
+    """The fastest, and one of half its rows if there is any. Both have the same blocks, so a row has the same bits."""
+    widths = (64, 32) if variant.hooks else (96, 64, 48, 32)  # a block mask's sides are powers of two
+    tilings = (_tiling(variant, *cta, keys) for cta in _CTAS[bool(variant.hooks) :] for keys in widths)
+    best = next(each for each in tilings if each.fits(variant, arch))
+    return (best, _tiling(variant, *_CTAS[1], best.block_keys)) if best.warp_rows == 32 else (best,)

@@ -1,6 +1,7 @@
 """Prefill: tiles of 128 or 192 query rows on wgmma, fed by TMA."""
 
 import functools
+import itertools
 import math
 import operator
 from dataclasses import asdict, dataclass, replace
@@ -19,6 +20,7 @@ from jitattn.families.sm90.tensor_maps import add_key_maps, clipping_map
 from jitattn.runtime.launch import Launch
 
 _BARRIER_BYTES = 2048
+_MAX_SPARE_ROWS = 4  # of a warpgroup's
 _Q_STRIDES, _OUT_STRIDES = (operator.itemgetter(*STRIDES[name][1:]) for name in ("q", "out"))
 
 
@@ -96,8 +98,16 @@ def forms(variant: Variant) -> tuple[bool, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def recipe(variant: Variant, loader: Loader, can_split: bool) -> Recipe:
-    tiling, pack = tiling_for(variant), packed_heads(variant)
+def packs(variant: Variant) -> tuple[int, ...]:
+    """The heads that can share a tile. Short requests over pages gain by more, even if a few rows are then spare."""
+    exact, group = packed_heads(variant), variant.group_size
+    most = max(tiles.packs_of(group, GROUP_ROWS, _MAX_SPARE_ROWS))
+    return (exact, most) if most > exact and variant.page_size and variant.blocks == "none" else (exact,)
+
+
+@functools.lru_cache(maxsize=256)
+def recipe(variant: Variant, loader: Loader, can_split: bool, pack: int) -> Recipe:
+    tiling = tiling_for(variant)
     upcasts = variant.kv_dtype == FP8
     gather_warps = 2 if loader == "gather" and not upcasts and tiling.consumers == 2 else 1
     producers = 2 if upcasts or gather_warps > 1 else 1  # warpgroups
@@ -119,7 +129,7 @@ def recipe(variant: Variant, loader: Loader, can_split: bool) -> Recipe:
         # One instruction must fit a thread's registers at launch, of which a fourth warpgroup leaves too few.
         "first_columns": min(columns, 128) if producers == 2 else columns,
         "packed_heads": pack,
-        "group_tokens": GROUP_ROWS // pack,
+        "group_rows": GROUP_ROWS,
     }
     return recipes.recipe(
         "prefill",
@@ -133,8 +143,10 @@ def recipe(variant: Variant, loader: Loader, can_split: bool) -> Recipe:
 
 
 @functools.lru_cache(maxsize=1024)
-def _query_maps(variant: Variant, heads: int, q_strides: tuple[int, int], out_strides: tuple[int, int]) -> Values:
-    box = (pack := packed_heads(variant)), GROUP_ROWS // pack
+def _query_maps(
+    variant: Variant, pack: int, heads: int, q_strides: tuple[int, int], out_strides: tuple[int, int]
+) -> Values:
+    box = pack, GROUP_ROWS // pack
     return {
         "q": clipping_map(variant.dtype, heads, variant.head_dim, *q_strides, *box),
         "out_map": clipping_map(variant.out_dtype, heads, variant.head_dim_v, *out_strides, *box),
@@ -142,18 +154,38 @@ def _query_maps(variant: Variant, heads: int, q_strides: tuple[int, int], out_st
 
 
 @functools.lru_cache(maxsize=256)
-def _choices(variant: Variant, is_left_padded: bool) -> tuple[tiles.Shape, int, Recipe, Recipe]:
+def _choices(variant: Variant, is_left_padded: bool, pack: int) -> tuple[tiles.Shape, int, Recipe, Recipe]:
     """What no shape changes: the tile, a box's keys if TMA loads, and the kernel without and with splits."""
     tiling, loader = tiling_for(variant), loaders(variant)[-is_left_padded]
-    shape = tiles.Shape(packed_heads(variant), tiling.consumers * GROUP_ROWS, tiling.block_keys)
-    whole, split = (recipe(variant, loader, forms(variant)[end]) for end in (0, -1))
+    shape = tiles.Shape(pack, tiling.consumers * GROUP_ROWS, tiling.consumers * (GROUP_ROWS // pack), tiling.block_keys)
+    whole, split = (recipe(variant, loader, forms(variant)[end], pack) for end in (0, -1))
     return shape, 0 if loader == "gather" else box_keys(variant), whole, split
 
 
+def _pack_for(problem: Problem, decode_tokens: int) -> int:
+    """The one that makes the fewest tiles, if one request is the longest and the others are of their mean length."""
+    choices, longest, others = packs(problem.variant), problem.max_seqlen_q, problem.batch - 1
+    if len(choices) == 1 or problem.num_splits == 1:  # a row's bits depend on those beside it
+        return choices[0]
+    layouts, consumers = problem.layouts, tiling_for(problem.variant).consumers
+    mean = max(layouts.q.shape[0] - longest, 0) / others if layouts.cu_seqlens_q and others else longest
+
+    def count(pack: int) -> float:
+        tokens = consumers * (GROUP_ROWS // pack)
+        return (-(-longest // tokens) + others * max(mean / tokens + 0.5, 1) * (mean > decode_tokens)) / pack
+
+    return min(choices, key=count)
+
+
+def _all_recipes(variant: Variant, _: str) -> list[Recipe]:
+    return [recipe(variant, *each) for each in itertools.product(loaders(variant), forms(variant), packs(variant))]
+
+
 def launch(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> Launch:
-    shape, box, whole, split = _choices(problem.variant, problem.layouts.cache_leftpad is not None)
+    pack = _pack_for(problem, decode_tokens)
+    shape, box, whole, split = _choices(problem.variant, problem.layouts.cache_leftpad is not None, pack)
     values = common_values(problem, decode_tokens)
-    values |= _query_maps(problem.variant, problem.heads, _Q_STRIDES(values), _OUT_STRIDES(values))
+    values |= _query_maps(problem.variant, pack, problem.heads, _Q_STRIDES(values), _OUT_STRIDES(values))
     grid, scratch_bytes = tiles.schedule(problem, values, shape, decode_tokens, scratch_start)
     if box:
         add_key_maps(values, problem, box)
@@ -166,6 +198,6 @@ FAMILY = Family(
     archs={recipes.ARCH},
     serves=replace(SERVES, options=SERVES.options | {"block_mask"}),
     variant_limit=softmax_limit,
-    recipes=lambda variant, _: [recipe(variant, each, form) for each in loaders(variant) for form in forms(variant)],
+    recipes=_all_recipes,
     steps=lambda problem: (launch(problem),),
 )

@@ -70,7 +70,8 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
 def _shape(variant: Variant, loader: Loader) -> tiles.Shape:
     """TMA can feed two CTAs with one read of L2. An fp8 cache needs no more of L2 than it has."""
     ctas = 1 if loader == "gather" or variant.kv_dtype == FP8 else 2
-    return tiles.Shape(recipes.packed_heads(variant), ctas * TILE_ROWS, BLOCK_KEYS, ctas)
+    pack = recipes.packed_heads(variant)
+    return tiles.Shape(pack, ctas * TILE_ROWS, ctas * TILE_ROWS // pack, BLOCK_KEYS, ctas)
 
 
 @functools.lru_cache(maxsize=256)
@@ -83,7 +84,7 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
         "block_keys": BLOCK_KEYS,
         "cluster_ctas": shape.ctas,
         "packed_heads": variant.group_size,
-        "group_tokens": TILE_ROWS // variant.group_size,
+        "group_rows": TILE_ROWS,
         "output_columns": round_up(variant.head_dim_v, 16),
         "consumers": 2,
         "can_split": True,

@@ -1,9 +1,9 @@
 """The launch that merges a user's states."""
 
-from jitattn.core.problem import Layout, Problem
+from jitattn.core.problem import Problem
 from jitattn.families import states
 from jitattn.families.triton import recipes
-from jitattn.families.triton.arguments import Values, ceil_div, strided, target_of
+from jitattn.families.triton.arguments import ceil_div, target_of
 from jitattn.runtime.launch import Launch
 
 

@@ -79,8 +79,9 @@ template <Type P_TYPE> class OnlineSoftmax {
     return outgrows(largest(0), 0) | outgrows(largest(1), 1) | may_be_huge;
   }
 
-  // `factor` turns the scores into logits. Beside a huge row max, this does so itself.
-  template <int KEYS, int OUTPUTS> DEVICE void catch_up(float* scores, float& factor, float (&output)[OUTPUTS]) {
+  // `factors` turn each row's scores into logits. Beside a huge row max, this does so itself. No row's bits depend on
+  // another row.
+  template <int KEYS, int OUTPUTS> DEVICE void catch_up(float* scores, float* factors, float (&output)[OUTPUTS]) {
     float rescale[2];
     UNROLL for (int half = 0; half < 2; half++) {
       const float largest = block_max<KEYS>(scores, half);
@@ -88,13 +89,17 @@ template <Type P_TYPE> class OnlineSoftmax {
       row_sum_[half] *= rescale[half];
     }
     UNROLL for (int i = 0; i < OUTPUTS; i++) output[i] *= rescale[half_of(i)];
-    factor = rounded_if_huge<KEYS>(scores);
+    if (__builtin_expect(!any_lane(is_huge(0) | is_huge(1)), 1)) return;
+    UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = __fmul_rn(scores[i], is_huge(half_of(i)) ? to_log2_ : 1);
+    UNROLL for (int half = 0; half < 2; half++) factors[half] = is_huge(half) ? 1 : to_log2_;
   }
 
-  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, float factor) {
-    float added[2];
-    exponentiate<KEYS>(probs, scores, added, factor);
-    UNROLL for (int half = 0; half < 2; half++) row_sum_[half] += added[half];
+  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, const float* factors) {
+    UNROLL for (int n = 0; n < KEYS / 4; n++) {
+      const float2 pair = powers(exponents(scores, n, factors[n % 2]));
+      probs[n] = pack<P_TYPE>(pair.x, pair.y);
+      row_sum_[n % 2] += pair.x + pair.y;
+    }
   }
 
   DEVICE float row_max(int half) const { return row_max_[half]; }
@@ -150,25 +155,18 @@ template <Type P_TYPE> class OnlineSoftmax {
 
   DEVICE bool outgrows(float logit, int half) const { return logit - row_max_[half] > RESCALE_THRESHOLD; }
 
+  // Beside a huge row max, the logits are rounded as it was, and every block takes this path.
   template <int KEYS> DEVICE void exponentiate_at_new_max(u32* probs, float* scores, float* sums) {
-    exponentiate<KEYS>(probs, scores, sums, rounded_if_huge<KEYS>(scores));
-  }
-
-  // Beside a huge row max, the logits are rounded as it was, and every block takes this path. Gives the factor that
-  // turns what is then in `scores` into logits.
-  template <int KEYS> DEVICE float rounded_if_huge(float* scores) {
     note_huge_max();
     const bool rounds = any_lane(huge_);
     if (__builtin_expect(rounds, 0)) {
       UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = __fmul_rn(scores[i], to_log2_);
     }
-    return rounds ? 1 : to_log2_;
+    exponentiate<KEYS>(probs, scores, sums, rounds ? 1 : to_log2_);
   }
 
-  DEVICE void note_huge_max() {
-    const auto is_huge = [](float row_max) { return fabsf(row_max) > HUGE_MAX && row_max != INITIAL_MAX; };
-    huge_ = is_huge(row_max_[0]) | is_huge(row_max_[1]);
-  }
+  DEVICE bool is_huge(int half) const { return fabsf(row_max_[half]) > HUGE_MAX && row_max_[half] != INITIAL_MAX; }
+  DEVICE void note_huge_max() { huge_ = is_huge(0) | is_huge(1); }
 
   // Gives the factor that rescales the sum and the output so far.
   DEVICE float raise_max(int half, float logit) {
@@ -257,8 +255,8 @@ template <Type P_TYPE> class NoSoftmax {
   }
 
   template <int KEYS> DEVICE bool is_outgrown(const float*) const { return false; }
-  template <int KEYS, int OUTPUTS> DEVICE void catch_up(float*, float&, float (&)[OUTPUTS]) {}
-  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, float) { start<KEYS>(probs, scores); }
+  template <int KEYS, int OUTPUTS> DEVICE void catch_up(float*, float*, float (&)[OUTPUTS]) {}
+  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, const float*) { start<KEYS>(probs, scores); }
 
   DEVICE float row_max(int) const { return 0; }
   DEVICE float row_sum(int) const { return 1; }

@@ -6,7 +6,7 @@
 
 // This cannot hang, however few CTAs run at a time. Ours has found no tile left, so each split has been claimed by a
 // CTA that is running, and that counts it before it waits.
-DEVICE void wait_for_splits(const Params& p, const Tail& tail, bool is_leader) {
+DEVICE void wait_for_splits(const Params& p, const Splitting& splitting, bool is_leader) {
   const auto sync_consumers = [] {
     if constexpr (CLUSTER_CTAS > 1) sync_cluster();
     else if constexpr (HOPPER) named_barrier_sync(1 + 2 * CONSUMERS, CONSUMERS * WARPGROUP);
@@ -16,9 +16,9 @@ DEVICE void wait_for_splits(const Params& p, const Tail& tail, bool is_leader) {
   u32* const counter = p.counters + 1 + (HOPPER ? gridDim.x : 0);
   sync_consumers();
   if (is_leader) {
-    add_release(counter, tail.claimed_here);
-    wait_for_count(counter, tail.splits);
-    increment_relaxed(counter, tail.splits + cluster_count());
+    add_release(counter, splitting.claimed_here);
+    wait_for_count(counter, splitting.splits);
+    increment_relaxed(counter, splitting.splits + cluster_count());
   }
   __syncwarp();
   sync_consumers();
@@ -53,7 +53,7 @@ DEVICE void merge_row(const Params& p, const PartialTile* partials, int splits, 
     }
     totals[0].add(earlier);
   }
-  const int token = tile.first_token + row / PACKED_HEADS, head = tile.head + row % PACKED_HEADS;
+  const int token = tile.token_in(row), head = tile.head_in(row);
   if (token < 0 || token >= tile.request.q_length || is_spare(row)) return;
   const RowEpilogue epilogue(p, {tile.request_index, token, tile.request.q_start + token, head, tile.kv_head});
   UNROLL for (int i = 0; i < LOADS / 2; i++) {
@@ -64,17 +64,24 @@ DEVICE void merge_row(const Params& p, const PartialTile* partials, int splits, 
   }
 }
 
+// A split's place among those of its tile, and their number. For the tail's, that takes no round trip.
+DEVICE int2 place_of(const Params& p, const Splitting& splitting, u32 split_id) {
+  if (const u32 each = uniform(splitting.tail_splits)) return {int(split_id % each), int(each)};
+  return {partial_tile(p, split_id).split, partial_tile(p, split_id).splits};
+}
+
 // Each split has a cluster, and those of one tile take its rows round-robin, eight to a warp. So each reads as much as
 // one split wrote, however many splits there are. `thread` counts among the cluster's consumers.
-DEVICE void merge_splits(const Params& p, const Tail& tail, u32 thread) {
+DEVICE void merge_splits(const Params& p, const Splitting& splitting, u32 thread) {
   constexpr int WARPS = CLUSTER_CTAS * CONSUMERS * WARPGROUP / WARP, ROW_GROUPS = TILE_ROWS / 8;
-  const u32 splits = uniform(tail.splits), per_tile = uniform(tail.splits_per_tile);
+  const u32 splits = uniform(splitting.splits);
   if (splits == 0) return;
-  const int log2_slices = (per_tile <= LOADS / 2) + (per_tile <= LOADS / 4) + (per_tile <= LOADS / 8);
-  const u32 tasks = ROW_GROUPS * ((OUTPUT_COLUMNS / 16 - 1 >> log2_slices) + 1);
-  wait_for_splits(p, tail, thread == 0);
+  wait_for_splits(p, splitting, thread == 0);
   ROLLED for (u32 split_id = cluster_index(); split_id < splits; split_id += cluster_count()) {
-    const u32 split = split_id % per_tile;
+    const int2 place = place_of(p, splitting, split_id);
+    const u32 split = uniform(place.x), per_tile = uniform(place.y);
+    const int log2_slices = (per_tile <= LOADS / 2) + (per_tile <= LOADS / 4) + (per_tile <= LOADS / 8);
+    const u32 tasks = ROW_GROUPS * ((OUTPUT_COLUMNS / 16 - 1 >> log2_slices) + 1);
     ROLLED for (u32 task = thread / WARP * per_tile + split; task < tasks; task += WARPS * per_tile) {
       const int row = task % ROW_GROUPS * 8 + lane() / 4;
       const int first_slice = (task / ROW_GROUPS * 4 << log2_slices) + lane() % 4;

@@ -4,7 +4,7 @@
 // request by request and head by head, so that the tiles running at one time share their keys in L2. The last few heads
 // of all requests are held back, and go longest tile first, so that all SMs finish together.
 #pragma once
-#include "common/tiles/split_kv.cuh"
+#include "common/tiles/tile.cuh"
 
 // One request's tiles for one pack of heads. They are counted back from its last token, so the one that is short of
 // queries is the first, which sees the fewest keys. Under a block mask they start at token 0, as its rows do.
@@ -12,7 +12,7 @@ class RequestTiles {
  public:
   DEVICE RequestTiles(const Params& p, const Request& request) {
     count = request.q_length > p.decode_tokens ? ceil_div(request.q_length, TILE_TOKENS) : 0;
-    first_token_ = BLOCK_MASK ? 0 : round_up(request.q_length, GROUP_TOKENS) - count * TILE_TOKENS;
+    first_token_ = BLOCK_MASK ? 0 : round_up(request.q_length, HOPPER ? GROUP_TOKENS : 1) - count * TILE_TOKENS;
     const int left = min(p.window_left, request.k_length),
               right = min(p.window_right, request.k_length + request.q_length);
     max_keys_ = min(min(left + right, p.chunk ? p.chunk : request.k_length) + TILE_TOKENS, request.k_length);
@@ -35,6 +35,14 @@ class RequestTiles {
   int first_token_, reach_, max_keys_;
 };
 
+DEVICE Tile describe_tile(const Params& p, const Request& request, int index, int head_pack, int first_token) {
+  Range keys = request.keys_seen_by_any(p, {max(first_token, 0), first_token + TILE_TOKENS});
+  if constexpr (LOADER == Loader::paged_tma) keys.begin -= keys.begin % BOX_KEYS;
+  keys.end = max(keys.end, keys.begin);
+  const int head = head_pack * PACKED_HEADS, blocks = max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1);
+  return {request, index, head, first_token, blocks, keys, int(u32(head) / p.group_size), cache_row(p, index), -1};
+}
+
 // The order is a series of passes over the batch. Each takes some heads, and of those the tiles in a band of costs.
 // A whole warp uses this together, a request to a lane.
 class TileOrder {
@@ -56,16 +64,31 @@ class TileOrder {
     total = warp_sum(tiles) * p.head_packs;
 
     // Hold back enough to keep everyone busy for as long as the longest tile takes.
-    const float needed = __fdividef(float(ctas) * (BLOCK_KEYS + max_cost_left_), lanes_sum<1, WARP>(work) + 1);
+    work = lanes_sum<1, WARP>(work), mean_load = __fdividef(work * p.head_packs, ctas);
+    const float needed = __fdividef(float(ctas) * (BLOCK_KEYS + max_cost_left_), work + 1);
     heads_ = {0, p.head_packs - uniform(min(int(needed) + 1, p.head_packs))};
     if (heads_.end == 0) start_next_band(p);
     request_ = Request::read(p, lane());
   }
 
   int total, min_cost = MAX_INT, max_cost = 0;
+  float mean_load;  // the cost of all tiles, with a block each for starting and ending it, over the CTAs
 
-  // Lanes differ only in their requests. So one lane's copy of the order can be kept for all, if they then call this.
-  DEVICE void read_requests(const Params& p) { request_ = Request::read(p, first_request_ + lane()); }
+  // Before any `find`. All heads are then held back, as no tile is short beside the load.
+  DEVICE void leave_out_costs_above(const Params& p, int cost) {
+    heads_ = {0, 0}, costs_.end = MAX_INT, max_cost_left_ = cost;
+    start_next_band(p);
+  }
+
+  // Lanes differ only in their requests. So one lane's copy of the order can be kept for all to resume from.
+  DEVICE TileOrder resumed(const Params& p) const {
+    TileOrder mine = *this;
+    mine.heads_ = {uniform(heads_.begin), uniform(heads_.end)}, mine.costs_ = {uniform(costs_.begin), uniform(costs_.end)};
+    mine.max_cost_left_ = uniform(max_cost_left_);
+    mine.first_request_ = uniform(first_request_), mine.first_index_ = uniform(first_index_);
+    mine.request_ = Request::read(p, mine.first_request_ + lane());
+    return mine;
+  }
 
   // Calls `found` in one lane. `index` must be below `total`, and no lower than at the last call.
   template <class Found> DEVICE void find(const Params& p, int index, Found found) {
@@ -77,7 +100,7 @@ class TileOrder {
       if (index < after_these) {
         if (const u32 rank = index - (through - in_pass); rank < u32(in_pass)) {
           const int first_token = mine.first_token(begin + in_band - 1 - rank % in_band);
-          found(describe(p, request_, first_request_ + lane(), heads_.begin + rank / in_band, first_token));
+          found(describe_tile(p, request_, first_request_ + lane(), heads_.begin + rank / in_band, first_token));
         }
         return __syncwarp();
       }
@@ -85,7 +108,7 @@ class TileOrder {
       max_cost_left_ = max(max_cost_left_, warp_max(begin ? mine.cost(begin - 1) : 0));
       first_request_ += WARP;
       if (first_request_ >= p.batch) start_next_band(p);
-      read_requests(p);
+      request_ = Request::read(p, first_request_ + lane());
     }
   }
 
@@ -96,36 +119,8 @@ class TileOrder {
     first_request_ = max_cost_left_ = 0;
   }
 
-  DEVICE static Tile describe(const Params& p, const Request& request, int index, int head_pack, int first_token) {
-    Range keys = request.keys_seen_by_any(p, {max(first_token, 0), first_token + TILE_TOKENS});
-    if constexpr (LOADER == Loader::paged_tma) keys.begin -= keys.begin % BOX_KEYS;
-    keys.end = max(keys.end, keys.begin);
-    const int head = head_pack * PACKED_HEADS, blocks = max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1);
-    return {request, index, head, first_token, blocks, keys, int(u32(head) / p.group_size), cache_row(p, index), -1};
-  }
-
   Range heads_, costs_ = {0, MAX_INT};       // of this pass
   int max_cost_left_ = 0;                    // the highest cost seen that is left for later passes
   int first_request_ = 0, first_index_ = 0;  // how far the search has come: this request's first tile has this index
   Request request_;                          // this lane's, counted from there
 };
-
-DEVICE int claim_tile(const Params& p) { return lane() == 0 ? atomicAdd(p.counters, 1) : 0; }
-
-// Each cluster makes one claim in vain. The last of all clears the counter for the next launch.
-DEVICE void end_claims(const Params& p, int claim, int claims) {
-  if (claim == claims + cluster_count() - 1) *p.counters = 0;
-}
-
-// A whole warp turns a claim into its tile, or into a tile with no blocks if none is left.
-DEVICE void take_claim(const Params& p, TileOrder& order, Tail& tail, int claim, Tile& slot) {
-  const int claims = uniform(tail.whole_tiles + tail.splits);
-  if (claim < claims) {
-    order.find(p, uniform(tail.tile_of(claim)), [&](const Tile& tile) { slot = tile; });
-    if (lane() == 0 && tail.is_split(claim)) narrow_to_split(p, tail, slot, claim);
-  } else if (lane() == 0) {
-    slot.blocks = 0;
-    if (cluster_rank() == 0) end_claims(p, claim, claims);
-  }
-  __syncwarp();
-}

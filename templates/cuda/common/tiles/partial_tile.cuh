@@ -9,6 +9,7 @@ struct alignas(128) PartialTile {
   float4 output[OUTPUT_COLUMNS / 8][TILE_ROWS][2];  // not yet divided by the sum
   float2 max_and_sum[TILE_ROWS];
   Tile tile;
+  int split, splits;  // the splits of a tile lie side by side
 
   // `fragment` is this thread's part of an accumulator of COUNT columns, from the row's first number on.
   template <int FIRST, int COUNT> DEVICE void store_columns(int row, const float* fragment) {

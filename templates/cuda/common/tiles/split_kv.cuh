@@ -1,7 +1,12 @@
-// Tiles run in waves, one to each CTA. If the last wave, the tail, would leave many CTAs idle, its tiles' keys are
-// split. All its tiles are split alike, so that their splits still share keys in L2.
+// Splits the keys of tiles where whole ones would leave many CTAs idle. See docs/design/prefill.md.
+//
+// Tiles of like costs run in waves, one to each CTA, and only the last wave, the tail, can be short. All its tiles are
+// split alike, so that their splits still share keys in L2. Among uneven tiles, it is the long ones that are split.
 #pragma once
+#include "common/tiles/order.cuh"
 #include "common/tiles/partial_tile.cuh"
+
+constexpr int MIN_SPLIT_BLOCKS = 3;  // of a long tile
 
 // For each of the tail's tiles, if they have this many blocks of keys.
 DEVICE int splits_for(const Params& p, u32 tail_tiles, int blocks) {
@@ -16,25 +21,50 @@ DEVICE int splits_for(const Params& p, u32 tail_tiles, int blocks) {
   return splits * tail_tiles <= p.max_splits && blocks >= splits * waves * WAVE_OVERHEAD_BLOCKS ? splits : 1;
 }
 
-// The costs are the keys of the shortest and the longest tile. The order ends with the shortest.
-DEVICE Tail split_tail(const Params& p, int tiles, int min_cost, int max_cost) {
-  if (!p.max_splits) return {tiles};
-  const int tail_tiles = tiles % cluster_count();
-  const int splits_per_tile =
-      splits_for(p, tail_tiles, ceil_div(tiles > cluster_count() ? min_cost : max_cost, BLOCK_KEYS));
+// The order ends with the shortest tiles.
+DEVICE Splitting split_tail(const Params& p, const TileOrder& order) {
+  const int tail_tiles = order.total % cluster_count();
+  const int cost = order.total > cluster_count() ? order.min_cost : order.max_cost;
+  const int each = splits_for(p, tail_tiles, ceil_div(cost, BLOCK_KEYS));
   // In the arms of a `?:`, NVRTC 13.0 would leave the omitted members undefined.
-  if (splits_per_tile == 1) return {tiles};
-  return {tiles - tail_tiles, tail_tiles * splits_per_tile, splits_per_tile};
+  if (each == 1) return {order.total};
+  return {order.total - tail_tiles, tail_tiles * each, each};
 }
 
-// Narrows a tile to the split that a claim stands for.
-DEVICE void narrow_to_split(const Params& p, Tail& tail, Tile& tile, int claim) {
-  const u32 split_id = claim - tail.whole_tiles, split = split_id % tail.splits_per_tile;
-  const int first = tile.blocks * split / tail.splits_per_tile, end = tile.blocks * (split + 1) / tail.splits_per_tile;
-  tile.keys = {tile.keys.begin + first * BLOCK_KEYS, min(tile.keys.begin + end * BLOCK_KEYS, tile.keys.end)};
-  tile.blocks = max(end - first, 1);
-  if (first == end) tile.request.k_length = 0;  // or its rows would see the block that every tile has
-  tile.split_id = split_id;
-  partial_tile(p, split_id).tile = tile;
-  tail.claimed_here++;
+// Those of a request's tiles that cost more than a limit, for one pack of heads. All are split alike.
+struct LongTiles {
+  int count, splits;
+
+  DEVICE LongTiles(const RequestTiles& all, int limit)
+      : count(all.count - all.count_cheaper_than(limit + 1)), splits(u32(all.cost(all.count - 1) + limit - 1) / limit) {}
+};
+
+// No CTA should get two pieces of more than half the limit. So the limit rises from the mean load until those fit one
+// wave. The small tiles, which come last, even out the rest.
+DEVICE Splitting split_long_tiles(const Params& p, TileOrder& order) {
+  int blocks = uniform(max(int(order.mean_load / BLOCK_KEYS) + 1, MIN_SPLIT_BLOCKS));
+  ROLLED for (; blocks * BLOCK_KEYS < order.max_cost; blocks += max(blocks / 16, 1)) {
+    const int limit = blocks * BLOCK_KEYS;
+    int long_tiles = 0, splits = 0, large = 0;
+    ROLLED for (int first = 0; first < p.batch; first += WARP) {
+      const RequestTiles mine(p, Request::read(p, first + lane()));
+      const LongTiles longs(mine, limit);
+      long_tiles += longs.count, splits += longs.count * longs.splits;
+      large += mine.count - mine.count_cheaper_than(limit / 2 + 1) + longs.count * (longs.splits - 1);
+    }
+    if (warp_sum(large) * p.head_packs > cluster_count()) continue;
+    order.leave_out_costs_above(p, limit);
+    return {order.total - warp_sum(long_tiles) * p.head_packs, warp_sum(splits) * p.head_packs, 0, limit};
+  }
+  return {order.total};
+}
+
+// A whole warp calls it, with a new order.
+DEVICE Splitting choose_splits(const Params& p, TileOrder& order) {
+  if (!p.max_splits) return {order.total};
+  if (order.max_cost - order.min_cost <= order.max_cost / 4) return split_tail(p, order);
+  // A long tile runs faster once the others have ended, so it must outlast them by far.
+  const float unsplit_limit = 1.4f * order.mean_load + (MAX_UNSPLIT_BLOCKS + 1) * BLOCK_KEYS;
+  if (any_lane(order.max_cost < unsplit_limit)) return {order.total};
+  return split_long_tiles(p, order);
 }

@@ -4,12 +4,12 @@
 #include "ptx/cluster.cuh"
 #include "ptx/warp.cuh"
 
-// Packed GQA: a row of a tile is token x PACKED_HEADS + head, so the heads of a pack share each block.
-// A tile starts at a multiple of GROUP_TOKENS, which on Hopper are one warpgroup's.
-constexpr int TILE_TOKENS = TILE_ROWS / PACKED_HEADS;
+// Packed GQA: a row is token x PACKED_HEADS + head, so the heads of a pack share each block. Rows come in groups, which
+// on Hopper are a warpgroup's and otherwise the whole tile. Those after a group's last whole token are spare.
+constexpr int GROUP_TOKENS = GROUP_ROWS / PACKED_HEADS, TILE_TOKENS = TILE_ROWS / GROUP_ROWS * GROUP_TOKENS;
+constexpr int SPARE_ROWS = GROUP_ROWS % PACKED_HEADS;
 
-// The rows that are left after a tile's last whole token.
-DEVICE bool is_spare(int row) { return TILE_ROWS % PACKED_HEADS > 0 && row >= TILE_TOKENS * PACKED_HEADS; }
+DEVICE bool is_spare(u32 row) { return SPARE_ROWS > 0 && row % GROUP_ROWS >= GROUP_ROWS - SPARE_ROWS; }
 
 // Some queries of one request, with all the keys that they see, or with one split of those.
 struct alignas(16) Tile {
@@ -23,20 +23,29 @@ struct alignas(16) Tile {
   int split_id;  // the index of its partial tile in scratch, or -1 if it is whole
 
   DEVICE bool is_split() const { return CAN_SPLIT && split_id >= 0; }
+  DEVICE int token_in(u32 row) const { return first_token_of(row / GROUP_ROWS) + row % GROUP_ROWS / PACKED_HEADS; }
+  DEVICE int head_in(u32 row) const { return head + row % GROUP_ROWS % PACKED_HEADS; }
   DEVICE int first_token_of(int consumer) const { return first_token + consumer * GROUP_TOKENS; }
   DEVICE bool has_work_for(int consumer) const {
     return BLOCK_MASK ? first_token_of(consumer) < request.q_length : first_token_of(consumer) >= 0;
   }
 };
 
-// The scheduler's claims stand for the tiles that stay whole, and then for the splits of the last wave's tiles. See
-// split_kv.cuh.
-struct Tail {
-  int whole_tiles, splits, splits_per_tile;
-  int claimed_here;  // the splits that this CTA has claimed
+// Which tiles have their keys split: see split_kv.cuh. The scheduler's claims stand for the splits of long tiles and
+// then for whole ones, or else for whole tiles and then for the splits of the last wave's.
+struct Splitting {
+  int whole_tiles, splits;
+  int tail_splits;     // of each tile in the last wave, or 0 if it is the long tiles that are split
+  int max_whole_cost;  // of a tile that is not long
+  int claimed_here;    // the splits that this CTA has claimed
 
-  DEVICE bool is_split(int claim) const { return CAN_SPLIT && claim >= whole_tiles; }
+  DEVICE int claims() const { return whole_tiles + splits; }
+  DEVICE bool is_long(int claim) const { return CAN_SPLIT && !tail_splits && claim < splits; }
+  DEVICE bool is_in_tail(int claim) const { return CAN_SPLIT && tail_splits && claim >= whole_tiles; }
+
+  // Its place in the order, unless it is long.
   DEVICE int tile_of(int claim) const {
-    return is_split(claim) ? whole_tiles + u32(claim - whole_tiles) / splits_per_tile : claim;
+    if (is_in_tail(claim)) return whole_tiles + u32(claim - whole_tiles) / tail_splits;
+    return CAN_SPLIT && !tail_splits ? claim - splits : claim;
   }
 };

@@ -8,21 +8,14 @@
 
 DEVICE bool schedules() { return uniform(threadIdx.x / WARP) == 0; }
 
-// ptxas would wait for the result of an atomic addition at once, to share it among the lanes.
-DEVICE int claim_early(const Params& p) { return threadIdx.x == 0 ? draw_ticket(p.counters, MAX_INT) : 0; }
-
 // Between tiles the order waits in shared memory, as the main loop needs every register.
-DEVICE void start_order(const Params& p, Shared& shared) {
-  const TileOrder order(p, gridDim.x);
-  if (lane() == 0) shared.order = order, shared.tail = split_tail(p, order.total, order.min_cost, order.max_cost);
-  __syncwarp();
-}
-
 DEVICE void find_tile(const Params& p, Shared& shared, int claim) {
-  TileOrder order = shared.order;
-  order.read_requests(p);
-  take_claim(p, order, shared.tail, uniform_from(claim, 0), shared.tile);
-  if (lane() == 0) shared.order = order, shared.source = source_of(p, shared.tile);
+  TileOrder order = shared.order.resumed(p);
+  take_claim(p, order, shared.splitting, uniform_from(claim, 0), shared.tile);
+  if (const Tile& tile = shared.tile; lane() == 0 && tile.blocks) {
+    shared.order = order, shared.source = source_of(p, tile);
+    shared.scale = p.scale * qk_descale(p, tile.request_index, tile.kv_head);
+  }
   __syncwarp();
 }
 
@@ -30,7 +23,7 @@ extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void prefill(const
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   int claim = claim_early(p);
-  if (schedules()) start_order(p, shared);
+  if (schedules()) start_order(p, shared.order, shared.splitting);
   ROLLED while (true) {
     if (schedules()) find_tile(p, shared, claim);
     __syncthreads();
@@ -41,5 +34,5 @@ extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void prefill(const
     attention.store();
     __syncthreads();
   }
-  if constexpr (CAN_SPLIT) merge_splits(p, shared.tail, threadIdx.x);
+  if constexpr (CAN_SPLIT) merge_splits(p, shared.splitting, threadIdx.x);
 }

@@ -13,9 +13,8 @@ class WarpAttention {
         tile_(tile),
         shared_(shared),
         loader_(p, shared),
-        scale_(p.scale * qk_descale(p, tile.request_index, tile.kv_head)),
-        score_scale_(ScoreScale::of(p, SOFTCAP ? scale_ : positive(scale_))),
-        softmax_{Softmax<P_TYPE>(to_log2()), Softmax<P_TYPE>(to_log2())} {}
+        to_log2_(SCALES_EARLY ? 1 : score_scale().to_log2),
+        softmax_{Softmax<P_TYPE>(to_log2_), Softmax<P_TYPE>(to_log2_)} {}
 
   DEVICE void run() {
     const WarpRows rows(tile_);
@@ -54,10 +53,10 @@ class WarpAttention {
     gemm_qk(scores, queries, stage.keys, [&] { loader_.load_ahead(blocks.next_key, blocks.key_after_next()); });
     modify_scores(scores, blocks.key, blocks.needs_mask_hook);
 
-    float factors[FRAGMENTS];
+    float factors[FRAGMENTS][2];
     bool is_outgrown = false;
     UNROLL for (int f = 0; f < FRAGMENTS; f++) {
-      factors[f] = to_log2();
+      factors[f][0] = factors[f][1] = to_log2_;
       is_outgrown |= softmax_[f].is_outgrown<BLOCK_KEYS>(scores[f]);
     }
     if (__builtin_expect(any_lane(is_outgrown), 0)) {
@@ -77,7 +76,8 @@ class WarpAttention {
 
   // The soft cap, ALiBi and the hooks, and last the mask, which drops whatever those made of padding.
   DEVICE void modify_scores(Scores& scores, int key, bool needs_mask_hook) const {
-    UNROLL for (auto& fragment : scores) UNROLL for (float& score : fragment) score = score_scale_.capped(score);
+    const ScoreScale scale = score_scale();
+    UNROLL for (auto& fragment : scores) UNROLL for (float& score : fragment) score = scale.capped(score);
     if (!HOOKED && __builtin_expect(bounds_.is_unmasked(key), 1)) return;
     const WarpRows mine(tile_);
     UNROLL for (int f = 0; f < FRAGMENTS; f++) {
@@ -93,12 +93,12 @@ class WarpAttention {
 
   // ALiBi and a negative scale are rare enough to share one path with the mask, which the usual block jumps over.
   DEVICE bool is_biased() const { return uniform(is_negated()) || p_.alibi_slopes; }
-  DEVICE bool is_negated() const { return !SOFTCAP && scale_ < 0; }
+  DEVICE bool is_negated() const { return !SOFTCAP && shared_.scale < 0; }
 
   DEVICE void bias(float* scores, const QueryRow (&rows)[2], int key) const {
     UNROLL for (int half = 0; half < 2; half++) {
       const QueryRow& row = rows[half];
-      const float slope = p_.alibi_slopes ? alibi_slope(p_, row.request, row.head) / score_scale_.to_log2 : 0;
+      const float slope = p_.alibi_slopes ? alibi_slope(p_, row.request, row.head) / score_scale().to_log2 : 0;
       apply_alibi<BLOCK_KEYS>(scores, half, is_negated() ? -1 : 1, slope, tile_.request.position(row.token) - key);
     }
   }
@@ -108,7 +108,7 @@ class WarpAttention {
       return HookedRow{row.request, row.head, tile_.request.position(row.token)};
     };
     const HookedRow both[2] = {hooked(rows[0]), hooked(rows[1])};
-    const float early_scale = SOFTCAP ? p_.softcap : positive(scale_);
+    const float early_scale = SOFTCAP ? p_.softcap : positive(shared_.scale);
     if constexpr (SCALES_EARLY) apply_hook<Hook::score, BLOCK_KEYS>(p_, scores, early_scale, both, key);
     if (MASK_MOD && needs_mask_hook) apply_hook<Hook::mask, BLOCK_KEYS>(p_, scores, 1, both, key);
   }
@@ -119,7 +119,7 @@ class WarpAttention {
     return {{any.begin, rows.exist() ? any.end : 0}, {all.begin, is_biased() && !HOOKED ? 0 : all.end}, tile_.keys.end};
   }
 
-  DEVICE float to_log2() const { return SCALES_EARLY ? 1 : score_scale_.to_log2; }
+  DEVICE ScoreScale score_scale() const { return ScoreScale::of(p_, SOFTCAP ? shared_.scale : positive(shared_.scale)); }
 
   const Params& p_;
   const Tile& tile_;
@@ -127,8 +127,7 @@ class WarpAttention {
   KvLoader loader_;
   Bounds bounds_;
 
-  const float scale_;
-  const ScoreScale score_scale_;
+  const float to_log2_;
   Softmax<P_TYPE> softmax_[2];  // one for each fragment
   Outputs output_ = {};
 };

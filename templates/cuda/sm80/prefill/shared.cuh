@@ -1,7 +1,7 @@
 // How the prefill kernel divides its rows, and its shared memory.
 #pragma once
 #include "common/smem_tile.cuh"
-#include "common/tiles/order.cuh"
+#include "common/tiles/claims.cuh"
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int FRAGMENTS = WARP_ROWS / 16;  // of mma's accumulator, in each warp
@@ -41,7 +41,8 @@ struct Shared {
   };
   Tile tile;
   KvSource source;
-  Tail tail;
+  float scale;  // with the tile's descales
+  Splitting splitting;
   TileOrder order;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the recipe asks for too little shared memory");

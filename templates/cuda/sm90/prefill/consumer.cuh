@@ -196,14 +196,14 @@ class TileAttention {
     UNROLL for (int i = 0; i < OUTPUT_COLUMNS / 2; i += 8) {
       const auto pair = [&](int at) {
         const float factor = final_scales_[half_of(at)].factor;
-        return pack<O_TYPE>(output_[at] * factor, output_[at + 1] * factor);
+        return is_spare(fragment_row(half_of(at))) ? 0 : pack<O_TYPE>(output_[at] * factor, output_[at + 1] * factor);
       };
       stmatrix(queries_.chunk(row, i / 4 + lane() / 16), pair(i), pair(i + 2), pair(i + 4), pair(i + 6));
     }
     fence_proxy_async();
     if (!p_.lse) return;
     UNROLL for (int half = 0; half < 2; half++) {
-      if (first_column() == 0 && token(half) < tile_.request.q_length) {
+      if (first_column() == 0 && token(half) < tile_.request.q_length && !is_spare(fragment_row(half))) {
         store_lse(p_, tile_.request_index, head(half), tile_.request.q_start + token(half), final_scales_[half].lse);
       }
     }
@@ -268,7 +268,18 @@ class TileAttention {
   FinalScale final_scales_[2];
 };
 
+// TMA neither loads nor stores spare rows. They hold zeros, or what was left there could sway the warp's speculation.
+DEVICE void clear_spare_rows(QueryBuffer (&buffers)[QUERY_STAGES]) {
+  if (threadIdx.x % WARPGROUP >= WARPGROUP - 8 * SPARE_ROWS) {
+    UNROLL for (QueryBuffer& buffer : buffers) UNROLL for (int i = 0; i < QueryBuffer::SUBTILES; i++) {
+      store_chunk(buffer.subtile(i + 1) - (WARPGROUP - threadIdx.x % WARPGROUP) * 16, {});
+    }
+  }
+  fence_proxy_async();
+}
+
 DEVICE void consume_tiles(const Params& p, Shared& shared, int consumer) {
+  if constexpr (SPARE_ROWS > 0) clear_spare_rows(shared.queries[consumer]), PingPong{consumer}.sync_warpgroup();
   if (consumer == CONSUMERS - 1) PingPong{consumer}.release();
   Pipeline<QUERY_STAGES>& pipe = shared.query_pipes[consumer];
   for (u32 iter = 0, item = 0;; iter++) {

@@ -33,12 +33,13 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
   pdl_launch_dependents();
 
   if (warp < 4) {
+    const int claim = CAN_SPLIT && warp == 0 ? claim_early(p) : 0;
+    if (CAN_SPLIT && warp == 0) start_order(p, shared.order, shared.splitting);  // while it still has the registers
     setmaxnreg_dec<PRODUCER_REGISTERS>();
-    if (warp == 0) schedule_tiles(p, shared);
+    if (warp == 0) schedule_tiles(p, shared, CAN_SPLIT ? claim : claim_tile(p)), pdl_wait();
     else if (warp == 1 && GATHER_WARPS == 1) produce_keys(p, shared);
     else if (warp == 2 && GATHER_WARPS == 1) produce_values(p, shared);
     else if (warp == 3 && elect_one()) load_queries_and_store_outputs(p, shared);
-    if (warp == 0) pdl_wait();
   } else if (PRODUCERS == 2 && warp < 8) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     if constexpr (GATHER_WARPS == 1) upcast_blocks(shared);
@@ -47,6 +48,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
   } else {
     setmaxnreg_inc<CONSUMER_REGISTERS>();
     consume_tiles(p, shared, warp / 4 - PRODUCERS);
-    if constexpr (CAN_SPLIT) merge_splits(p, shared.tail, threadIdx.x - PRODUCERS * WARPGROUP);
+    if constexpr (CAN_SPLIT) merge_splits(p, shared.splitting, threadIdx.x - PRODUCERS * WARPGROUP);
   }
 }

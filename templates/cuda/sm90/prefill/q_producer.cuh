@@ -12,7 +12,7 @@ DEVICE Box rows_of(const MappedTensor& tensor, const Tile& tile, int consumer) {
 DEVICE void load_queries(const Params& p, Shared& shared, const Tile& tile, u32 iter, int consumer) {
   Barrier& full = shared.query_pipes[consumer].full(iter);
   if (!tile.blocks || !tile.has_work_for(consumer)) return full.arrive();
-  full.arrive_and_expect(WGMMA_ROWS * round_up(KEY_BYTES, SWIZZLE_BYTES));
+  full.arrive_and_expect((WGMMA_ROWS - SPARE_ROWS) * round_up(KEY_BYTES, SWIZZLE_BYTES));
   const Box box = rows_of({p.q, p.q_batch_stride, p.q_row_stride}, tile, consumer);
   box.load<Q_TYPE, HEAD_DIM>(shared.queries[consumer][iter % QUERY_STAGES], 0, full);
 }

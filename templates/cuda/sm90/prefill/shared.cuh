@@ -1,7 +1,7 @@
 // The shared memory through which the prefill kernel's warps talk.
 #pragma once
+#include "common/tiles/order.cuh"
 #include "sm90/kv_pipeline.cuh"
-#include "common/tiles/tile.cuh"
 
 // Keys are multiplied in the type of Q, and values in that of P.
 constexpr int KEY_BYTES = HEAD_DIM * bytes_of(Q_TYPE);
@@ -50,7 +50,8 @@ struct Shared {
   Pipeline<QUERY_STAGES> query_pipes[CONSUMERS];  // a stage is released once the output stands in it
   Keys::Pipe key_pipe;
   Values::Pipe value_pipe;
-  Tail tail;  // the merge reads it, and the scheduler has no registers for it
+  Splitting splitting;  // the merge reads it, and the scheduler has no registers for it
+  TileOrder order;
 
   DEVICE void init() {
     tiles.init();

@@ -1,10 +1,10 @@
-// The work of wide heads: the prefill kernel's tiles, in its order, with its splits of the last wave.
+// The work of wide heads: the prefill kernel's tiles, in its order, with its splits.
 //
 // With 64 rows to a block of keys and values, L2 could not keep up. So where TMA loads, two CTAs share a tile of 128
 // rows, and each loads half of every block for both.
 #pragma once
+#include "common/tiles/claims.cuh"
 #include "common/tiles/merge.cuh"
-#include "common/tiles/order.cuh"
 #include "sm90/warpgroups.cuh"
 
 // This CTA's queries of a tile, as common/q_tile.cuh gives those of a split. A request's first tile may have none.
@@ -60,7 +60,7 @@ struct WorkTile {
 class Scheduler {
  public:
   struct Memory {
-    Tail tail;
+    Splitting splitting;
     TileOrder orders[WARP];   // each lane's, for which the warp has no registers
     Barrier claim_landed[2];  // the CTAs share their stages, so neither is two tiles ahead
     int claims[2];
@@ -70,8 +70,10 @@ class Scheduler {
 
   DEVICE Scheduler(const Params& p, Memory& memory) : claim_(claim(p)) {
     if (uniform(threadIdx.x / WARP) > 0) return;
-    const TileOrder& order = memory.orders[lane()] = TileOrder(p, cluster_count());
-    if (lane() == 0) memory.tail = split_tail(p, order.total, order.min_cost, order.max_cost);
+    start_order(p, memory.orders[0], memory.splitting);
+    const TileOrder mine = memory.orders[0].resumed(p);
+    __syncwarp();
+    memory.orders[lane()] = mine;
     __syncwarp();
   }
 
@@ -80,7 +82,7 @@ class Scheduler {
 
   DEVICE const WorkTile& next(const Params& p, Memory& memory, u32 iter, WorkTile& slot) {
     if (uniform(threadIdx.x / WARP) == 0) {
-      take_claim(p, memory.orders[lane()], memory.tail, shared_claim(memory, iter), slot.claimed);
+      take_claim(p, memory.orders[lane()], memory.splitting, shared_claim(memory, iter), slot.claimed);
     }
     sync_warpgroup();
     return slot;
@@ -92,7 +94,7 @@ class Scheduler {
     pdl_launch_dependents();
   }
   DEVICE static void end_kernel(const Params& p, const Memory& memory) {
-    merge_splits(p, memory.tail, cluster_rank() * blockDim.x + threadIdx.x);
+    merge_splits(p, memory.splitting, cluster_rank() * blockDim.x + threadIdx.x);
     pdl_wait();
   }
 

@@ -99,6 +99,29 @@ def test_splitting_the_last_wave(backend, case):
 
 
 @for_cases(
+    (
+        Case(lengths, **PAGED | {"kv_heads": 1} | fields)
+        for lengths in (
+            ((40, 200),) * 3 + ((100, 9000), (1, 50), (0, 700), (33, 2500), (20, 0)),
+            (*((9, keys) for keys in SKEWED[:70]), (50, 20_000)),  # the long one lies beyond a warp's first look
+            ((700, 4000), (30, 30)),  # only some tiles of the first are long
+        )
+        for fields in [
+            {"group": 7},
+            {"group": 5, "page_size": 1, "sinks": "float32", "kv_heads": 2},
+            {"group": 12, "head_dim": 64, "window": (3000, 0), "alibi": "per_head"},
+            {"group": 3, "head_dim": 256, "dtype": "float16", "profile": "rising", "peak": 200.0},
+            {"group": 6, "dtype": FP8, "descales": "per_head"},
+            {"group": 8, "head_dim": 512},
+        ]
+    ),
+    (CUDA, *EMULATED[:3]),
+)
+def test_splitting_long_tiles_and_packing_with_spare_rows(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
     [
         Case(decodes(*SKEWED[:70]), group=128, **MLA),
         Case(decodes(9000, 0, 70, queries=2), group=40, sinks="bfloat16", window=(2000, 0), **MLA),
