@@ -18,6 +18,7 @@ from jitattn.core.targets import HOPPER, MMA_SYNC
 from tests.support.backends import BACKENDS, CUDA, INTERPRETER, TORCH, TRITON, UNPROMISED, tiles
 
 INHERITED = ("JITATTN_CACHE_DIR", "JITATTN_LOG", "JITATTN_ARCH")
+HOPPERS_WORK = re.compile(r"cuda backend .* cannot serve \S*-([dv](512|576)|qv|sparse)\b")
 SLOW_EVERY = 5  # a prime meets every value of a test's inner parameter
 
 
@@ -79,11 +80,14 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Another library's refusal skips the test. For jitattn's own backends it is a failure."""
+    """Another library's refusal skips the test. For jitattn's own backends it is a failure, but for Hopper's work."""
     try:
         return (yield)
     except JitAttnError as error:
-        is_peer = getattr(item.funcargs.get("backend"), "is_peer", False)
+        backend = item.funcargs.get("backend")
+        if getattr(backend, "name", "") == "cuda" and backend.arch != HOPPER and HOPPERS_WORK.search(str(error)):
+            pytest.skip("only Hopper has such CUDA kernels")
+        is_peer = getattr(backend, "is_peer", False)
         if is_peer and (refusal := re.search(r"cannot serve \S+: (.*)\. Without|cannot tell scores", str(error))):
             pytest.skip(refusal[1] or refusal[0])
         raise

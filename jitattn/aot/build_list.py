@@ -9,7 +9,7 @@ from jitattn.aot.layer import Entry, Layer
 from jitattn.aot.needs import Needs, Unserved, check_whole
 from jitattn.aot.warmup_file import Choices
 from jitattn.compiler.recipe import Recipe
-from jitattn.core import devices
+from jitattn.core import devices, settings
 from jitattn.core.errors import InputError, JitAttnError
 from jitattn.core.variant import Variant
 from jitattn.families import registry
@@ -68,13 +68,16 @@ def _variants(entries: Iterable[Entry]) -> dict[Target, Layer]:
     return wanted
 
 
-def _cover(wanted: Iterable[Target]) -> tuple[list[Recipe], dict[Target, str]]:
+def _cover(wanted: Iterable[Target], all_backends: bool = False) -> tuple[list[Recipe], dict[Target, str]]:
     """The recipes of the variants that have some, and why each other has none."""
     found: dict[Identity, Recipe] = {}
     refusals = {}
+    all_backends |= settings.current().backend == registry.Backend.TRITON
     for variant, arch in wanted:
         try:
-            found |= {identity_of(recipe): recipe for recipe in registry.recipes_for(variant, arch)}
+            found |= {
+                identity_of(recipe): recipe for recipe in registry.recipes_for(variant, arch, all_backends=all_backends)
+            }
         except JitAttnError as error:
             refusals[variant, arch] = str(error)
         if len(found) > MAX_KERNELS:
@@ -82,9 +85,9 @@ def _cover(wanted: Iterable[Target]) -> tuple[list[Recipe], dict[Target, str]]:
     return sorted(found.values(), key=identity_of), refusals
 
 
-def recipes(entries: Iterable[Entry]) -> list[Recipe]:
-    """Raises unless every entry is served whole."""
-    found, refusals = _cover(wanted := _variants(entries))
+def recipes(entries: Iterable[Entry], all_backends: bool = False) -> list[Recipe]:
+    """Raises unless every entry is served whole. `all_backends` lists what JITATTN_BACKEND=triton would add."""
+    found, refusals = _cover(wanted := _variants(entries), all_backends)
     for target, reason in refusals.items():
         raise JitAttnError(f"The layer ({wanted[target]}) cannot be warmed up for {target[1]}. {reason}")
     return found

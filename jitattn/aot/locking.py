@@ -28,7 +28,11 @@ def make(needs: Needs, origin: str, jobs: int | None, allow_partial: bool) -> tu
 
 def current_recipes(lock: Lockfile, arch: str = "") -> list[Recipe]:
     """The recipes that the lockfile pins, for one target or all. Raises unless its keys are this release's."""
-    recipes = [recipe for recipe in build_list.recipes(entries_of(lock)) if arch in ("", recipe.arch)]
+    recipes = build_list.recipes(entries := entries_of(lock))
+    if lock.pins.keys() - set(map(identity_of, recipes)):  # it may have been made under JITATTN_BACKEND=triton
+        everything = build_list.recipes(entries, all_backends=True)
+        recipes = everything if lock.pins.keys() == set(map(identity_of, everything)) else recipes
+    recipes = [recipe for recipe in recipes if arch in ("", recipe.arch)]
     ours = {identity_of(recipe): compiler.key_of(recipe) for recipe in recipes}
     theirs = {identity: pin.key for identity, pin in lock.pins.items() if arch in ("", pin.arch)}
     if differing := sorted(each for each in ours | theirs if ours.get(each) != theirs.get(each)):

@@ -127,8 +127,8 @@ def _tma() -> str:
     import torch
 
     sample = _sample()
-    if (backend := jitattn.explain(jitattn.flash_attn_func, *sample[:3], causal=True).backend) != "cuda":
-        return f"not needed, as calls run on the {backend} backend"
+    if not (family := jitattn.explain(jitattn.flash_attn_func, *sample[:3], causal=True).family).startswith("sm90/"):
+        return f"not needed, as calls run on {family}"
     # Heads first, and amid rows that a box reaches unless TMA clips it: NaN to load, and sevens to overwrite.
     q, k, v, expected = (
         torch.nn.functional.pad(tensor[0].transpose(0, 1), (0, 0, 16, 72), value=fill).transpose(0, 1)

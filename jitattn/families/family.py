@@ -105,7 +105,7 @@ class Family:
     def _table_refusal(self, variant: Variant, arch: str) -> str | None:
         serves, dim, dim_v = self.serves, variant.head_dim, variant.head_dim_v
         if self.archs and arch not in self.archs:
-            return f"it runs on {', '.join(filter(None, self.archs))}, but this is {arch or 'not an NVIDIA GPU'}"
+            return f"it has no kernels for {arch}" if arch else "this is not an NVIDIA GPU"
         for dtype in (variant.dtype, variant.kv_dtype):
             if dtype not in serves.dtypes:
                 return f"it has no {dtype} kernels"

@@ -8,12 +8,14 @@ import pytest
 import torch
 
 import jitattn
-from jitattn.aot import build_list
+from jitattn.aot import build_list, locking
 from jitattn.aot.layer import Entry, Layer
+from jitattn.compiler import key_of
 from jitattn.core.dtypes import FP8
 from jitattn.core.problem import Device
 from jitattn.dispatch import describe
 from jitattn.runtime import kernel
+from jitattn.store.lockfile import Lockfile, identity_of
 from tests.aot.test_model_config import EXPECTED
 from tests.attention.test_sparse import FORMATS
 from tests.store.host import ROOT
@@ -103,7 +105,7 @@ def test_the_warm_up_covers_fp8_heads_of_72(pretend_gpu):
     asked, entry = set(), Entry(Layer(6, 3, 72, 72), ("sm_90a",), "bfloat16", FP8, (16,))
     pretend_gpu("sm_90a", lambda recipe, _: asked.add(recipe) or types.SimpleNamespace(pack=lambda *_: b""))
     serve(entry, "cpu", (3,), (1, 300), (300,))
-    assert {"triton-decode-e4m3-d72", "triton-append-bf16-kve4m3-d72"} <= {recipe.name for recipe in asked}
+    assert {"triton-decode-e4m3-d72", "append-bf16-kve4m3-d72"} <= {recipe.name for recipe in asked}
     assert asked <= set(build_list.recipes([entry]))
 
 
@@ -160,9 +162,28 @@ def test_real_kernels_build_with_no_tools_and_load_with_no_compiler(real_host):
     code = """
         from jitattn.families.registry import recipes_for
         from jitattn.core.variant import Variant
-        recipes = recipes_for(Variant("bfloat16", "bfloat16", 128, 128, group_size=4, mask="causal"), "sm_90a")
+        variant = Variant("bfloat16", "bfloat16", 128, 128, group_size=4, mask="causal")
+        recipes = recipes_for(variant, "sm_90a", all_backends=True)
         languages = [store.obtain(each).language for each in (recipes[0], recipes[-1])]
         report([languages, [name for name in sys.modules if name.endswith(("nvrtc", "compiler.triton", "torch"))]])
     """
     assert real_host.run(code, PATH="")["compiled"] == 2
     assert real_host.run(code, JITATTN_COMPILE="forbid")["result"] == [["cuda", "triton"], []]
+
+
+def test_a_forced_triton_gets_its_kernels_and_its_lockfile_serves_without_it(tmp_path):
+    (config := tmp_path / "w.toml").write_text('arch = "sm_80"\nheads = 4\nkv_heads = 4\nhead_dim = 64\n')
+    entries = build_list.read([str(config)], {})
+    plain = build_list.recipes(entries)
+    jitattn.configure(backend="triton")
+    forced = build_list.recipes(entries)
+    assert {recipe.language for recipe in set(forced) - set(plain)} == {"triton"}
+
+    def lock_of(recipes):
+        pins = {identity_of(each): types.SimpleNamespace(key=key_of(each), arch=each.arch) for each in recipes}
+        return Lockfile("w.lock", "0", [entry.table() for entry in entries], pins)
+
+    with pytest.raises(jitattn.JitAttnError, match=r"triton-\S+ for sm_80 is not pinned"):
+        locking.current_recipes(lock_of(plain))
+    jitattn.configure(backend=None)
+    assert [locking.current_recipes(lock_of(each)) for each in (plain, forced)] == [plain, forced]

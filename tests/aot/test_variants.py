@@ -172,7 +172,7 @@ def test_a_bundle_with_hooks_is_made_without_torch_and_serves_without_a_compiler
         from jitattn.families import registry, sm90
         from jitattn.cli.app import app
         from jitattn.aot import build_list
-        registry.recipes_for = lambda *target: sm90.decode.FAMILY.recipes(*target)[-1:]  # the quickest to compile
+        registry.recipes_for = lambda *target, **_: sm90.decode.FAMILY.recipes(*target)[-1:]  # the quickest to compile
         if not os.path.exists("b.zip"):
             app("lock --config w.json -o w.lock".split(), standalone_mode=False)
             app("bundle create --lockfile w.lock -o b.zip".split(), standalone_mode=False)

@@ -82,7 +82,7 @@ def test_a_refusal_names_its_argument(name, value):
 def test_a_forced_backend_that_cannot_decode_closes_the_gate():
     assert jitattn.can_use_paged_decode(**STEP)
     jitattn.configure(backend="cuda")
-    assert "sm_90a" in jitattn.paged_decode_refusal(**STEP)
+    assert "not an NVIDIA GPU" in jitattn.paged_decode_refusal(**STEP)
 
 
 @pytest.mark.parametrize(

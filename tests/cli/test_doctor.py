@@ -8,6 +8,7 @@ import pytest
 import jitattn
 from jitattn.cli import main
 from jitattn.core.errors import LaunchError
+from jitattn.core.targets import HOPPER
 from tests.emulator import device
 from tests.support.backends import CUDA, EMULATED_CUDA, TORCH, TRITON
 
@@ -41,13 +42,15 @@ def no_real_gpu_under_the_emulator(backend, monkeypatch):
 
 
 @on(CUDA, EMULATED_CUDA)
-def test_a_hopper_passes(backend, doctor):
-    assert doctor()[1].startswith("ok tma clips")
+def test_the_cuda_backend_passes(backend, doctor):
+    assert doctor()[1].startswith(
+        "ok tma clips" if backend.arch == HOPPER else "ok tma not needed, as calls run on sm80/"
+    )
 
 
 @on(TORCH, TRITON)
 def test_other_backends_do_not_need_it(backend, doctor):
-    assert doctor()[1] == f"ok tma not needed, as calls run on the {backend.name} backend"
+    assert doctor()[1] == f"ok tma not needed, as calls run on {backend.name}/attention"
 
 
 @pytest.mark.parametrize(("place", "axes"), [(1, 3), (3, 3), (3, 4)], ids=["out", "values", "pages"])

@@ -120,7 +120,7 @@ def test_a_missing_kernel_raises_before_the_append_runs(capturing, pretend, monk
     def missing(problem):
         raise jitattn.JitAttnError("no compiler")
 
-    pretend("sm_80")
+    pretend("sm_100a")
     change(monkeypatch, "triton/attention", steps=missing)
     change(monkeypatch, "triton/append", steps=lambda _: (pytest.fail,))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)

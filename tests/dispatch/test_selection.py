@@ -31,7 +31,10 @@ def same(shape=(2, 5, 4, 64), dtype=torch.bfloat16, **changes):
     ("arch", "call", "backend", "reason"),
     [
         ("sm_90a", dense(), Backend.CUDA, None),
-        ("sm_80", dense(), Backend.TRITON, "sm_90a"),
+        ("sm_80", dense(), Backend.CUDA, None),
+        ("sm_120a", dense(), Backend.CUDA, None),
+        ("sm_100a", dense(), Backend.TRITON, "sm_100a"),
+        ("sm_86", same((2, 5, 4, 512)), Backend.TRITON, "up to 256"),
         ("sm_75", dense(), Backend.TORCH, "sm_75"),
         ("", dense(), Backend.TORCH, "not an NVIDIA GPU"),
         ("sm_90a", same(dtype=torch.float32), Backend.TORCH, "float32"),
@@ -88,12 +91,20 @@ def test_explain_writes_nothing_and_refuses_other_functions():
     assert not torch.equal(call.keywords["k_cache"], before)
 
 
-@pytest.mark.parametrize("forced", [None, "cuda"])
-def test_triton_appends_for_the_cuda_backend(forced, pretend):
-    prepared = pretend()
+@pytest.mark.parametrize(
+    ("arch", "forced", "families"),
+    [
+        ("sm_90a", None, ["cuda/append", "sm90/decode"]),
+        ("sm_89", "cuda", ["cuda/append", "sm80/decode"]),
+        ("sm_90a", "triton", ["triton/append", "triton/attention"]),
+        ("sm_100a", None, ["triton/append", "triton/attention"]),
+    ],
+)
+def test_each_backend_appends_for_itself(arch, forced, families, pretend):
+    prepared = pretend(arch)
     jitattn.configure(backend=forced)
     appending()()
-    assert [name for name, _ in prepared] == ["triton/append", "sm90/decode"]
+    assert [name for name, _ in prepared] == families
 
 
 def test_falling_to_torch_on_a_gpu_warns_once_and_counts(pretend, warnings):
@@ -127,7 +138,7 @@ def test_calls_that_need_gradients_warn_once(pretend, warnings):
 @pytest.mark.parametrize(
     ("name", "call", "reason"),
     [
-        ("cuda", dense(), "sm_90a"),
+        ("cuda", dense(), "not an NVIDIA GPU"),
         ("triton", dense(), "TRITON_INTERPRET"),
         ("triton", dense(q=randn(2, 5, 4, 64).requires_grad_()), "gradients"),
     ],
@@ -151,7 +162,8 @@ def test_the_interpreter_serves_only_when_triton_is_named():
     [
         ("sm_90a", {}, Backend.CUDA),
         ("sm_90a", {"num_heads": 71, "num_kv_heads": 3, "sliding_window": 4096, "block_size": 1}, Backend.CUDA),
-        ("sm_80", {"kv_cache_dtype": "fp8", "dtype": "float16"}, Backend.TRITON),
+        ("sm_80", {"kv_cache_dtype": "fp8", "dtype": "float16"}, Backend.CUDA),
+        ("sm_100a", {}, Backend.TRITON),
         ("sm_90a", {"dtype": torch.float32}, Backend.TORCH),
         ("sm_90a", {"head_size": 100}, Backend.TORCH),
         ("sm_70", {}, Backend.TORCH),
@@ -204,10 +216,10 @@ def test_a_bad_layer_is_refused_by_name(changes, error):
 
 def test_the_recipes_of_a_variant_span_the_backends_and_the_append():
     variant = Variant("bfloat16", "bfloat16", 128, 128, group_size=4, mask="causal")
-    hopper, ampere = recipes_for(variant, "sm_90a"), recipes_for(variant, "sm_80")
-    assert {recipe.language for recipe in hopper} == {"cuda", "triton"}
-    assert {recipe.language for recipe in ampere} == {"triton"}
-    assert any("append" in recipe.name for recipe in hopper)
+    wide = Variant("bfloat16", "bfloat16", 512, 512)  # with ALiBi, its prefills are Triton's
+    for recipes in (recipes_for(variant, "sm_90a", all_backends=True), recipes_for(wide, "sm_90a")):
+        assert {recipe.language for recipe in recipes} == {"cuda", "triton"}
+    assert {"append", "states"} <= {recipe.entry for recipe in recipes_for(variant, "sm_90a")}
     with pytest.raises(jitattn.JitAttnError, match=r"cuda: .*sm_75.*triton: .*sm_75"):
         recipes_for(variant, "sm_75")
     with pytest.raises(jitattn.JitAttnError, match="multiples of 8"):

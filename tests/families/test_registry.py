@@ -11,6 +11,7 @@ from jitattn.core.options import IN_FILES, OPTIONS, SPECIALISING, Op
 from jitattn.core.problem import Arguments
 from jitattn.core.variant import Variant
 from jitattn.families import registry
+from jitattn.families.family import ROPE
 from tests.support.families import change, family
 from tests.support.small_calls import dense, randn
 
@@ -29,6 +30,14 @@ def test_every_option_that_a_family_does_not_name_is_refused_by_name(each):
 def test_torch_serves_every_option(op):
     own = [each for each in registry.families_of(registry.Backend.TORCH) if each.op is op]
     assert [name for name in OPTIONS if all(each.serves.unserved(op, [name]) for each in own)] == []
+
+
+def test_warm_up_may_leave_out_triton_where_cuda_takes_the_variant():
+    """Triton's further options must show in a variant, or come only with one that does."""
+    in_variants = {*Variant("bfloat16", "bfloat16", 64, 64).switches, *ROPE}
+    for ours in ("sm90/prefill", "sm90/decode", "sm90/mixed", "sm80/prefill", "sm80/decode", "sm80/mixed"):
+        assert family("triton/attention").serves.options - family(ours).serves.options <= in_variants
+    assert family("triton/append").serves == family("cuda/append").serves
 
 
 def test_a_call_passes_over_each_family_that_does_not_name_its_option(pretend, monkeypatch):

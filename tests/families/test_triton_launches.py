@@ -104,7 +104,7 @@ def test_a_few_sparse_tokens_split_their_keys(launches_of, tokens, asked, splits
 
 def test_kernels_are_shared_across_masks_groups_and_page_sizes():
     other = dataclasses.replace(BASE, group_size=7, mask="local", page_size=3)
-    assert recipes_for(other, "sm_80") == recipes_for(BASE, "sm_80")
+    assert recipes_for(other, "sm_100a") == recipes_for(BASE, "sm_100a")
     assert recipes.append(dataclasses.replace(other, page_size=0), "sm_80") == recipes.append(BASE, "sm_80")
 
 
@@ -120,7 +120,7 @@ def test_multiplying_divides_by_the_page_size(page_size):
 @pytest.mark.parametrize(
     ("changes", "arch", "reason"),
     [
-        ({}, "sm_75", "this is sm_75"),
+        ({}, "sm_75", "no kernels for sm_75"),
         ({}, "", "not an NVIDIA GPU"),
         ({"dtype": "float32", "kv_dtype": "float32"}, "sm_80", "float32"),
         ({"head_dim": 520}, "sm_80", "520 and 128"),

@@ -21,11 +21,12 @@ def cuda_serves(case, arch):
     """The cases that the `cuda` backend must serve. It gets no others, and refusing one of these is a failure."""
     if case.fp8 and not case.softmax:
         return False
-    if arch != HOPPER:
-        return not (case.qv or case.only_qv) and max(case.head_dim, case.value_dim) <= 256 and case.head_dim % 8 == 0
-    short = case.max_seqlen == "exact" and max(queries for queries, _ in case.lengths) * case.group <= 64
+    rows = 64 if arch == HOPPER else 32
+    short = case.max_seqlen == "exact" and max(queries for queries, _ in case.lengths) * case.group <= rows
     if case.blocks and case.cached and short:
         return False
+    if arch != HOPPER:
+        return not (case.qv or case.only_qv) and max(case.head_dim, case.value_dim) <= 256 and case.head_dim % 8 == 0
     plain = case.softmax and not (case.score_mod or case.mask_mod or case.blocks)
     if case.qv or case.only_qv:
         sizes = case.head_dim <= 64 and case.value_dim in (256, 512)

@@ -7,12 +7,13 @@ from jitattn.core.problem import Problem
 from jitattn.families.cuda import split_kv
 from jitattn.families.cuda.parameters import Values, by_address
 
+_MAX_SPARE_ROWS = 4
 PARAMETERS = (*by_address("out"), *split_kv.PARAMETERS, Parameter("head_packs", "i32"))
 
 
-def packs_of(group_size: int, rows: int, max_spare_rows: int) -> list[int]:
-    """The numbers of query heads that can share so many rows. Each divides the group."""
-    return [heads for heads in range(1, rows + 1) if group_size % heads == 0 and rows % heads <= max_spare_rows]
+def packs_of(group_size: int, rows: int) -> list[int]:
+    """The numbers of query heads that can share so many rows. Each divides the group, and leaves few rows spare."""
+    return [heads for heads in range(1, rows + 1) if group_size % heads == 0 and rows % heads <= _MAX_SPARE_ROWS]
 
 
 class Shape(NamedTuple):

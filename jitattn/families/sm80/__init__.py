@@ -5,7 +5,7 @@ from dataclasses import replace
 from jitattn.core.problem import Problem
 from jitattn.core.targets import MMA_SYNC
 from jitattn.families.cuda import decode
-from jitattn.families.cuda.recipes import SERVES, round_up, softmax_limit
+from jitattn.families.cuda.recipes import SERVES, softmax_limit
 from jitattn.families.family import Family
 from jitattn.families.sm80 import prefill
 from jitattn.runtime.launch import Launch
@@ -23,7 +23,6 @@ _DECODE = Family(
     name="sm80/decode",
     archs=MMA_SYNC,
     serves=SERVES,
-    is_for=lambda variant: variant.blocks == "none",
     suits=lambda problem: decode.suits(problem, MAX_DECODE_ROWS),
     variant_limit=softmax_limit,
     recipes=decode.all_recipes,

@@ -4,7 +4,7 @@ import functools
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from jitattn.compiler.recipe import Recipe
+from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import recipes, split_kv, tiles
@@ -12,7 +12,7 @@ from jitattn.families.cuda.parameters import by_address, common_values
 from jitattn.families.sm80.tiling import Tiling, tilings_for
 from jitattn.runtime.launch import Launch
 
-_PARAMETERS = (*by_address("q", "k", "v"), *tiles.PARAMETERS)
+_PARAMETERS = (*by_address("q", "k", "v"), *tiles.PARAMETERS, Parameter("sms", "i32"))
 _SHORT_KEYS = 512  # for each SM. With more, splits of large tiles fill the GPU at less cost.
 
 
@@ -23,9 +23,7 @@ class Form(NamedTuple):
 
 def _form(variant: Variant, arch: str, tiling: Tiling) -> Form:
     """Masks and pages cost little beside these products, so they are left to run time."""
-    pack = (
-        1 if variant.blocks == "per_head" else max(tiles.packs_of(variant.group_size, tiling.rows, tiling.rows // 32))
-    )
+    pack = 1 if variant.blocks == "per_head" else max(tiles.packs_of(variant.group_size, tiling.rows))
     variant = replace(variant, group_size=pack, mask="local", page_size=0)
     constants = asdict(tiling) | split_kv.constants(variant, tiling.rows)
     constants |= {
@@ -79,5 +77,6 @@ def launch(problem: Problem, decode_tokens: int = 0) -> Launch:
     choices = forms(problem.variant, problem.device.arch)
     shape, recipe = choices[-_prefers_small_tiles(problem, choices[0].shape)]
     values = common_values(problem, decode_tokens)
+    values["sms"] = problem.usable_sms
     grid, scratch_bytes = tiles.schedule(problem, values, shape, decode_tokens, 0)
     return Launch(recipe, grid, values, scratch_bytes)

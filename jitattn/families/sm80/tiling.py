@@ -38,7 +38,7 @@ class Tiling:
         return self.warps * self.warp_rows
 
     def lent_bytes(self, variant: Variant) -> int:
-        """Of Q's subtiles, which have four steps each, those that the second stage holds until they are in registers."""
+        """Of the subtiles of Q, four steps each, those that lie in the second stage until they are in registers."""
         subtile = self.rows * SWIZZLE_BYTES
         held = -(-self.held_steps // 4) if self.held_steps == _steps(variant) else self.held_steps // 4
         return subtile * min(held, self.block_keys * sum(_row_bytes(variant)) // subtile)

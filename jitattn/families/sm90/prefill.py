@@ -20,7 +20,6 @@ from jitattn.families.sm90.tensor_maps import add_key_maps, clipping_map
 from jitattn.runtime.launch import Launch
 
 _BARRIER_BYTES = 2048
-_MAX_SPARE_ROWS = 4  # of a warpgroup's
 _Q_STRIDES, _OUT_STRIDES = (operator.itemgetter(*STRIDES[name][1:]) for name in ("q", "out"))
 
 
@@ -101,7 +100,7 @@ def forms(variant: Variant) -> tuple[bool, ...]:
 def packs(variant: Variant) -> tuple[int, ...]:
     """The heads that can share a tile. Short requests over pages gain by more, even if a few rows are then spare."""
     exact, group = packed_heads(variant), variant.group_size
-    most = max(tiles.packs_of(group, GROUP_ROWS, _MAX_SPARE_ROWS))
+    most = max(tiles.packs_of(group, GROUP_ROWS))
     return (exact, most) if most > exact and variant.page_size and variant.blocks == "none" else (exact,)
 
 

@@ -14,6 +14,13 @@
 // The softmax takes the largest score for the largest logit, and a masked score times 0 would be NaN.
 DEVICE float positive(float scale) { return fmaxf(fabsf(scale), 0x1p-64f); }
 
+// What turns the scores of a thread's two rows into the exponents of their probabilities.
+struct Exponent {
+  float factor, row_max[2];
+
+  DEVICE float of(float score, int half) const { return fmaf(score, factor, -row_max[half]); }
+};
+
 template <Type P_TYPE> class OnlineSoftmax {
  public:
   DEVICE explicit OnlineSoftmax(float to_log2) : to_log2_(to_log2) {}
@@ -79,9 +86,10 @@ template <Type P_TYPE> class OnlineSoftmax {
     return outgrows(largest(0), 0) | outgrows(largest(1), 1) | may_be_huge;
   }
 
-  // `factors` turn each row's scores into logits. Beside a huge row max, this does so itself. No row's bits depend on
-  // another row.
-  template <int KEYS, int OUTPUTS> DEVICE void catch_up(float* scores, float* factors, float (&output)[OUTPUTS]) {
+  DEVICE Exponent exponent() const { return {to_log2_, {row_max_[0], row_max_[1]}}; }
+
+  // Beside a huge row max, it turns the scores into exponents itself. No row's bits depend on another row.
+  template <int KEYS, int OUTPUTS> DEVICE Exponent catch_up(float* scores, float (&output)[OUTPUTS]) {
     float rescale[2];
     UNROLL for (int half = 0; half < 2; half++) {
       const float largest = block_max<KEYS>(scores, half);
@@ -89,17 +97,22 @@ template <Type P_TYPE> class OnlineSoftmax {
       row_sum_[half] *= rescale[half];
     }
     UNROLL for (int i = 0; i < OUTPUTS; i++) output[i] *= rescale[half_of(i)];
-    if (__builtin_expect(!any_lane(is_huge(0) | is_huge(1)), 1)) return;
-    UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = __fmul_rn(scores[i], is_huge(half_of(i)) ? to_log2_ : 1);
-    UNROLL for (int half = 0; half < 2; half++) factors[half] = is_huge(half) ? 1 : to_log2_;
+    if (__builtin_expect(!any_lane(is_huge(0) | is_huge(1)), 1)) return exponent();
+    UNROLL for (int i = 0; i < KEYS / 2; i++) {
+      const int half = half_of(i);
+      scores[i] = is_huge(half) ? __fmul_rn(scores[i], to_log2_) - row_max_[half] : exponent().of(scores[i], half);
+    }
+    return {1, {0, 0}};
   }
 
-  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, const float* factors) {
+  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, const Exponent& exponent) {
+    float added[2];
     UNROLL for (int n = 0; n < KEYS / 4; n++) {
-      const float2 pair = powers(exponents(scores, n, factors[n % 2]));
+      const float2 pair = powers({exponent.of(scores[2 * n], n % 2), exponent.of(scores[2 * n + 1], n % 2)});
       probs[n] = pack<P_TYPE>(pair.x, pair.y);
-      row_sum_[n % 2] += pair.x + pair.y;
+      add(added, n, pair);
     }
+    UNROLL for (int half = 0; half < 2; half++) row_sum_[half] += added[half];
   }
 
   DEVICE float row_max(int half) const { return row_max_[half]; }
@@ -255,8 +268,11 @@ template <Type P_TYPE> class NoSoftmax {
   }
 
   template <int KEYS> DEVICE bool is_outgrown(const float*) const { return false; }
-  template <int KEYS, int OUTPUTS> DEVICE void catch_up(float*, float*, float (&)[OUTPUTS]) {}
-  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, const float*) { start<KEYS>(probs, scores); }
+  DEVICE Exponent exponent() const { return {}; }
+  template <int KEYS, int OUTPUTS> DEVICE Exponent catch_up(float*, float (&)[OUTPUTS]) { return {}; }
+  template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, const Exponent&) {
+    start<KEYS>(probs, scores);
+  }
 
   DEVICE float row_max(int) const { return 0; }
   DEVICE float row_sum(int) const { return 1; }

@@ -26,7 +26,8 @@ class States {
         const Eight<TYPE> part = Eight<TYPE>::at(output(state), chunk);
         const float logit = lse(state), weight = exp2_approx(logit - largest);
         // An empty state adds nothing, whatever its output holds.
-        UNROLL for (int i = 0; i < 8; i++) sums[i] = logit == minus_infinity() ? sums[i] : fmaf(part[i], weight, sums[i]);
+        UNROLL for (int i = 0; i < 8; i++) sums[i] =
+            logit == minus_infinity() ? sums[i] : fmaf(part[i], weight, sums[i]);
       }
       UNROLL for (float& sum : sums) sum *= total == 0 ? 0 : reciprocal_approx(total);
       Eight<TYPE>::at(in(p_.v_out, p_.v_out_token_stride, p_.v_out_head_stride), chunk) = Eight<TYPE>::of(sums);

@@ -2,9 +2,10 @@
 #pragma once
 #include "ptx/memory.cuh"
 
-// If not `wanted`, reads nothing and writes zeros.
+// If not `wanted`, reads nothing and writes zeros. ptxas has miscompiled the cache hint, so only the target whose own
+// binaries are tested on a GPU gets it.
 template <bool ONCE> DEVICE void cp_async_16(u32 to, const void* from, bool wanted) {
-  if constexpr (ONCE) {
+  if constexpr (ONCE && HOPPER) {
     asm volatile(
         "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }" ::
             "r"(to),

@@ -33,7 +33,9 @@ DEVICE int warp_sum(int value) { return __reduce_add_sync(ALL_LANES, value); }
 // Tells ptxas that all lanes agree on a value. It then keeps what follows from it, such as wgmma's descriptors, in
 // uniform registers, and guards no shuffle against divergence. For Ampere it takes only a reduction's word for that.
 DEVICE int uniform(int value) { return HOPPER ? shuffle(value, 0) : warp_max(value); }
-DEVICE int uniform_from(int value, int source) { return HOPPER ? shuffle(value, source) : uniform(shuffle(value, source)); }
+DEVICE int uniform_from(int value, int source) {
+  return HOPPER ? shuffle(value, source) : uniform(shuffle(value, source));
+}
 
 // Over the lanes whose numbers differ only in the bits from FIRST up to, but not including, END.
 template <int FIRST, int END> DEVICE float lanes_sum(float value) {

@@ -24,7 +24,7 @@ def recipe(head_dim=128, mask="causal", paged=False, arch="sm_90a"):
     )
 
 
-def recipes_for(variant, arch):
+def recipes_for(variant, arch, **_):
     if variant.head_dim > 512:
         raise JitAttnError("Its heads are too wide.")
     return (recipe(variant.head_dim, variant.mask, variant.page_size > 0, arch),)

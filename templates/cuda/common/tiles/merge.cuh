@@ -1,8 +1,8 @@
 // Once the tiles have run out, the consumers of all CTAs merge the splits together.
 #pragma once
 #include "common/epilogue.cuh"
-#include "ptx/atomics.cuh"
 #include "common/tiles/partial_tile.cuh"
+#include "ptx/atomics.cuh"
 
 // This cannot hang, however few CTAs run at a time. Ours has found no tile left, so each split has been claimed by a
 // CTA that is running, and that counts it before it waits.

@@ -83,7 +83,8 @@ class TileOrder {
   // Lanes differ only in their requests. So one lane's copy of the order can be kept for all to resume from.
   DEVICE TileOrder resumed(const Params& p) const {
     TileOrder mine = *this;
-    mine.heads_ = {uniform(heads_.begin), uniform(heads_.end)}, mine.costs_ = {uniform(costs_.begin), uniform(costs_.end)};
+    mine.heads_ = {uniform(heads_.begin), uniform(heads_.end)},
+    mine.costs_ = {uniform(costs_.begin), uniform(costs_.end)};
     mine.max_cost_left_ = uniform(max_cost_left_);
     mine.first_request_ = uniform(first_request_), mine.first_index_ = uniform(first_index_);
     mine.request_ = Request::read(p, mine.first_request_ + lane());

@@ -36,7 +36,8 @@ struct LongTiles {
   int count, splits;
 
   DEVICE LongTiles(const RequestTiles& all, int limit)
-      : count(all.count - all.count_cheaper_than(limit + 1)), splits(u32(all.cost(all.count - 1) + limit - 1) / limit) {}
+      : count(all.count - all.count_cheaper_than(limit + 1)),
+        splits(u32(all.cost(all.count - 1) + limit - 1) / limit) {}
 };
 
 // No CTA should get two pieces of more than half the limit. So the limit rises from the mean load until those fit one

@@ -20,7 +20,8 @@ DEVICE auto& eight_columns(float* accumulator, int index) {
 template <class Tile, bool UPPER_FIRST = false> class Squares {
  public:
   DEVICE explicit Squares(const Tile& tile, int first_row = 0)
-      : first_(UPPER_FIRST ? tile.chunk(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2) : tile.chunk(lane() % 16, lane() / 16)) {
+      : first_(UPPER_FIRST ? tile.chunk(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2)
+                           : tile.chunk(lane() % 16, lane() / 16)) {
     first_ += first_row * SWIZZLE_BYTES;
   }
 
@@ -76,11 +77,13 @@ template <class F> DEVICE void gemm_pv(Outputs& output, const ValueBlock& values
   ldmatrix_trans(b, squares.at(0, 0));
   find_probs(probs[0], 0);
   UNROLL for (int step = 0; step < STEPS; step++) {
-    scheduling_barrier();  // ptxas would go further ahead, and spill
+    if constexpr (HEAD_DIM_V > 64 || CAPABILITY >= 120)
+      scheduling_barrier();  // or ptxas goes further ahead, and spills
     if (step + 1 < STEPS) find_probs(probs[step + 1], step + 1);
     UNROLL for (int n = 0; n < HEAD_DIM_V / 8; n++) {
       if (n % 2 == 0 && n > 0) ldmatrix_trans(b, squares.at(step, n / 2));
-      UNROLL for (int f = 0; f < FRAGMENTS; f++) mma<P_TYPE>(eight_columns(output[f], n), probs[step][f], b + n % 2 * 2);
+      UNROLL for (int f = 0; f < FRAGMENTS; f++)
+          mma<P_TYPE>(eight_columns(output[f], n), probs[step][f], b + n % 2 * 2);
     }
     if (step + 1 < STEPS) ldmatrix_trans(b, squares.at(step + 1, 0));
   }

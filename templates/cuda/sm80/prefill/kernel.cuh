@@ -8,6 +8,12 @@
 
 DEVICE bool schedules() { return uniform(threadIdx.x / WARP) == 0; }
 
+// With no splits to wait for, a CTA need not be running to hold a tile. So its first is the one that evens out its SM:
+// CTAs fill the SMs in turn, and the order of tiles is from long to short.
+DEVICE int own_tile(const Params& p) {
+  return blockIdx.x < p.sms ? min(p.sms, gridDim.x) - 1 - blockIdx.x : blockIdx.x;
+}
+
 // Between tiles the order waits in shared memory, as the main loop needs every register.
 DEVICE void find_tile(const Params& p, Shared& shared, int claim) {
   TileOrder order = shared.order.resumed(p);
@@ -22,10 +28,11 @@ DEVICE void find_tile(const Params& p, Shared& shared, int claim) {
 extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void prefill(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  int claim = claim_early(p);
+  const int first_drawn = p.max_splits ? 0 : gridDim.x;
+  int claim = p.max_splits ? claim_early(p) : own_tile(p) - first_drawn;
   if (schedules()) start_order(p, shared.order, shared.splitting);
   ROLLED while (true) {
-    if (schedules()) find_tile(p, shared, claim);
+    if (schedules()) find_tile(p, shared, claim + first_drawn);
     __syncthreads();
     if (!uniform(shared.tile.blocks)) break;
     WarpAttention attention(p, shared, shared.tile);

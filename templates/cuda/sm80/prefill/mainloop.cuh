@@ -9,12 +9,7 @@
 class WarpAttention {
  public:
   DEVICE WarpAttention(const Params& p, Shared& shared, const Tile& tile)
-      : p_(p),
-        tile_(tile),
-        shared_(shared),
-        loader_(p, shared),
-        to_log2_(SCALES_EARLY ? 1 : score_scale().to_log2),
-        softmax_{Softmax<P_TYPE>(to_log2_), Softmax<P_TYPE>(to_log2_)} {}
+      : p_(p), tile_(tile), shared_(shared), loader_(p, shared), softmax_{new_softmax(), new_softmax()} {}
 
   DEVICE void run() {
     const WarpRows rows(tile_);
@@ -36,7 +31,8 @@ class WarpAttention {
     UNROLL for (int f = 0; f < FRAGMENTS; f++) {
       UNROLL for (int half = 0; half < 2; half++) {
         const int index = rows.index(f, half);
-        const float *output = output_[f] + 2 * half, row_max = softmax_[f].row_max(half), sum = softmax_[f].row_sum(half);
+        const float *output = output_[f] + 2 * half, row_max = softmax_[f].row_max(half),
+                    sum = softmax_[f].row_sum(half);
         if (is_split) partial_tile(p_, tile_.split_id).store(index, output, row_max, sum);
         else rows.stage(p_, shared_.output, index, output, row_max, sum);
       }
@@ -53,18 +49,19 @@ class WarpAttention {
     gemm_qk(scores, queries, stage.keys, [&] { loader_.load_ahead(blocks.next_key, blocks.key_after_next()); });
     modify_scores(scores, blocks.key, blocks.needs_mask_hook);
 
-    float factors[FRAGMENTS][2];
+    Exponent exponents[FRAGMENTS];
     bool is_outgrown = false;
     UNROLL for (int f = 0; f < FRAGMENTS; f++) {
-      factors[f][0] = factors[f][1] = to_log2_;
+      exponents[f] = softmax_[f].exponent();
       is_outgrown |= softmax_[f].is_outgrown<BLOCK_KEYS>(scores[f]);
     }
     if (__builtin_expect(any_lane(is_outgrown), 0)) {
-      UNROLL for (int f = 0; f < FRAGMENTS; f++) softmax_[f].catch_up<BLOCK_KEYS>(scores[f], factors[f], output_[f]);
+      UNROLL for (int f = 0; f < FRAGMENTS; f++) exponents[f] = softmax_[f].catch_up<BLOCK_KEYS>(scores[f], output_[f]);
     }
 
     gemm_pv(output_, stage.values, [&](Probs& probs, int step) {
-      UNROLL for (int f = 0; f < FRAGMENTS; f++) softmax_[f].accumulate<16>(probs[f], scores[f] + 8 * step, factors[f]);
+      UNROLL for (int f = 0; f < FRAGMENTS; f++) softmax_[f].accumulate<16>(probs[f], scores[f] + 8 * step,
+                                                                            exponents[f]);
     });
   }
 
@@ -86,8 +83,8 @@ class WarpAttention {
       if constexpr (HOOKED) apply_hooks(scores[f], rows, key, needs_mask_hook);
       if (HOOKED && bounds_.is_unmasked(key)) continue;
       const Request& request = tile_.request;
-      apply_mask<BLOCK_KEYS>(scores[f], {request.visible_keys(p_, rows[0].token), request.visible_keys(p_, rows[1].token)},
-                             key);
+      apply_mask<BLOCK_KEYS>(scores[f],
+                             {request.visible_keys(p_, rows[0].token), request.visible_keys(p_, rows[1].token)}, key);
     }
   }
 
@@ -119,7 +116,10 @@ class WarpAttention {
     return {{any.begin, rows.exist() ? any.end : 0}, {all.begin, is_biased() && !HOOKED ? 0 : all.end}, tile_.keys.end};
   }
 
-  DEVICE ScoreScale score_scale() const { return ScoreScale::of(p_, SOFTCAP ? shared_.scale : positive(shared_.scale)); }
+  DEVICE Softmax<P_TYPE> new_softmax() const { return Softmax<P_TYPE>(SCALES_EARLY ? 1 : score_scale().to_log2); }
+  DEVICE ScoreScale score_scale() const {
+    return ScoreScale::of(p_, SOFTCAP ? shared_.scale : positive(shared_.scale));
+  }
 
   const Params& p_;
   const Tile& tile_;
@@ -127,7 +127,6 @@ class WarpAttention {
   KvLoader loader_;
   Bounds bounds_;
 
-  const float to_log2_;
   Softmax<P_TYPE> softmax_[2];  // one for each fragment
   Outputs output_ = {};
 };

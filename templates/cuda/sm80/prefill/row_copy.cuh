@@ -55,7 +55,8 @@ template <int COPIERS, int ROWS, int COLUMNS, Type FROM, Type TO> class RowCopy 
   // The last four of the eight lanes take the second of their two chunks, which keeps them off the others' banks.
   template <class Tile> DEVICE u32 target(Tile& to, int pass, int line) const {
     const u32 chunk = thread_ % 8, first = to.chunk(first_row(), UPCASTS ? 2 * chunk + chunk / 4 : chunk);
-    return (first ^ pass * STEP % 8 * 16) + pass * STEP * SWIZZLE_BYTES + (UPCASTS ? 2 : 1) * line * Tile::SUBTILE_BYTES;
+    return (first ^ pass * STEP % 8 * 16) + pass * STEP * SWIZZLE_BYTES +
+           (UPCASTS ? 2 : 1) * line * Tile::SUBTILE_BYTES;
   }
 
   DEVICE static uint4 upcast(u32 four, u32 more) {

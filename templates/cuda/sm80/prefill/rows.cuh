@@ -16,7 +16,8 @@ class WarpRows {
 
   // Empty if the request is too short to reach this warp.
   DEVICE Range tokens() const {
-    return {max(token(first()), 0), min(token(first() + WARP_ROWS - 1) + 1, min(tile_.first_token + TILE_TOKENS, tile_.request.q_length))};
+    return {max(token(first()), 0),
+            min(token(first() + WARP_ROWS - 1) + 1, min(tile_.first_token + TILE_TOKENS, tile_.request.q_length))};
   }
 
   DEVICE bool exist() const { return tokens().begin < tokens().end; }

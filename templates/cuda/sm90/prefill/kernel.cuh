@@ -5,11 +5,11 @@
 // gives up. Two jobs are too much for a warp, and bring in a second producer warpgroup: upcasting an fp8 cache, or else
 // gathering small pages.
 #pragma once
+#include "common/tiles/merge.cuh"
 #include "sm90/prefill/consumer.cuh"
 #include "sm90/prefill/kv_producer.cuh"
 #include "sm90/prefill/q_producer.cuh"
 #include "sm90/prefill/tile_scheduler.cuh"
-#include "common/tiles/merge.cuh"
 
 constexpr int PRODUCERS = KV_TYPE == Type::e4m3 || GATHER_WARPS > 1 ? 2 : 1;
 constexpr int THREADS = (PRODUCERS + CONSUMERS) * WARPGROUP;
