@@ -43,6 +43,7 @@ nav:
       - Decode: design/decode.md
       - Wide outputs: design/wide.md
       - fp8 MLA: design/swapped.md
+      - Ampere, Ada and consumer Blackwell: design/sm80.md
       - Softmax: design/softmax.md
       - TMA: design/tma.md
       - Triton: design/triton.md

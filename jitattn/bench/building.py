@@ -9,15 +9,17 @@ from jitattn.bench.cases import Case
 from jitattn.compiler.recipe import Recipe
 from jitattn.core.errors import JitAttnError
 from jitattn.core.problem import Device
+from jitattn.core.targets import target_of
 from jitattn.dispatch import selection
 from jitattn.families import registry
 
 
 def build_ahead(cases: Iterable[Case], arch: str, jobs: int | None = None) -> None:
     recipes: list[Recipe] = []
+    device = Device("cuda", 0, target_of(arch))
     for variant in dict.fromkeys(case.variant for case in cases):
         with contextlib.suppress(JitAttnError):  # a forced backend refuses it, as the case's result will say
-            backend = selection.select_for_variant(variant, Device("cuda", 0, arch), selection.forced_backend()).backend
+            backend = selection.select_for_variant(variant, device, selection.forced_backend()).backend
             if arch and backend in registry.COMPILED:
                 recipes += registry.recipes_for(variant, arch, (backend,))
     parallel_build.find_all(store.current(), list(dict.fromkeys(recipes)), jobs, progress=True)

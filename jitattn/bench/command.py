@@ -19,6 +19,7 @@ from jitattn.bench.inputs import Inputs, Layout
 from jitattn.bench.measuring import OURS, Contender
 from jitattn.core import settings
 from jitattn.core.errors import InputError, JitAttnError
+from jitattn.core.targets import HOPPER
 
 Report: TypeAlias = dict[str, Any]
 
@@ -87,7 +88,7 @@ def run(
     prefills = layers.parse_sizes("--prefill", prefill or [_PREFILLS[device]])
     decodes = layers.parse_sizes("--decode", decode or [_DECODES[device]])
     targets = file_values.parse(options, "The options").get("arch", ())
-    entries = build_list.read(configs, {**options, "arch": contenders.HOPPER})  # the layers are the same on any target
+    entries = build_list.read(configs, {**options, "arch": HOPPER})  # the layers are the same on any target
     if not (cases := layers.cases_by_layer(entries, prefills, decodes)):
         raise InputError("Nothing is left to time. It takes a plain layer, and a size in --prefill or --decode.")
     if device == "cuda" and not torch.cuda.is_available():

@@ -14,12 +14,11 @@ from jitattn.api import flash
 from jitattn.bench.cases import Case
 from jitattn.bench.inputs import Inputs, Layout, hidden
 from jitattn.bench.measuring import Call, Contender
+from jitattn.core.targets import HOPPER, gpu_of
 from jitattn.dispatch import describe
 from jitattn.families.peers import flash_attn, flash_builds, limits
 from jitattn.families.peers import flashinfer as flashinfer_adapter
 from jitattn.families.peers import xformers as xformers_adapter
-
-HOPPER = "sm_90a"
 
 
 def taking(*features: str) -> Callable[[Contender], Contender]:
@@ -215,14 +214,14 @@ CONTENDERS: dict[str, Contender] = {contender.__name__: contender for contender 
 
 
 def arch_of(device: str) -> str:
-    return describe.device_of(torch.empty(0, device=device).device).arch
+    return describe.device_of(torch.empty(0, device=device).device).build
 
 
 def absence(name: str, arch: str) -> str | None:
     """Why the contender cannot run on this target, which is empty for a CPU."""
     if name in ("jitattn", "sdpa"):
         return None
-    if arch not in limits.AMPERE_AND_LATER:
+    if (arch := gpu_of(arch)) not in limits.AMPERE_AND_LATER:
         return f"it needs an A100 or a later GPU, but this is {arch or 'not an NVIDIA GPU'}"
     if name in ("fa3", "flashinfer_sm90", "flashinfer_xqa") and arch != HOPPER:
         return f"it needs a Hopper GPU, but this is {arch}"

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from jitattn.bench import contenders
 from jitattn.bench.cases import Case
-from jitattn.bench.contenders import HOPPER, batched, taking
+from jitattn.bench.contenders import batched, taking
 from jitattn.bench.inputs import Inputs, Layout
 from jitattn.bench.measuring import Call
+from jitattn.core.targets import HOPPER, gpu_of
 
 _PACKAGES = {
     "fa4": "flash_attn.cute",
@@ -112,7 +113,7 @@ def absence(name: str, arch: str) -> str | None:
     """Why the contender cannot run on this target, which is empty for a CPU."""
     if (reason := contenders.absence(name, arch)) or name not in _PACKAGES:
         return reason
-    if name in ("flashmla", "ffpa") and arch != HOPPER:
+    if name in ("flashmla", "ffpa") and gpu_of(arch) != HOPPER:
         return f"it needs a Hopper GPU, but this is {arch}"
     try:
         importlib.import_module(_PACKAGES[name])

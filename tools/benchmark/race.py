@@ -14,6 +14,7 @@ from jitattn import JitAttnError
 from jitattn.bench import contenders, measuring, timing
 from jitattn.bench.building import build_ahead
 from jitattn.bench.cases import Case
+from jitattn.core.targets import HOPPER
 from tools.benchmark import peers
 from tools.benchmark.run import Run
 
@@ -47,6 +48,7 @@ class Race:
         self.contenders = {name: known[name] for name in names if name not in absent}
         self.notes = [f"{name} was not run: {reason}" for name, reason in absent.items()]
         run.keep("absent", absent)
+        self.recorded = RECORDED.get(run.card, {}) if arch == HOPPER else {}  # they are of Hopper's own kernels
         build_ahead(self.cases.values(), arch)
 
     def _adapted(self, case: Case) -> Case:
@@ -71,7 +73,7 @@ class Race:
             line += f" | best {case.flops / best / 1e6:.0f} TFLOP/s {case.traffic / best / 1e6:.2f} TB/s"
         if floor := case.floor(run.card):
             line += f" | floor {floor:.1f}"
-        if speed := measuring.speed(RECORDED.get(run.card, {}).get(case.name, {}) | times):
+        if speed := measuring.speed(self.recorded.get(case.name, {}) | times):
             self.speeds[case.name] = speed
             line += f" | speed vs best peer {speed:.2f}"
         print(line, flush=True)
