@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Keywords of other libraries' functions that change no result.
-_INERT = frozenset(("ver", "fa_version", "deterministic", "scheduler_metadata"))
+_INERT = frozenset(("ver", "fa_version", "scheduler_metadata"))
 
 # Keywords that would change the result, each with the one value that is served.
 _UNSERVED = {
@@ -189,6 +189,8 @@ def flash_attn_func(
         "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax, "only_qv": only_qv,
         "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_attn_probs,
     }  # fmt: skip
+    if deterministic:
+        keywords["deterministic"] = deterministic
     results = _attend(
         call, "dense", keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
         score_mod, mask_mod, block_mask,

@@ -16,6 +16,7 @@ class Op(StrEnum):
     FORWARD = "forward"
     APPEND = "append"  # of new tokens to a cache. Attention follows it, and knows nothing of it.
     MERGE = "merge"  # of a user's states
+    BACKWARD = "backward"  # the gradients of a forward pass
 
 
 class Kind(NamedTuple):
@@ -43,7 +44,8 @@ ROWS = Kind("tensor", "Tensor?")  # a kernel gets a last stride of 1
 STRIDED = Kind("float32 tensor", "Tensor?")  # a kernel gets it as it is
 
 _RESOLVED: tuple[Op, ...] = ()  # every family serves it, or it becomes other options before one is asked
-_APPEND, _BOTH = (Op.APPEND,), (Op.FORWARD, Op.APPEND)
+_ATTENTION, _FORWARD, _APPEND = (Op.FORWARD, Op.BACKWARD), (Op.FORWARD,), (Op.APPEND,)
+_BOTH = (*_ATTENTION, *_APPEND)
 
 
 class Option(NamedTuple):
@@ -51,7 +53,7 @@ class Option(NamedTuple):
     kind: Kind
     doc: str
     default: Any = None
-    ops: tuple[Op, ...] = (Op.FORWARD,)  # whose families must name it to get it
+    ops: tuple[Op, ...] = _ATTENTION  # whose families must name it to get it
     tag: str = ""  # it changes the generated code, and a kernel's name has this where it is not at its default
     file_key: str = ""  # in warm-up files and recordings. For a tensor, that says whether there is one.
     shown_as: str = ""  # in messages and in the manual, if it is no keyword of this name
@@ -80,7 +82,10 @@ SCORES = (
     Option("block_mask", HOOK, "A `BlockMask`, whose hidden blocks are never read."),
 )
 SCHEDULING = (
-    Option("num_splits", SPLITS, "0 or less: jitattn chooses. 1: the keys are never split. More: a hint.", 1),
+    Option(
+        "num_splits", SPLITS, "0 or less: jitattn chooses. 1: the keys are never split. More: a hint.", 1, (Op.FORWARD,)
+    ),
+    Option("deterministic", FLAG, "The gradients have the same bits on every run.", False, (Op.BACKWARD,)),
     Option("sm_margin", COUNT._replace(takes_none=False), "A hint: SMs to leave free.", 0, _RESOLVED),
 )
 OPERANDS = (
@@ -123,6 +128,13 @@ SPARSE = (
     Option("head_dim_v", COUNT._replace(takes_none=False), "So many channels of a key are its value.", 0, _RESOLVED),
     Option("return_max_logits", FLAG, "Also returns each row's largest logit.", False),
 )
+# Of a backward pass, beside the options and the results of its forward pass.
+GRADIENTS = (
+    Option("dout", TOKENS, "The gradient of `out`.", ops=_RESOLVED),
+    Option("dlse", ROWS, "That of the LSE, if the loss depends on it.", ops=_RESOLVED),
+    *(Option(f"d{name}", TOKENS, f"Where the gradient of `{name}` goes.", ops=_RESOLVED) for name in "qkv"),
+    Option("dsinks", ROWS, "Each row's share of the gradient of `sinks`.", ops=_RESOLVED),
+)
 _INTERNAL = (
     Option("entry", COUNT, "Which function was called: see dispatch/spellings.py.", 0, _RESOLVED),
     Option("backend", INTEGER, "A position in `Backend`, or -1 for the first that serves.", ops=_RESOLVED),
@@ -136,7 +148,8 @@ _INTERNAL = (
     Option("k_positions", PER_REQUEST, "Where each request's first key is rotated.", shown_as="k_rope_offset"),
 )
 
-OPTIONS = {each.name: each for each in (*OPERANDS, *SCORES, *LENGTHS, *APPENDING, *SCHEDULING, *SPARSE, *_INTERNAL)}
+_GROUPS = (OPERANDS, SCORES, LENGTHS, APPENDING, SCHEDULING, SPARSE, GRADIENTS, _INTERNAL)
+OPTIONS = {each.name: each for group in _GROUPS for each in group}
 KEYWORDS = frozenset(each.name for each in (*SCORES, *SCHEDULING) if not each.shown_as)
 SPECIALISING = tuple(each for each in OPTIONS.values() if each.tag)
 IN_FILES = tuple(each for each in OPTIONS.values() if each.file_key)

@@ -100,6 +100,20 @@ class Problem(Arguments):
     packed if it is fp8. `indices` is (batch, topk), and the size of `topk_length` divides the batch. The tensors
     themselves may have other axes. `max_logits` is laid out like `lse`, and comes with it.
 
+    A backward pass has the scalars and the tensors of its forward pass, `out` and `lse` among them, and neither `q` nor
+    `k` is empty. `lse` is contiguous, is -inf in a row that sees nothing, and is absent with softmax=False. It adds:
+
+    - `dout`, which is like any tensor of tokens but never expanded, and maybe `dlse`, which is laid out like `lse`.
+      In rows that belong to no request, these and the results of the forward pass may hold NaN;
+    - `dq`, `dk` and `dv`, which are contiguous and uninitialised. The family writes every row, with zeros in those that
+      see nothing, that nothing sees, or that lie before or after all packed requests. But with seqused_q `dq` comes
+      zeroed, and with seqused_k so do `dk` and `dv`;
+    - with sinks, `dsinks`, which is laid out like `lse` and comes zeroed. Its sum over each head is the gradient. A
+      row's share is `exp(sink - lse) * (dlse - dot(dout, out))`;
+    - `deterministic`, which asks for the same bits on every run. It is no part of the variant.
+
+    A backward family's `suits` and `limit` are also asked before the forward pass, when none of these tensors exist.
+
     An append writes `k` and `v`, which may have no rows, into `k_cache` and `v_cache` from `cache_seqlens` on, and the
     lengths after that into `new_seqlens`. With rotary tables it also fills `rotated_q`, but for its padding, from `q`.
 

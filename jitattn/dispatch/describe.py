@@ -23,6 +23,8 @@ Maker: TypeAlias = Callable[[Call], Tensor]
 # With only_qv, q is zero and k is a slice of v. At this head size that is MLA's own variant, so it needs no new kernel.
 _ONLY_QV_HEAD_DIM = 64
 
+LEAVES = ("q", "k", "v", "sinks")  # whose gradients a backward pass gives
+
 _TOKENS = frozenset(options.names_of(TOKENS)) - {"out"}
 _UNIT_STRIDE = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES, ROWS))
 _SPECIALISING = frozenset(each.name for each in SPECIALISING)
@@ -37,11 +39,12 @@ class Description(NamedTuple):
     makers: list[tuple[str, Maker]]  # of tensors that replace or join the call's, in their order
     renamed: dict[Op, dict[str, str]]  # where the call holds an operand under another name
     append: Problem | None = None
+    has_backward: bool = False  # the call needs gradients, and a backward pass can give all of them
 
     @property
     def is_empty(self) -> bool:
         problem = self.problem
-        return problem.op is Op.FORWARD and (not problem.batch or 0 in problem.layouts.out.shape)
+        return problem.op in (Op.FORWARD, Op.BACKWARD) and (not problem.batch or 0 in problem.layouts.out.shape)
 
 
 @settings.remembered
@@ -54,8 +57,15 @@ def device_of(device: torch.device) -> Device:
     return Device("cuda", device.index, arch, properties.multi_processor_count, build * (build != arch))
 
 
-def needs_gradients(call: Call, names: Iterable[str]) -> bool:
-    return torch.is_grad_enabled() and True in [call[name].requires_grad for name in names]
+def needs_gradients(call: Call, names: Iterable[str]) -> tuple[str, ...]:
+    """Those of the tensors that autograd follows."""
+    return tuple([name for name in names if call[name].requires_grad]) if torch.is_grad_enabled() else ()
+
+
+def has_backward(call: Call, followed: Iterable[str]) -> bool:
+    """For any other call, autograd follows the operations of the torch backend."""
+    is_plain = call.get("qv") is None and call.get("k_new") is None and call["v"].dtype != torch.float8_e4m3fn
+    return is_plain and all(name in LEAVES for name in followed)
 
 
 def describe(call: Call) -> Description:
@@ -86,9 +96,32 @@ def describe(call: Call) -> Description:
     if "hooks" in call:
         bound_hooks.add_to(problem, call, checker.device)
         floats += vars(problem.layouts).keys() - layouts.keys()
-    if needs_gradients(call, floats):
+    if followed := needs_gradients(call, floats):
         problem.needs_gradients = True
+        return description._replace(has_backward=has_backward(call, followed))
     return description
+
+
+def describe_backward(call: Call) -> Description:
+    """Takes the call of a forward pass, with its results and their gradients."""
+    forward = describe(call)
+    problem, makers, layouts = forward.problem, forward.makers, vars(forward.problem.layouts)
+    for name in ("dout", "lse", "dlse"):
+        if (layout := layouts.get(name)) is not None:
+            layouts[name] = contiguous(layout.shape, layout.dtype)
+            if name == "dout" and not repeats(layout):
+                layouts[name] = layout
+            elif not call[name].is_contiguous():
+                makers.append((name, copy_of(name)))
+    is_empty = 0 in (problem.batch, *layouts["q"].shape, *layouts["k"].shape)
+    for name, lengths in (("q", "seqused_q"), ("k", "seqused_k"), ("v", "seqused_k")):
+        layout = layouts[f"d{name}"] = contiguous(layouts[name].shape, layouts[name].dtype)
+        makers.append((f"d{name}", (zeros if is_empty or lengths in layouts else empty)(layout, forward.device)))
+    if "sinks" in layouts:
+        layouts["dsinks"] = layouts["lse"]
+        makers.append(("dsinks", zeros(layouts["lse"], forward.device)))
+    problem.op = Op.BACKWARD
+    return forward._replace(differentiable=(), renamed={Op.BACKWARD: forward.renamed[Op.FORWARD]})
 
 
 def _variant_of(checker: Checker, problem: Problem) -> Variant:
@@ -145,6 +178,11 @@ def layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | None
 def empty(layout: Layout, device: torch.device) -> Maker:
     shape, strides, dtype = layout.shape, layout.strides, getattr(torch, layout.dtype)
     return lambda _: empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def zeros(layout: Layout, device: torch.device) -> Maker:
+    make = empty(layout, device)
+    return lambda call: make(call).zero_()
 
 
 @functools.cache

@@ -59,12 +59,30 @@ def remember(key: Hashable, prepared: PreparedCall) -> PreparedCall:
 
 def prepare_under(key: Hashable, call: Call, describe: Callable[[Call], Description] = describe) -> PreparedCall:
     """For a call that `recall` did not find."""
-    if (known := _prepared.get((key, "gradients"))) and needs_gradients(call, known.differentiable):
+    # The entry under "gradients" only says which tensors to ask.
+    known = _prepared.get((key, "gradients"))
+    if known and (known := _prepared.get((key, needs_gradients(call, known.differentiable)))):
         return known
     description = describe(call)
-    if key is not None and description.problem.needs_gradients:
-        key = key, "gradients"
-    return remember(key, prepare(description))
+    if not description.problem.needs_gradients:
+        return remember(key, prepare(description))
+    if selection_for(description)[0].backward:
+        from jitattn.dispatch import autograd
+
+        prepared = autograd.prepare(call, description)
+    else:
+        prepared = prepare(description)
+    if key is not None:
+        remember((key, "gradients"), prepared)
+        remember((key, needs_gradients(call, prepared.differentiable)), prepared)
+    return prepared
+
+
+def run_bound(call: Call, describe: Callable[[Call], Description] = describe) -> None:
+    """For a call whose hooks are bound already."""
+    key = key_of(*[value for name, value in call.items() if name != "hooks"])
+    named = None if key is None else (key, tuple(call))
+    (recall(named, call) or prepare_under(named, call, describe)).run(call)
 
 
 def dispatch(

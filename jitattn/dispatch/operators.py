@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.core.options import OPTIONS, SPARSE
+from jitattn.core.options import GRADIENTS, OPTIONS, SPARSE
 from jitattn.core.problem import Call
 from jitattn.dispatch import written_views
 from jitattn.dispatch.describe import lse_shape, needs_gradients
@@ -14,7 +14,9 @@ from jitattn.dispatch.lookup import dispatch
 from jitattn.dispatch.sparse import dispatch_sparse
 
 # The operators' arguments, and their defaults.
-_DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.kind.schema and option not in SPARSE}
+_DEFAULTS = {
+    name: option.default for name, option in OPTIONS.items() if option.kind.schema and option not in SPARSE + GRADIENTS
+}
 _NAMES = tuple(_DEFAULTS)
 _SHARED = ("entry", "q", "k", "out", "softmax_scale", "sinks", "num_splits", "return_softmax_lse")
 _SPARSE_NAMES = (*_SHARED, *(option.name for option in SPARSE))
@@ -108,7 +110,7 @@ _library.impl("guard_shared_inputs", written_views.guard_shared_inputs, "Composi
 def _follows_autograd(call: Call) -> bool:
     """The graph then breaks, and the torch backend serves. An export cannot break, and keeps the operator."""
     tensors = [name for name, value in call.items() if isinstance(value, Tensor)]
-    return needs_gradients(call, tensors) and not torch.compiler.is_exporting()
+    return bool(needs_gradients(call, tensors)) and not torch.compiler.is_exporting()
 
 
 def trace(call: Call) -> tuple[Tensor, Tensor | None]:

@@ -18,7 +18,7 @@ from jitattn.core.problem import Arguments, Call, Problem
 from jitattn.dispatch.describe import Description, Maker
 from jitattn.dispatch.selection import Selection, forced_backend, select, select_for_variant
 from jitattn.families.family import Family, Step
-from jitattn.families.registry import Backend
+from jitattn.families.registry import OWN, Backend
 from jitattn.runtime import kernel, launcher
 from jitattn.runtime.launch import Launch
 
@@ -49,6 +49,12 @@ def selection_for(description: Description) -> tuple[Selection, Family | None]:
     """Families are promised a row of q, so a call with none gets no family."""
     problem = description.problem
     forced = forced_backend(problem.backend)
+    if description.has_backward and forced in (None, *OWN):
+        forward = Problem(**{name: value for name, value in vars(problem).items() if name != "needs_gradients"})
+        selection, family = selection_for(description._replace(problem=forward, has_backward=False))
+        # On torch's own operations, an empty tensor would drop out of autograd's graph.
+        if selection.backend is not Backend.TORCH or description.is_empty or 0 in problem.layouts.k.shape:
+            return selection._replace(backward=select(forward.replace(op=Op.BACKWARD), forced)[0]), family
     if not description.is_empty:
         return select(problem, forced)
     if problem.needs_gradients:
@@ -68,6 +74,8 @@ def prepare(description: Description) -> PreparedCall:
             from jitattn.aot import recording
 
             recording.note(problem)
+    elif problem.op is Op.BACKWARD and selection.backend is Backend.TORCH and forced_backend(problem.backend) is None:
+        _report_fallback(problem, selection)
     work = [(problem, family)] if family else []
     if append and append.batch:
         is_torch = selection.backend is Backend.TORCH
@@ -92,16 +100,12 @@ def prepare(description: Description) -> PreparedCall:
 
 
 def _report_fallback(problem: Problem, selection: Selection) -> None:
-    if on_gpu := problem.device.kind != "cpu":
+    if problem.device.kind != "cpu":
         counts.add("fallbacks")
         logger.info("%s with q %s falls back to %s", problem.variant.name, problem.layouts.q.shape, selection)
-    if problem.needs_gradients:
-        warn_once(
-            "A call that needs gradients runs on the torch backend, as jitattn's kernels have no backward pass. "
-            "For inference, call under torch.inference_mode() or torch.no_grad()."
-        )
-    elif on_gpu:
-        warn_once(f"No kernel serves a call, so it runs much more slowly, on {selection}.")
+        what = "a backward pass" if problem.op is Op.BACKWARD else "a call"
+        advice = " For inference, call under torch.no_grad()." * problem.needs_gradients
+        warn_once(f"No kernel serves {what}, so it runs much more slowly, on {selection}.{advice}")
 
 
 def _assembled(description: Description, work: Sequence[tuple[Problem, Sequence[Step]]]) -> PreparedCall:

@@ -22,6 +22,7 @@ class Selection(NamedTuple):
     backend: Backend
     reasons: Mapping[Backend, str]
     family: str = ""  # its family of kernels, such as "sm90/decode"
+    backward: "Selection | None" = None  # of its backward pass, unless autograd follows the torch backend
 
     def __str__(self) -> str:
         return f"{self.backend} ({_listed(self.reasons)})" if self.reasons else str(self.backend)
@@ -52,6 +53,8 @@ def select(problem: Problem, forced: Backend | None) -> tuple[Selection, Family]
 
     if op is Op.FORWARD:
         backend, reasons = _first_or_forced(variant, device, forced, refusal)
+    elif op is Op.BACKWARD:
+        backend, reasons = _for_backward(problem, forced, refusal)
     else:  # few backends have these, so they do not hold a forced one to it
         first = forced if forced in OWN else OWN[0] if device.arch else Backend.TORCH
         backend, reasons = _first(variant, OWN[OWN.index(first) :], refusal)
@@ -66,7 +69,7 @@ def select_for_variant(variant: Variant, device: Device, forced: Backend | None)
 
 
 def _first_or_forced(
-    variant: Variant, device: Device, forced: Backend | None, refusal: Callable[[Backend], str | None]
+    variant: Variant, device: Device, forced: Backend | None, refusal: Callable[[Backend], str | None], what: str = ""
 ) -> tuple[Backend, dict[Backend, str]]:
     if forced is None and device.arch:
         return _first(variant, OWN, refusal)
@@ -75,10 +78,21 @@ def _first_or_forced(
         return _first(variant, OWN, lambda each: refusal(each) if each is Backend.TORCH else no_gpu)
     if reason := refusal(forced):
         raise JitAttnError(
-            f"The {forced} backend was asked for by name, but cannot serve {variant.name}: {reason}. "
+            f"The {forced} backend was asked for by name, but cannot serve {what}{variant.name}: {reason}. "
             "Without JITATTN_BACKEND, jitattn's own functions choose a backend that can."
         )
     return forced, {other: f"{forced} was asked for by name" for other in OWN if other is not forced}
+
+
+def _for_backward(
+    problem: Problem, forced: Backend | None, refusal: Callable[[Backend], str | None]
+) -> tuple[Backend, dict[Backend, str]]:
+    """A forced `cuda` leaves to Triton what it has no backward kernel for. Without keys, no kernel is needed."""
+    if 0 in problem.layouts.k.shape:
+        forced = Backend.TORCH
+    if forced is Backend.CUDA and (reason := refusal(forced)) and not refusal(Backend.TRITON):
+        return Backend.TRITON, {forced: reason}
+    return _first_or_forced(problem.variant, problem.device, forced, refusal, "the gradients of ")
 
 
 def _first(

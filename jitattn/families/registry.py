@@ -68,19 +68,25 @@ def _takes_every_call(families: tuple[Family, ...], variant: Variant, arch: str)
 
 
 def recipes_for(
-    variant: Variant, build: str, backends: tuple[Backend, ...] = COMPILED, *, all_backends: bool = False
+    variant: Variant,
+    build: str,
+    backends: tuple[Backend, ...] = COMPILED,
+    *,
+    all_backends: bool = False,
+    train: bool = False,
 ) -> tuple[Recipe, ...]:
     """Every kernel that a call of this variant can need on the target. With `all_backends`, whichever is forced.
 
-    Each family that serves the variant contributes, since an earlier one may refuse some of its calls.
+    `train` adds its backward pass. Each family that serves the variant contributes, since an earlier one may refuse
+    some of its calls.
     """
     arch = target_of(build)
     reasons = [f"{backend}: {reason}" for backend in backends if (reason := variant_refusal(backend, variant, arch))]
     if len(reasons) == len(backends):
         raise JitAttnError(f"No kernel serves {variant.name} on {arch} ({'; '.join(reasons)}).")
     recipes: list[Recipe] = []
-    ops = [Op.FORWARD] if variant.indices else list(Op)  # a model fills a sparse layer's cache itself
-    for op in ops:
+    ops = [op for op in Op if train or op is not Op.BACKWARD]
+    for op in [Op.FORWARD] if variant.indices else ops:  # a model fills a sparse layer's cache itself
         own = replace(variant, dtype=variant.out_dtype, kv_dtype=variant.out_dtype) if op is Op.MERGE else variant
         for families in (candidates(backend, op, own, arch) for backend in backends):
             for family in families:

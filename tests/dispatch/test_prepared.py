@@ -61,7 +61,7 @@ def test_the_need_for_gradients_is_part_of_the_key(pretend):
         assert learning().requires_grad
         with torch.no_grad():
             assert not learning().requires_grad
-    assert len(prepared) == 1
+    assert len(prepared) == 2  # with the LSE that a backward pass needs, and without
 
 
 def test_alignment_is_part_of_the_key_and_backends_get_what_their_problem_describes(pretend, monkeypatch):

@@ -41,7 +41,7 @@ def same(shape=(2, 5, 4, 64), dtype=torch.bfloat16, **changes):
         ("sm_90a", same((2, 5, 4, 100)), Backend.TORCH, "multiples of 8"),
         ("sm_90a", same((2, 5, 3, 72), torch.float8_e4m3fn), Backend.TRITON, "16 with fp8"),
         ("sm_90a", same((2, 5, 4, 36), torch.float8_e4m3fn), Backend.TORCH, "multiples of 8"),
-        ("sm_90a", dense(sinks=randn(4).requires_grad_()), Backend.TORCH, "gradients"),
+        ("sm_90a", dense(alibi_slopes=torch.ones(4, requires_grad=True)), Backend.TORCH, "gradients"),
     ],
 )
 def test_the_first_backend_that_serves_a_call_gets_it(arch, call, backend, reason, pretend):
@@ -127,10 +127,10 @@ def test_torch_on_a_cpu_or_by_name_is_no_fallback(pretend, warnings):
     assert (prepared, warnings(), jitattn.stats()["fallbacks"]) == ([], [], before)
 
 
-def test_calls_that_need_gradients_warn_once(pretend, warnings):
+def test_gradients_that_no_kernel_gives_warn_once(pretend, warnings):
     pretend()
-    dense(q=randn(2, 5, 4, 64).requires_grad_())()
-    varlen(k=randn(12, 2, 64).requires_grad_())()
+    dense(alibi_slopes=torch.ones(4, requires_grad=True))()
+    varlen(alibi_slopes=torch.ones(4, requires_grad=True))()
     (warning,) = warnings()
     assert "gradients" in warning
 
@@ -140,7 +140,7 @@ def test_calls_that_need_gradients_warn_once(pretend, warnings):
     [
         ("cuda", dense(), "not an NVIDIA GPU"),
         ("triton", dense(), "TRITON_INTERPRET"),
-        ("triton", dense(q=randn(2, 5, 4, 64).requires_grad_()), "gradients"),
+        ("triton", dense(alibi_slopes=torch.ones(4, requires_grad=True)), "gradients"),
     ],
 )
 def test_a_forced_backend_that_cannot_serve_raises_with_its_reason(name, call, reason):

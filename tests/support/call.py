@@ -28,6 +28,7 @@ class Call:
     arguments: dict
     query_rows: tuple  # indexes q and out: every request's rows, in order
     appended_slots: tuple  # indexes the caches
+    key_rows: tuple  # indexes k and v, or the caches: every request's keys, in order
 
     @property
     def function(self):
@@ -59,9 +60,8 @@ def prepare(case, device, requests=None):
     builder.add_small_tensors()
     builder.add_scalars()
     arguments = _decode_arguments(case, builder) if case.function == "decode" else builder.arguments
-    return Call(
-        case, requests, arguments | hooks.arguments(case, device) | dict(case.options), query_rows, appended_slots
-    )
+    arguments = arguments | hooks.arguments(case, device) | dict(case.options)
+    return Call(case, requests, arguments, query_rows, appended_slots, builder.key_rows)
 
 
 def _decode_arguments(case, builder):
@@ -141,6 +141,7 @@ class _Builder:
         packed = case.packed_k and case.function != "dense"
         least = case.capacity * len(self.requests)
         rows, index, starts = self.place(self.k_lens, packed=packed, spare=case.spare_k, least=least)
+        self.key_rows = index
         for name, tensor in zip("kv", poisoned_keys_and_values(case, rows, self.device, case.views), strict=True):
             put(tensor, index, self.joined(name))
             arguments[name] = tensor
@@ -171,6 +172,7 @@ class _Builder:
         else:
             rows, index = (cache_rows, capacity), (row_of[request], slot)
 
+        self.key_rows = self.on_device(index)
         new = slot >= filled[request]
         stored = ~new & (index[0] >= 0) & (index[0] < rows[0])
         views = "sliced" if case.views in ("misaligned", "spaced") else case.views  # which a cache may not be

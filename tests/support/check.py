@@ -31,14 +31,14 @@ def verify(call, result):
 
 def verify_rows(call, out, lse):
     want, lengths = expected(call.case, call.requests), [len(request.q) for request in call.requests]
-    _within(call, "out", out.float(), want.out, want.max_error, lengths)
+    within(call, "out", out.float(), want.out, want.max_error, lengths)
     empty = want.lse == -torch.inf
-    _within(call, "out of a row with no key", out.float() * empty[..., None], torch.zeros_like(want.out), 0, lengths)
+    within(call, "out of a row with no key", out.float() * empty[..., None], torch.zeros_like(want.out), 0, lengths)
     if out.numel():
         mean = (out.float() - want.out).abs().mean().item()
         assert mean <= want.mean_error, f"out: mean error {mean:.3g} against a bound of {want.mean_error:.3g}"
     if lse is not None:
-        _within(call, "lse", lse, want.lse, (want.lse_tolerance * (1 + want.lse.abs())).masked_fill(empty, 0), lengths)
+        within(call, "lse", lse, want.lse, (want.lse_tolerance * (1 + want.lse.abs())).masked_fill(empty, 0), lengths)
 
 
 def assert_same_bits(call, rows, other_rows):
@@ -46,7 +46,7 @@ def assert_same_bits(call, rows, other_rows):
     lengths = [len(request.q) for request in call.requests]
     for name, got, want in zip(("out", "lse"), rows, other_rows, strict=True):
         if want is not None:
-            _within(call, name, got.float(), want.float(), 0, lengths)
+            within(call, name, got.float(), want.float(), 0, lengths)
             assert torch.equal(bits(got), bits(want)), f"{name}: the signs of zeros differ"
 
 
@@ -71,7 +71,7 @@ def _verify_appended(call):
         if name == "k":
             bound[..., : case.rotary_dim] = rotated_key_bound(case, want[..., : case.rotary_dim])
         got = take(call.arguments[f"{name}_cache"], call.appended_slots).float()
-        _within(call, f"appended {name}", got, want, bound, lengths)
+        within(call, f"appended {name}", got, want, bound, lengths)
 
 
 def _verify_nothing_else_changed(call, before):
@@ -91,7 +91,7 @@ def _verify_nothing_else_changed(call, before):
         )
 
 
-def _within(call, name, got, want, bound, lengths):
+def within(call, name, got, want, bound, lengths):
     """All are (rows, heads, ...). The message says where the errors lie, since a GPU run is dear to repeat."""
     error = (got - want).abs().masked_fill(got == want, 0)  # equal infinities agree
     wrong = ~(error <= bound)

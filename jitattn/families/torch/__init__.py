@@ -21,9 +21,12 @@ def _family(name: str, op: Op, options: frozenset[str], *needs: str) -> Family:
     )
 
 
+_ATTENTION = FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask"}
+
 FAMILIES = (
     _family("sparse", Op.FORWARD, SPARSE, "indices"),
-    _family("attention", Op.FORWARD, FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask"}),
+    _family("attention", Op.FORWARD, _ATTENTION),
+    _family("backward", Op.BACKWARD, _ATTENTION | {"deterministic"}),
     _family("append", Op.APPEND, APPEND),
     _family("merge", Op.MERGE, frozenset()),
 )
