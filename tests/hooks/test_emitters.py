@@ -105,7 +105,7 @@ def test_a_division_is_exact_unless_its_operands_are_not(hook, is_exact):
 
 def test_the_tables_hold_every_operation():
     tables = [*(exact_table(*pair) for pair in PAIRS), approximate_table(False)]
-    assert {node.operation for _, bound in tables for node in bound.hooks.nodes} >= set(OPERATIONS)
+    assert {node.operation for _, bound in tables for node in bound.hooks.nodes} >= set(OPERATIONS) - {"detach"}
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -43,11 +43,11 @@ def parameters(hooks: Hooks) -> tuple[Parameter, ...]:
 
 
 @functools.cache
-def source(hooks: Hooks) -> str:
+def source(hooks: Hooks, suffix: str = "") -> str:
     signature = ", ".join((*ARGUMENTS, *(parameter.name for parameter in parameters(hooks))))
     lines = []
     for name, result in hooks.results.items():
         statements, score = _TritonEmitter(hooks).hook(result)
         body = (f"    {statement}" for statement in (*statements, f"return tl.broadcast({score}, score)[0]"))
-        lines += ["", "", "@triton.jit", f"def {name}({signature}):", *body]
+        lines += ["", "", "@triton.jit", f"def {name}{suffix}({signature}):", *body]
     return "\n".join([*lines, ""])

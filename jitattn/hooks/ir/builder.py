@@ -1,6 +1,6 @@
 """Builds a graph: equal nodes are made once, and those that no result needs are dropped."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from jitattn.hooks.ir.graph import Hooks, Node, constant
@@ -49,6 +49,12 @@ class Value:
     def select(self, chosen: "Value", otherwise: "Value | float") -> "Value":
         return self.builder.add(Node("where", chosen.type, (self.index, chosen.index, chosen.like(otherwise).index)))
 
+    def detached(self) -> "Value":
+        """Only what comes of the score has a derivative to stop."""
+        sources = (self.builder.nodes[index] for index in self.builder.in_order([self.index]))
+        follows_score = self.type == "float32" and any(node.operation == "score" for node in sources)
+        return self.apply("detach") if follows_score else self
+
     def __neg__(self) -> "Value":
         return self.apply("neg")
 
@@ -61,9 +67,9 @@ class Value:
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self._indices: dict[Node, int] = {}
+    def __init__(self, nodes: Iterable[Node] = ()) -> None:
+        self.nodes = list(nodes)
+        self._indices = {node: index for index, node in enumerate(self.nodes)}
         self._tensors: dict[tuple[Hashable, tuple[str, int]], int] = {}
         self._numbers: dict[tuple[Hashable, Type], int] = {}
 
@@ -97,7 +103,7 @@ class Builder:
         score, mask = (None if result is None else values[result] for result in (hooks.score, hooks.mask))
         return score, mask
 
-    def _in_order(self, waiting: list[int]) -> dict[int, int]:
+    def in_order(self, waiting: list[int]) -> dict[int, int]:
         """Numbers the nodes depth first, so that the order of a hook's statements does not change its graph."""
         places: dict[int, int] = {}
         while waiting:
@@ -109,7 +115,7 @@ class Builder:
 
     def finish(self, score: Value | None, mask: Value | None) -> tuple[Hooks, list[Any], list[Any]]:
         """Also returns the sources of the graph's tensors, and of its numbers."""
-        places = self._in_order([result.index for result in (mask, score) if result is not None])
+        places = self.in_order([result.index for result in (mask, score) if result is not None])
         used: dict[str, dict[Any, int]] = {"load": {}, "number": {}}
         nodes = []
         for name, type, operands, literal in map(self.nodes.__getitem__, places):

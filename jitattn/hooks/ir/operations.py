@@ -111,4 +111,5 @@ OPERATIONS: dict[str, Operation] = {
     "as_int16": Operation(1, ("int32",), "int(short({0}))", "{0}.to(tl.int16).to(tl.int32)"),
     "as_float16": Operation(1, FLOAT, "hook::as_float16({0})", "{0}.to(tl.float16).to(tl.float32)"),
     "as_bfloat16": Operation(1, FLOAT, "hook::as_bfloat16({0})", "hook_as_bfloat16({0})"),
+    "detach": Operation(1, FLOAT, "{0}", "{0}"),
 }

@@ -13,7 +13,7 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from jitattn.hooks.trace.proxies import Rows, Traced, Tracer
 from jitattn.hooks.trace.reader import Reader, Untraceable
@@ -62,7 +62,8 @@ class Follower(Watcher):
                 raise Untraceable(f"calls {label}, a module with forward hooks. Call its forward, or remove them.")
             return callee.forward(*args, **kwargs)
         if module == "torch.utils._contextlib":  # decorated with no_grad or the like, which changes no value
-            return callee.__wrapped__(*args, **kwargs)
+            result = callee.__wrapped__(*args, **kwargs)
+            return tree_map(_detached, result) if _stops_gradients(function) else result
         if module.partition(".")[0] != "torch" or module.startswith(_TORCH_FOLLOWED):
             if isinstance(function, FunctionType):
                 return self._copy_of(callee)(*args, **kwargs)
@@ -178,3 +179,12 @@ def _inspect(code: CodeType, outer: frozenset[str]) -> bool:
         _inspect(inner, outer & set(inner.co_freevars)) for inner in code.co_consts if isinstance(inner, CodeType)
     ]
     return compares or any(nested)
+
+
+def _stops_gradients(decorated: Any) -> bool:
+    contexts = [cell.cell_contents for cell in decorated.__closure__]
+    return any(isinstance(getattr(each, "__self__", None), (torch.no_grad, torch.inference_mode)) for each in contexts)
+
+
+def _detached(result: Any) -> Any:
+    return result.detach() if isinstance(result, Traced) and not result.ndim else result
