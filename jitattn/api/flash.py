@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from jitattn.api.dropout import add_dropout
 from jitattn.core.options import KEYWORDS
 from jitattn.core.problem import Call
 from jitattn.dispatch.bound_hooks import GivenHooks
@@ -32,7 +33,6 @@ _INERT = frozenset(("ver", "fa_version", "scheduler_metadata"))
 _UNSERVED = {
     "aux_tensors": None,
     "output_scale": None,
-    "dropout_p": 0,
     "cp_world_size": 1,
     "cp_rank": 0,
     "cp_tot_seqused_k": None,
@@ -51,7 +51,11 @@ _DIALECTS = {
 
 def _add_keywords(call: Call, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
-        if name in KEYWORDS or name == "_backend":  # which `get_attn_backend` binds
+        if name == "dropout_p":
+            add_dropout(call, value)
+        elif name == "deterministic" and value is False:
+            continue
+        elif name in KEYWORDS or name == "_backend":  # which `get_attn_backend` binds
             call[name.removeprefix("_")] = value
         elif name in _UNSERVED:
             served = _UNSERVED[name]
@@ -112,8 +116,9 @@ def _attend(
         call.update(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
         form = f"{form} and more"
     if keywords:
+        size = len(call)
         _add_keywords(call, keywords)
-        form = form if keywords.keys() <= _INERT else None
+        form = form if len(call) == size else None
     left, right = window_size if type(window_size) is tuple and len(window_size) == 2 else _sides(window_size)
     if type(left) is Tensor or type(right) is Tensor:
         left, right = (side.item() if isinstance(side, Tensor) else side for side in (left, right))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitattn.api.dropout import add_dropout
 from jitattn.core.problem import Call
 from jitattn.dispatch import heads_first
 from jitattn.dispatch.bound_hooks import GivenHooks
@@ -72,6 +73,7 @@ def attend(
     enable_gqa: bool,
     *,
     attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
     is_causal: bool = False,
     faces_last_key: bool = False,
     score_mod: Callable[..., Any] | None = None,
@@ -106,6 +108,8 @@ def attend(
         call["hooks"] = _hooks_of(attn_mask, keys - queries)
     elif score_mod is not None or block_mask is not None:
         call["hooks"] = GivenHooks(score_mod and _from_zero(score_mod, keys - queries), block_mask=block_mask)
+    if dropout_p:
+        add_dropout(call, dropout_p)
     if return_lse:
         call["return_softmax_lse"] = True
     out, lse = heads_first.dispatch(call)

@@ -34,6 +34,7 @@ LIMIT = Kind("int", "SymInt?", scalars.limit, takes_none=False)
 SPLITS = Kind("int", "SymInt?", lambda name, value: max(scalars.integer(name, value), 0), takes_none=False)
 REAL = Kind("float", "float?", scalars.real)
 CAP = Kind("float", "float?", scalars.cap)
+PROBABILITY = Kind("float", "float?", scalars.probability)
 HOOK = Kind("object", "")
 TOKENS = Kind("([B,] tokens, heads, dim)", "Tensor?")  # a kernel gets each head aligned as its variant says
 OFFSETS = Kind("(B + 1,) int32", "Tensor?")
@@ -80,11 +81,10 @@ SCORES = (
     Option("mask_mod", HOOK, "A function of `(b, h, q_idx, kv_idx)` that says whether the key is visible."),
     Option("softmax", STRICT_FLAG, "If false, the scores are the weights.", True, tag="nosoftmax", file_key="softmax"),
     Option("block_mask", HOOK, "A `BlockMask`, whose hidden blocks are never read."),
+    Option("dropout_p", PROBABILITY, "The share of probabilities to drop.", 0.0, tag="dropout", file_key="dropout"),
 )
 SCHEDULING = (
-    Option(
-        "num_splits", SPLITS, "0 or less: jitattn chooses. 1: the keys are never split. More: a hint.", 1, (Op.FORWARD,)
-    ),
+    Option("num_splits", SPLITS, "0 or less: jitattn chooses. 1: the keys are never split. More: a hint.", 1, _FORWARD),
     Option("deterministic", FLAG, "The gradients have the same bits on every run.", False, (Op.BACKWARD,)),
     Option("sm_margin", COUNT._replace(takes_none=False), "A hint: SMs to leave free.", 0, _RESOLVED),
 )
@@ -120,13 +120,13 @@ APPENDING = (
 )
 # Of `sparse_attention`, which has torch operators of its own.
 SPARSE = (
-    Option("indices", INDEXES, "Each token's slots of the cache.", tag="sparse", file_key="sparse"),
-    Option("topk_length", INDEXES, "For each token or request, how many of its indices count."),
-    Option("extra_k", TOKENS, "A second cache, whose chosen keys join the same softmax.", shown_as="extra_kv"),
-    Option("extra_indices", INDEXES, "Like `indices`, for that cache."),
-    Option("extra_topk_length", INDEXES, "Like `topk_length`, for those."),
+    Option("indices", INDEXES, "Each token's slots of the cache.", ops=_FORWARD, tag="sparse", file_key="sparse"),
+    Option("topk_length", INDEXES, "For each token or request, how many of its indices count.", ops=_FORWARD),
+    Option("extra_k", TOKENS, "A second cache, whose chosen keys join the softmax.", ops=_FORWARD, shown_as="extra_kv"),
+    Option("extra_indices", INDEXES, "Like `indices`, for that cache.", ops=_FORWARD),
+    Option("extra_topk_length", INDEXES, "Like `topk_length`, for those.", ops=_FORWARD),
     Option("head_dim_v", COUNT._replace(takes_none=False), "So many channels of a key are its value.", 0, _RESOLVED),
-    Option("return_max_logits", FLAG, "Also returns each row's largest logit.", False),
+    Option("return_max_logits", FLAG, "Also returns each row's largest logit.", False, _FORWARD),
 )
 # Of a backward pass, beside the options and the results of its forward pass.
 GRADIENTS = (
@@ -140,6 +140,7 @@ _INTERNAL = (
     Option("backend", INTEGER, "A position in `Backend`, or -1 for the first that serves.", ops=_RESOLVED),
     Option("lse", STRIDED, "Where an operator's LSE goes.", ops=_RESOLVED),
     Option("needs_gradients", FLAG, "Whether autograd follows the call.", False, tuple(Op), shown_as="gradients"),
+    Option("dropout_seeds", INDEXES, "Two words from torch's generator, which decide what is dropped.", ops=_RESOLVED),
     Option("mask_starts", PER_REQUEST, "`mask_mod` hides no key before this one.", ops=_RESOLVED),
     Option("rope", FLAG, "Rotates queries and keys as they are read.", False, tag="rope", file_key="rope"),
     Option("rope_theta", REAL, "The base of its frequencies.", ops=_RESOLVED),

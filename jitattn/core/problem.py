@@ -107,7 +107,7 @@ class Problem(Arguments):
       In rows that belong to no request, these and the results of the forward pass may hold NaN;
     - `dq`, `dk` and `dv`, which are contiguous and uninitialised. The family writes every row, with zeros in those that
       see nothing, that nothing sees, or that lie before or after all packed requests. But with seqused_q `dq` comes
-      zeroed, and with seqused_k so do `dk` and `dv`;
+      zeroed, and with seqused_k or cache_leftpad so do `dk` and `dv`;
     - with sinks, `dsinks`, which is laid out like `lse` and comes zeroed. Its sum over each head is the gradient. A
       row's share is `exp(sink - lse) * (dlse - dot(dout, out))`;
     - `deterministic`, which asks for the same bits on every run. It is no part of the variant.

@@ -43,6 +43,12 @@ def cap(name: str, value: object) -> float:
     return number
 
 
+def probability(name: str, value: object) -> float:
+    if not 0 <= (number := real(name, value)) <= 1:
+        raise ValueError(f"{name} is {number}, but must be from 0 to 1.")
+    return number
+
+
 def flag(name: str, value: object) -> bool:
     if type(value) is not bool and (hasattr(value, "__len__") or value not in (0, 1, None)):
         raise _wrong_type(name, value, "True or False")

@@ -47,6 +47,9 @@ class Description(NamedTuple):
         return problem.op in (Op.FORWARD, Op.BACKWARD) and (not problem.batch or 0 in problem.layouts.out.shape)
 
 
+Describe: TypeAlias = Callable[[Call], Description]
+
+
 @settings.remembered
 def device_of(device: torch.device) -> Device:
     if device.type != "cuda" or torch.version.hip:
@@ -114,9 +117,10 @@ def describe_backward(call: Call) -> Description:
             elif not call[name].is_contiguous():
                 makers.append((name, copy_of(name)))
     is_empty = 0 in (problem.batch, *layouts["q"].shape, *layouts["k"].shape)
-    for name, lengths in (("q", "seqused_q"), ("k", "seqused_k"), ("v", "seqused_k")):
+    for name in "qkv":
+        has_padding = "seqused_q" in layouts if name == "q" else "seqused_k" in layouts or "cache_leftpad" in layouts
         layout = layouts[f"d{name}"] = contiguous(layouts[name].shape, layouts[name].dtype)
-        makers.append((f"d{name}", (zeros if is_empty or lengths in layouts else empty)(layout, forward.device)))
+        makers.append((f"d{name}", (zeros if is_empty or has_padding else empty)(layout, forward.device)))
     if "sinks" in layouts:
         layouts["dsinks"] = layouts["lse"]
         makers.append(("dsinks", zeros(layouts["lse"], forward.device)))

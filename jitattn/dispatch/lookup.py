@@ -1,6 +1,6 @@
 """The path of every call: look up what was prepared for its key, and run it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch import Tensor, is_grad_enabled
 
 from jitattn.core import settings
 from jitattn.core.problem import Call
-from jitattn.dispatch import bound_hooks
-from jitattn.dispatch.describe import Description, describe, needs_gradients
+from jitattn.dispatch import autocast, autograd, bound_hooks
+from jitattn.dispatch.describe import Describe, describe, needs_gradients
 from jitattn.dispatch.prepared import PreparedCall, prepare, selection_for
 from jitattn.dispatch.selection import Selection
 from jitattn.runtime.launcher import signature
@@ -57,7 +57,7 @@ def remember(key: Hashable, prepared: PreparedCall) -> PreparedCall:
     return prepared
 
 
-def prepare_under(key: Hashable, call: Call, describe: Callable[[Call], Description] = describe) -> PreparedCall:
+def prepare_under(key: Hashable, call: Call, describe: Describe = describe) -> PreparedCall:
     """For a call that `recall` did not find."""
     # The entry under "gradients" only says which tensors to ask.
     known = _prepared.get((key, "gradients"))
@@ -67,9 +67,7 @@ def prepare_under(key: Hashable, call: Call, describe: Callable[[Call], Descript
     if not description.problem.needs_gradients:
         return remember(key, prepare(description))
     if selection_for(description)[0].backward:
-        from jitattn.dispatch import autograd
-
-        prepared = autograd.prepare(call, description)
+        prepared = autograd.prepare(run_bound, call, description)
     else:
         prepared = prepare(description)
     if key is not None:
@@ -78,16 +76,23 @@ def prepare_under(key: Hashable, call: Call, describe: Callable[[Call], Descript
     return prepared
 
 
-def run_bound(call: Call, describe: Callable[[Call], Description] = describe) -> None:
+def _missed(key: Hashable, call: Call, describe: Describe) -> PreparedCall:
+    """A float32 call is kept under a longer key, so that no other call pays for asking whether autocast is on."""
+    if not autocast.may_apply(call):
+        return prepare_under(key, call, describe)
+    dtype = autocast.apply(call)
+    key = key and (key, dtype)
+    return recall(key, call) or prepare_under(key, call, describe)
+
+
+def run_bound(call: Call, describe: Describe = describe) -> None:
     """For a call whose hooks are bound already."""
     key = key_of(*[value for name, value in call.items() if name != "hooks"])
     named = None if key is None else (key, tuple(call))
     (recall(named, call) or prepare_under(named, call, describe)).run(call)
 
 
-def dispatch(
-    call: Call, form: str | None = None, describe: Callable[[Call], Description] = describe
-) -> tuple[Tensor, Tensor | None]:
+def dispatch(call: Call, form: str | None = None, describe: Describe = describe) -> tuple[Tensor, Tensor | None]:
     """Takes over the dict, and returns out and lse. A `form` stands for its names in their order, and hashes faster."""
     hooks = bound_hooks.bind_into(call) if "hooks" in call else None
     try:
@@ -97,8 +102,10 @@ def dispatch(
     if hooks is not None:
         call["hooks"] = hooks
     if explaining.get():
+        if autocast.may_apply(call):
+            autocast.apply(call)
         raise Explained(selection_for(describe(call))[0])
-    (recall(key, call) or prepare_under(key, call, describe)).run(call)
+    (recall(key, call) or _missed(key, call, describe)).run(call)
     return call["out"], call.get("lse")
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from jitattn.core.options import GRADIENTS, OPTIONS, SPARSE
 from jitattn.core.problem import Call
-from jitattn.dispatch import written_views
-from jitattn.dispatch.describe import lse_shape, needs_gradients
-from jitattn.dispatch.lookup import dispatch
+from jitattn.dispatch import autocast, autograd, written_views
+from jitattn.dispatch.describe import LEAVES, has_backward, lse_shape, needs_gradients
+from jitattn.dispatch.lookup import dispatch, run_bound
 from jitattn.dispatch.sparse import dispatch_sparse
 
 # The operators' arguments, and their defaults.
@@ -36,12 +36,48 @@ def _define(name: str, names: Iterable[str], written: tuple[str, ...], *more: st
     _library.define(f"{name}({', '.join([*arguments, *more])}) -> {returns}")
 
 
+def _call_of(arguments: Iterable[Any]) -> Call:
+    return {name: value for name, value in zip(_NAMES, arguments, strict=False) if value is not None}
+
+
 def _run(*arguments: Any) -> None:
-    call = {name: value for name, value in zip(_NAMES, arguments, strict=False) if value is not None}
+    call = _call_of(arguments)
     for name, cut in zip(_WRITTEN, arguments[len(_NAMES) :], strict=False):
         if cut:
             call[name] = written_views.recut(call[name], cut)
     dispatch(call)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """An operator with gradients writes to no argument, and gives an empty tensor in place of None."""
+    out, lse = autograd.forward(run_bound, _call_of(arguments))
+    return out, _statistic(out, False) if lse is None else lse
+
+
+def _forward_results(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = _call_of(arguments)
+    out = call["q"].new_empty(*call["q"].shape[:-1], call["v"].shape[-1])
+    return out, out.new_empty(lse_shape(out.shape) if call["softmax"] else (0,), dtype=torch.float32)
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    return [each for each in autograd.backward(run_bound, _call_of(arguments), *arguments[-2:]) if each is not None]
+
+
+def _backward_results(*arguments: Any) -> list[Tensor]:
+    call = _call_of(arguments)
+    return [call[name].new_empty(call[name].shape) for name in LEAVES if name in call]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    call = dict(zip(_NAMES, inputs, strict=True))
+    autograd.save(ctx, call, output[0], output[1] if call["softmax"] else None)
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    call = autograd.saved(ctx)
+    gradients = torch.ops.jitattn.backward.default(*call.values(), dout, dlse if call["softmax"] else None)
+    return tuple(map(dict(zip(LEAVES, gradients, strict=False)).get, _NAMES))
 
 
 def _run_sparse(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -96,6 +132,13 @@ for _name, _written in _OPERATORS.items():
     _library.impl(_name, lambda *_: None, "Meta")
 _define("attend", _NAMES, _WRITTEN, "SymInt digest")
 _library.impl("attend", _lower, "CompositeImplicitAutograd")
+_define("forward", _NAMES, (), returns="(Tensor, Tensor)")
+_library.impl("forward", _forward, "CompositeExplicitAutograd")
+_library.impl("forward", _forward_results, "Meta")
+_define("backward", _NAMES, (), "Tensor? dout", "Tensor? dlse", returns="Tensor[]")
+_library.impl("backward", _backward, "CompositeExplicitAutograd")
+_library.impl("backward", _backward_results, "Meta")
+torch.library.register_autograd("jitattn::forward", _differentiate, setup_context=_save, lib=_library)
 _define("run_sparse", _SPARSE_NAMES, ("out",), "SymInt[] out_cut", returns="(Tensor, Tensor)")
 _library.impl("run_sparse", _run_sparse, "CompositeExplicitAutograd")
 _library.impl("run_sparse", _sparse_statistics, "Meta")
@@ -107,10 +150,18 @@ _library.define("guard_shared_inputs(Tensor?[] written) -> Tensor")
 _library.impl("guard_shared_inputs", written_views.guard_shared_inputs, "CompositeImplicitAutograd")
 
 
-def _follows_autograd(call: Call) -> bool:
-    """The graph then breaks, and the torch backend serves. An export cannot break, and keeps the operator."""
-    tensors = [name for name, value in call.items() if isinstance(value, Tensor)]
-    return bool(needs_gradients(call, tensors)) and not torch.compiler.is_exporting()
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` to be true under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
+def _followed(call: Call) -> tuple[str, ...]:
+    return needs_gradients(call, [name for name, value in call.items() if isinstance(value, Tensor)])
+
+
+def _breaks_the_graph(call: Call) -> bool:
+    """For gradients that only the torch backend has. An export cannot break, and keeps the operator."""
+    return bool(_followed(call)) and not is_exporting()
 
 
 def trace(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -118,8 +169,13 @@ def trace(call: Call) -> tuple[Tensor, Tensor | None]:
     # Dynamo must meet v before k. If the first view of a buffer starts it, the buffer's size becomes a symbol, and
     # torch then fails to merge the two.
     head_dim_v = call["v"].shape[-1]
-    if "hooks" in call or _follows_autograd(call):
-        reason = "jitattn's operators take no score_mod, mask_mod or block_mask, and have no gradients"
+    if autocast.may_apply(call):
+        autocast.apply(call)
+    if "hooks" not in call and (followed := _followed(call)) and has_backward(call, followed):
+        autograd.deliver(call, *torch.ops.jitattn.forward.default(*{**_DEFAULTS, **call}.values()))
+        return call["out"], call.get("lse")
+    if "hooks" in call or _breaks_the_graph(call):
+        reason = "jitattn's operators take no hooks, and have gradients only for q, k, v and sinks"
         return torch.compiler.disable(dispatch, reason=reason)(call)  # type: ignore[no-any-return, no-untyped-call]
     call = {**_DEFAULTS, **call}
     q = call["qv"] if call["q"] is None else call["q"]
@@ -136,8 +192,8 @@ def trace(call: Call) -> tuple[Tensor, Tensor | None]:
 
 def trace_sparse(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Likewise for `sparse_attention`. Gives out, lse and the largest logits."""
-    if _follows_autograd(call):
-        reason = "jitattn's operators have no gradients"
+    if _breaks_the_graph(call):
+        reason = "the operator of sparse attention has no gradients"
         return torch.compiler.disable(dispatch_sparse, reason=reason)(call)  # type: ignore[no-any-return, no-untyped-call]
     if call["out"] is None:
         call["out"] = call["q"].new_empty(*call["q"].shape[:-1], call["head_dim_v"])

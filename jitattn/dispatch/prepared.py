@@ -66,16 +66,15 @@ def prepare(description: Description) -> PreparedCall:
     """Obtains every kernel before anything runs, so that a call that fails has not written to a cache."""
     problem, append = description.problem, description.append
     selection, family = selection_for(description)
-    if problem.op is Op.FORWARD:
-        if selection.backend is Backend.TORCH and forced_backend(problem.backend) is None:
+    if problem.op in (Op.FORWARD, Op.BACKWARD):
+        is_idle = problem.op is Op.BACKWARD and 0 in problem.layouts.k.shape
+        if selection.backend is Backend.TORCH and forced_backend(problem.backend) is None and not is_idle:
             _report_fallback(problem, selection)
         chosen = settings.current()
         if chosen.record or chosen.lockfile or chosen.compile != "allow":
             from jitattn.aot import recording
 
             recording.note(problem)
-    elif problem.op is Op.BACKWARD and selection.backend is Backend.TORCH and forced_backend(problem.backend) is None:
-        _report_fallback(problem, selection)
     work = [(problem, family)] if family else []
     if append and append.batch:
         is_torch = selection.backend is Backend.TORCH

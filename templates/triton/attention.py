@@ -55,9 +55,7 @@ def attention(
         request, first_row = find_tile(tiling, work // kv_heads, BLOCK_ROWS)
     first_query, query_count = tokens_of(tiling, request)
     query_count = load_or(seqused_q, request, query_count)
-    first_slot, key_count = tokens_of(Tiling(batch, seqlen_k, cu_seqlens_k, 1, 0), request)
-    padding = load_or(cache_leftpad, request, 0)
-    first_slot, key_count = first_slot + padding, load_or(seqused_k, request, key_count) - padding
+    first_slot, key_count = keys_of(Tiling(batch, seqlen_k, cu_seqlens_k, 1, 0), seqused_k, cache_leftpad, request)
     cache_row = load_or(cache_batch_idx, request, request)
     # Scratch is sized by max_seqlen_q. The tiles of a request that exceeds it may find no room there.
     if is_extra | (tl.minimum(query_count * group - first_row, BLOCK_ROWS) > partial_rows):
@@ -123,6 +121,8 @@ def attention(
     k = Strided(k, k_batch_stride, k_token_stride, k_head_stride)
     v = Strided(v, v_batch_stride, v_token_stride, v_head_stride)
     pages = Pages(page_table + cache_row * page_table_stride, page_size, page_multiplier, page_shift)
+    if DROPOUT_P:
+        dropout = dropout_of(dropout_seeds, request, dropout_threshold)
     if BLOCK_MASK:
         grid = BlockGrid(
             block_states + request * block_batch_stride + head_pack * block_head_stride, block_row_stride,
@@ -192,10 +192,13 @@ def attention(
                     visible = within(row_starts, row_ends, block_start)
                     scores = tl.where(visible, scores * early_scale - alibi_bias(slopes, positions, block_start), -INF)
 
+                kept = is_kept(dropout, heads[:, None], positions[:, None], kv_idx[None, :]) if DROPOUT_P else None
                 row_max, row_sum, output = online_softmax_pv(
-                    row_max, row_sum, output, scores, late_scale, values, OPERAND
+                    row_max, row_sum, output, scores, late_scale, values, OPERAND, kept
                 )
 
+    if DROPOUT_P:
+        value_scale *= dropout_scale
     output, row_max, row_sum = finalize(row_max, row_sum, output, value_scale, splits)
     rows = first_row + tl.arange(0, BLOCK_ROWS)  # anew, or every row's indices would hold registers through the loop
     if splits > 1:

@@ -17,10 +17,17 @@ BlockGrid = namedtuple(
 
 
 @triton.jit
-def scan_segment(grid, first_position, last_position, start, end):
+def as_bits(states, wanted):
     """The nonempty blocks, as bits and as a count, and the bits of the partial ones, which need the mask hook."""
-    blocks = tl.arange(0, SEGMENT_BLOCKS)
-    first_keys = start + blocks * BLOCK_KEYS
+    nonempty, bits = wanted & ((states & SOME_VISIBLE) != 0), 1 << tl.arange(0, SEGMENT_BLOCKS).to(tl.int64)
+    partial_blocks = tl.sum(tl.where((states & SOME_HIDDEN) != 0, bits, 0))
+    return tl.sum(tl.where(nonempty, bits, 0)), tl.sum(nonempty.to(tl.int32)), partial_blocks
+
+
+@triton.jit
+def scan_segment(grid, first_position, last_position, start, end):
+    """The blocks of keys from `start` on, for a tile of queries."""
+    first_keys = start + tl.arange(0, SEGMENT_BLOCKS) * BLOCK_KEYS
     last_keys = tl.minimum(first_keys + BLOCK_KEYS, end) - 1
     wanted = first_keys < end
 
@@ -35,10 +42,24 @@ def scan_segment(grid, first_position, last_position, start, end):
         for step in range(max_columns):
             columns = tl.minimum((first_keys >> grid.key_shift) + step, last_keys >> grid.key_shift)
             states |= tl.load(grid.states + row * grid.row_stride + columns, listed, other=0).to(tl.int32)
+    return as_bits(states, wanted)
 
-    nonempty, bits = wanted & ((states & SOME_VISIBLE) != 0), 1 << blocks.to(tl.int64)
-    partial_blocks = tl.sum(tl.where((states & SOME_HIDDEN) != 0, bits, 0))
-    return tl.sum(tl.where(nonempty, bits, 0)), tl.sum(nonempty.to(tl.int32)), partial_blocks
+
+@triton.jit
+def scan_positions(grid, first_key, last_key, start, end):
+    """The same for a tile of keys, whose segment runs over the positions of queries."""
+    firsts = start + tl.arange(0, SEGMENT_BLOCKS) * BLOCK_KEYS
+    lasts, wanted = tl.minimum(firsts + BLOCK_KEYS, end) - 1, firsts < end
+    listed = wanted & (firsts >= grid.first_position) & (lasts < grid.end_position) & (last_key < grid.end_key)
+    states = tl.where(listed, grid.forced_state, SOME_VISIBLE | SOME_HIDDEN)
+    first_rows = (firsts - grid.first_position) >> grid.row_shift
+    last_rows = (lasts - grid.first_position) >> grid.row_shift
+    max_rows = (tl.full([], BLOCK_KEYS - 1, tl.int32) >> grid.row_shift) + 2
+    for column in range(first_key >> grid.key_shift, (last_key >> grid.key_shift) + 1):
+        for step in range(max_rows):
+            rows = tl.minimum(first_rows + step, last_rows)
+            states |= tl.load(grid.states + rows * grid.row_stride + column, listed, other=0).to(tl.int32)
+    return as_bits(states, wanted)
 
 
 @triton.jit

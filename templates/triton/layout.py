@@ -79,6 +79,14 @@ def tokens_of(tiling, request):
 
 
 @triton.jit
+def keys_of(tiling, seqused_k, cache_leftpad, request):
+    """The same, without the padding on either side."""
+    first, count = tokens_of(tiling, request)
+    padding = load_or(cache_leftpad, request, 0)
+    return first + padding, load_or(seqused_k, request, count) - padding
+
+
+@triton.jit
 def last_to_start(tiling, target, granule, padding):
     """The last request b for which `its first row // granule + padding * b` is at most `target`, or else 0."""
     request, beyond = 0, tiling.batch

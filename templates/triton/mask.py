@@ -22,6 +22,17 @@ def visible_keys(limits, position, key_count):
 
 
 @triton.jit
+def seeing_positions(limits, key, first_position, key_count):
+    """The same turned around: the positions of the queries that see a key."""
+    start = tl.where(limits.right < 0, first_position, tl.maximum(key - limits.right, first_position))
+    end = tl.where(limits.left < 0, key_count, tl.minimum(key + limits.left + 1, key_count))
+    if limits.chunk > 0:
+        chunk_start = key - key % limits.chunk
+        start, end = tl.maximum(start, chunk_start), tl.minimum(end, chunk_start + limits.chunk)
+    return start, end
+
+
+@triton.jit
 def from_block(keys, block_start):
     """Counted from the block's start, whatever lies near enough to matter is exact as a float."""
     return (keys - block_start).to(tl.float32)[:, None]

@@ -33,7 +33,8 @@ def exact_for_huge(block_max, scale, safe_max):
 
 
 @triton.jit
-def online_softmax_pv(row_max, row_sum, output, scores, scale, values, OPERAND: tl.constexpr):
+def online_softmax_pv(row_max, row_sum, output, scores, scale, values, OPERAND: tl.constexpr, kept=None):
+    """Dropout leaves the row sum whole."""
     if SOFTMAX:
         block_max = tl.max(scores, 1)
         new_max = tl.maximum(row_max, block_max if HOOKED else product(block_max, scale))
@@ -45,11 +46,12 @@ def online_softmax_pv(row_max, row_sum, output, scores, scale, values, OPERAND: 
             probs = tl.exp2(scores * factors[:, None] - offsets[:, None])
         rescale = tl.exp2((row_max - safe_max) * LATE_LOG2_E)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
-        output = tl.dot(as_operand(downcast(probs, OPERAND), OPERAND), values, output * rescale[:, None])
+        output *= rescale[:, None]
     else:
         probs = tl.where(scores == -INF, 0.0, scores)
-        output = tl.dot(as_operand(downcast(probs, OPERAND), OPERAND), values, output)
-    return row_max, row_sum, output
+    if DROPOUT_P:
+        probs = tl.where(kept, probs, 0.0)
+    return row_max, row_sum, tl.dot(as_operand(downcast(probs, OPERAND), OPERAND), values, output)
 
 
 @triton.jit

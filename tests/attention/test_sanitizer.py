@@ -8,6 +8,7 @@ import pytest
 from tests.support.backends import COMPILED, for_cases
 from tests.support.case import FP8, MLA, Case, decodes
 from tests.support.check import check
+from tests.support.gradients import check_gradients
 
 RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
 
@@ -42,3 +43,17 @@ RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
 )
 def test_small_cases(backend, case):
     check(case, backend.device)
+
+
+@pytest.mark.sanitizer
+@for_cases(
+    [
+        Case(RAGGED, sinks="bfloat16", total_q=300),
+        Case(RAGGED, spare_q=1, spare_k=3, views="sliced", alibi="per_head"),
+        Case(((67, 201),) * 2, "dense", head_dim=256, kv_heads=1, group=2),
+        Case(((130, 130), (1, 300)), blocks="per_head", block_size=(64, 32), score_mod="full_bias"),
+    ],
+    COMPILED,
+)
+def test_small_backward_passes(backend, case):
+    check_gradients(case, backend.device)

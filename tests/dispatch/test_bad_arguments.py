@@ -106,7 +106,7 @@ VALUE_ERRORS = [
 UNSERVED = [
     (call, {name: value}, name)
     for call in (dense, varlen, kvcache)
-    for name, value in {"dropout_p": 0.1, "output_scale": randn(2)}.items()
+    for name, value in {"cp_world_size": 2, "output_scale": randn(2)}.items()
 ] + [(varlen, {"cp_world_size": 2}, "cp_world_size is 2"), (varlen, {"aux_tensors": [randn(2)]}, "aux_tensors")]
 
 # What only the contents reveal. On a CPU, reading them is free.

@@ -152,6 +152,7 @@ def test_each_argument_reaches_its_option(function, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)
     function(**arguments)
 
+    assert call.pop("dropout_seeds").shape == (2,)
     score_mod, (mask_mod,), block_mask = call.pop("hooks")
     names = NAMES[call.pop("entry", 0)] | (
         {"return_softmax_lse": "return_attn_probs"} if "return_attn_probs" in arguments else {}

@@ -65,6 +65,6 @@ def test_an_option_that_changes_the_code_has_its_own_kernels_and_names(option):
 @pytest.mark.parametrize("option", IN_FILES, ids=lambda option: option.name)
 def test_a_files_key_reads_back_as_it_is_written(option):
     default = getattr(Layer(4, 2, 64, 64), option.file_key)
-    value = not default if isinstance(default, bool) else default + 3
+    value = not default if isinstance(default, bool) else default + 1
     table = Layer(4, 2, 64, 64, **{option.file_key: value}).table()
     assert file_values.parse(table, "")[option.file_key] == (value,)

@@ -15,7 +15,7 @@ from jitattn.compiler.recipe import KIND_BYTES, Parameter, offsets
 from jitattn.compiler.triton import SHARED_BYTES, compile_source, run_compiler
 from jitattn.core.errors import CompileError
 from jitattn.core.variant import Variant
-from jitattn.families.triton import recipes, sparse, tiles
+from jitattn.families.triton import backward, recipes, sparse, tiles
 from jitattn.hooks.ir import graph
 from jitattn.hooks.trace.tracer import bind
 
@@ -77,6 +77,22 @@ WIDE_AND_SPARSE = [
         recipes.append(WIDE[0], arch),
     )
 ]
+BACKWARD = [
+    recipe
+    for arch in ("sm_90a", "sm_80", "sm_86", "sm_100a")
+    for size in (64, 128, 256)
+    for recipe in backward.all_recipes(Variant("bfloat16", "bfloat16", size, size), arch)
+]
+MAY_SPILL |= {recipe: 64 for recipe in BACKWARD if recipe.arch == "sm_90a" and "d64" not in recipe.name}
+MAY_SPILL |= dict.fromkeys(backward.for_keys(Variant("bfloat16", "bfloat16", 256, 256), "sm_80"), 4)
+BENT = bind(lambda score, b, h, q_idx, kv_idx: score.tanh() * TABLE[h, q_idx - kv_idx], ()).hooks
+EXTENDED = [
+    recipe
+    for arch in ("sm_86", "sm_80", "sm_90a", "sm_100a", "sm_120a")
+    for size in (128, 256)
+    for extension in ({"hooks": BENT, "dropout_p": True}, {"hooks": DOCUMENTS, "blocks": "shared", "softcap": True})
+    for recipe in backward.all_recipes(Variant("float16", "float16", size, size, **extension), arch)[:-1]
+]
 
 
 def parameters_of(binary, folder):
@@ -112,6 +128,19 @@ def test_kernel_builds_and_fits(recipe, tmp_path):
 @pytest.mark.sampled(every=len(WIDE_AND_SPARSE))
 def test_a_wide_or_sparse_kernel_builds_and_fits(recipe, tmp_path):
     assert_builds_and_fits(recipe, tmp_path)
+
+
+@pytest.mark.parametrize("recipe", BACKWARD, ids=label)
+@pytest.mark.sampled(every=len(BACKWARD))
+def test_a_backward_kernel_builds_and_fits(recipe, tmp_path):
+    assert_builds_and_fits(recipe, tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", EXTENDED, ids=label)
+def test_a_backward_kernel_with_hooks_fits_its_shared_memory(recipe):
+    """Its registers depend on the hook."""
+    assert compile_recipe(recipe).artifact.shared_bytes <= SHARED_BYTES[recipe.arch]
 
 
 @pytest.mark.exhaustive

@@ -15,12 +15,13 @@ from jitattn.compiler import render
 from jitattn.compiler.recipe import Artifact
 from jitattn.compiler.triton import run_compiler
 from jitattn.core import devices
-from jitattn.families.triton import append, attention, sparse
+from jitattn.families.triton import append, attention, backward, sparse
 from jitattn.runtime import kernel
 from tests.attention import test_sparse
 from tests.support.backends import INTERPRETER, TRITON, on
 from tests.support.case import FP8, LONG, Case
 from tests.support.check import check
+from tests.support.gradients import check_gradients
 
 DECODES = ((1, 700), (2, 3000), (1, 0), (1, 33))
 CASES = [
@@ -58,7 +59,7 @@ def assembled_for_this_gpu(recipe):
 def run_as(arch, monkeypatch):
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("needs a GPU with the instructions and the shared memory of every older target")
-    for module in (attention, append, sparse):
+    for module in (attention, append, backward, sparse):
         monkeypatch.setattr(module, "target_of", lambda device: arch)
     monkeypatch.setattr(kernel, "load", lambda recipe, device: assembled_for_this_gpu(recipe))
 
@@ -69,6 +70,14 @@ def run_as(arch, monkeypatch):
 def test_an_older_targets_code_is_right(backend, arch, case, monkeypatch):
     run_as(arch, monkeypatch)
     check(case, "cuda")
+
+
+@on(TRITON)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+@pytest.mark.parametrize("case", CASES[:3], ids=str)
+def test_an_older_targets_gradients_are_right(backend, arch, case, monkeypatch):
+    run_as(arch, monkeypatch)
+    check_gradients(case, "cuda")
 
 
 @on(TRITON)

@@ -123,12 +123,12 @@ def on(*backends):
     return pytest.mark.parametrize("backend", params, indirect=True)
 
 
-def for_cases(cases, backends=BACKENDS):
+def for_cases(cases, backends=BACKENDS, where=lambda backend, case: True):
     """Runs a test with each `case` on each `backend` that takes it."""
     pairs = [
         pytest.param(backend, backend.adapted(case), id=f"{backend.id}-{case}", marks=backend.marks)
         for case in cases
         for backend in backends
-        if backend.takes(case)
+        if backend.takes(case) and where(backend, case)
     ]
     return pytest.mark.parametrize(("backend", "case"), pairs, indirect=["backend"])

@@ -34,9 +34,13 @@ def expected(case, requests):
     if case.cached:
         of_max, of_mean = (4, 3) if case.fp8 else (2, 1.5)
         return Expected(out, lse, of_max * plain_max + 1e-5, of_mean * plain_mean, lse_tolerance)
-    narrow = out.to(getattr(torch, case.out_dtype))
-    slack = 2 * (narrow + 0.3 - 0.3 - narrow).abs().max().item()
-    return Expected(out, lse, (3 if case.softcap > 0 else 2) * plain_max + slack, torch.inf, lse_tolerance)
+    bound = (3 if case.softcap > 0 else 2) * plain_max + slack(out.to(getattr(torch, case.out_dtype)))
+    return Expected(out, lse, bound, torch.inf, lse_tolerance)
+
+
+def slack(values):
+    """What arithmetic in their dtype does to them."""
+    return 2 * (values + 0.3 - 0.3 - values).abs().max().item()
 
 
 def rotated_key_bound(case, keys):

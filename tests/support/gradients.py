@@ -1,15 +1,18 @@
 """`check_gradients(Case(...), "cuda")` runs a forward and a backward pass on hostile inputs, and verifies both."""
 
+import functools
 from dataclasses import replace
 
 import torch
 
-from tests.support.bounds import FLOAT32_TOLERANCE
+from tests.support.bounds import FLOAT32_TOLERANCE, slack
 from tests.support.call import prepare
 from tests.support.check import verify_rows, within
 from tests.support.memory import poisoned, put
 from tests.support.reference import attend
 from tests.support.requests import rounded
+
+SINK_SAMPLES = 16
 
 
 def leaves_of(call):
@@ -41,42 +44,50 @@ def run_backward(call, **changes):
 
 
 def reference_gradients(call, dtype):
-    """By name, with the rows of all requests joined. In a 16-bit `dtype`, autograd rounds after every operation."""
+    """By name, with the rows of all requests joined. In a 16-bit `dtype`, autograd rounds after every operation.
+
+    The few values of the sinks say little of an error's size. So they get further rows, for other draws of dout.
+    """
     case, lengths = call.case, [len(request.q) for request in call.requests]
     found = {name: [] for name in ("q", "k", "v", "sinks") if name != "sinks" or case.sinks}
     for request, dout, dlse in zip(call.requests, *(each.split(lengths) for each in upstream(call)), strict=True):
         leaves = {name: getattr(request, name).detach().clone().requires_grad_() for name in found}
         out, lse = attend(case, replace(request, **leaves), dtype)
-        loss = (out * dout).sum() + (lse.masked_fill(lse == -torch.inf, 0) * dlse).sum()
-        for name, gradient in zip(
-            found, torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True), strict=True
-        ):
+        differentiate = functools.partial(_differentiate, (out, lse.masked_fill(lse == -torch.inf, 0)), dlse)
+        own = dict(zip(leaves, differentiate(dout, [*leaves.values()]), strict=True))
+        if case.sinks:
+            draws = range(1, -(-SINK_SAMPLES // case.heads))
+            others = (differentiate(dout.roll(draw, -1), [leaves["sinks"]])[0] for draw in draws)
+            own["sinks"] = torch.stack([own["sinks"], *others])
+        for name, gradient in own.items():
             found[name].append(gradient)
     return {name: sum(parts) if name == "sinks" else torch.cat(parts) for name, parts in found.items()}
 
 
+def _differentiate(results, dlse, dout, leaves):
+    loss = (results[0] * dout).sum() + (results[1] * dlse).sum()
+    return torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
+
+
 def verify_gradients(call, gradients):
-    """They may have twice the error of plain PyTorch, and must be zero wherever an input belongs to no request."""
+    """They have the bound of `out`: twice the error of plain PyTorch. Rows of no request must get zeros."""
     case = call.case
     exact, plain = reference_gradients(call, "float32"), reference_gradients(call, case.dtype)
     for name, got in gradients.items():
         leaf, want = leaves_of(call)[name], exact[name]
         assert (got.shape, got.dtype) == (leaf.shape, leaf.dtype)
         if name == "sinks":
-            got, want, plain[name], lengths = got[None], want[None], plain[name][None], [1]
+            got, lengths = got[None], [1]
         else:
             lengths = [len(getattr(request, name)) for request in call.requests]
             rows = call.query_rows if name == "q" else call.key_rows
-            unused = torch.ones(got.shape[:-2], dtype=torch.bool, device=got.device).index_put(
-                rows, got.new_zeros((), dtype=torch.bool)
-            )
-            assert not got[unused].any(), f"d{name} is not zero in rows of no request, in {case}"
-            got = got[rows]
+            got, unused = got[rows], got.index_put(rows, got.new_zeros(()))
+            assert not unused.any(), f"d{name} is not zero in rows of no request, in {case}"
         if want.numel():
             error = (plain[name].to(leaf.dtype).float() - want).abs().max().item()
             assert error < torch.inf, "plain PyTorch overflows on this case, which therefore has no bound"
-            floor = FLOAT32_TOLERANCE * (1 + want.abs().max().item() * (case.dtype == "float32"))
-            within(call, f"d{name}", got.float(), want, 2 * error + floor, lengths)
+            bound = 2 * error + max(slack(want.to(leaf.dtype)), FLOAT32_TOLERANCE)
+            within(call, f"d{name}", got.float(), want[: len(got)], bound, lengths)
 
 
 def check_gradients(case, device, **changes):

@@ -116,7 +116,8 @@ class Wrapper:
         if narrows:
             result = result.half() if out is None else out.copy_(result)
         if factor != 1:
-            result.mul_(factor)
+            # A backward pass needs the kernel's own result as it was.
+            result = result * factor if result.requires_grad and out is None else result.mul_(factor)
         if natural is not None:
             lse = results.converted_lse(natural, lse, lse_base, lse_layout)
         return (result, lse) if return_lse else result

@@ -21,7 +21,7 @@ def _family(name: str, op: Op, options: frozenset[str], *needs: str) -> Family:
     )
 
 
-_ATTENTION = FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask"}
+_ATTENTION = FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask", "dropout_p"}
 
 FAMILIES = (
     _family("sparse", Op.FORWARD, SPARSE, "indices"),

@@ -28,6 +28,8 @@ def run(problem: Problem, given: Arguments) -> None:
         problem, operands.q, operands.k, operands.v, operands.out, operands.lse
     ):
         return None
+    if problem.needs_gradients:
+        operands = _widened(operands)
     queries, keys = _spans(problem, operands)
     if problem.device.kind != "cpu":
         problem = _with_true_bounds(problem, operands, queries, keys)
@@ -50,6 +52,14 @@ def _in_rows(operands: Arguments) -> Arguments:
     tokens = {name: getattr(operands, name) for name in ("q", "k", "v", "qv", "out")}
     tokens["lse"] = None if operands.lse is None else operands.lse.mT[..., None]
     return operands.replace(**{name: as_rows(tensor) for name, tensor in tokens.items() if tensor is not None})
+
+
+def _widened(operands: Arguments) -> Arguments:
+    """Autograd adds the tiles' shares of a gradient in its tensor's dtype, and would round after each."""
+    names = ["sinks"] * (operands.sinks is not None)
+    if operands.k.requires_grad or operands.v.requires_grad:
+        names += ["q", "k", "v"]
+    return operands.replace(**{name: getattr(operands, name).float() for name in names})
 
 
 def _capacity(operands: Arguments) -> int:

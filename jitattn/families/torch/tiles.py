@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from jitattn.core.problem import Arguments, Problem
+from jitattn.families.torch import dropout
 from jitattn.families.torch.addressing import Spans, address, check_pages, read, write
 
 QUERIES, KEYS = 256, 512
@@ -122,14 +123,16 @@ def _attend_tile(
             distance = (position[..., None] - key[:, None]).abs()[:, None, None]
             scores = scores - per_head(operands.alibi_slopes, problem.heads) * distance
         scores = (hooks.modified(scores, visible, spoilt) if hooks else scores).masked_fill_(~visible, -torch.inf)
-        if not problem.variant.softmax:
-            out = out + _product(scores.masked_fill(scores == -torch.inf, 0), v)
-            continue
-
-        previous, maximum = maximum, maximum.maximum(scores.detach().amax(-1, keepdim=True))
-        weights, shrink = scores.sub_(maximum).exp_(), (previous - maximum).exp()
-        total = total * shrink + weights.sum(-1, keepdim=True)
-        out = out * shrink + _product(weights, v)
+        if problem.variant.softmax:
+            previous, maximum = maximum, maximum.maximum(scores.detach().amax(-1, keepdim=True))
+            weights, shrink = scores.sub_(maximum).exp_(), (previous - maximum).exp()
+            total, out = total * shrink + weights.sum(-1, keepdim=True), out * shrink
+        else:
+            weights = scores.masked_fill(scores == -torch.inf, 0)
+        if problem.dropout_p:
+            indices = _indices(problem, requests, position, key, keys.length)
+            weights = weights * dropout.factors(problem.dropout_p, operands.dropout_seeds, *indices)
+        out = out + _product(weights, v)
 
     if not problem.variant.softmax:
         return out * v_descale, total
@@ -151,12 +154,17 @@ def _rotated(tokens: Tensor, positions: Tensor, problem: Problem) -> Tensor:
 def _hooks(problem: Problem, bound: Any, requests: slice, position: Tensor, key: Tensor, keys: Tensor) -> Any:
     from jitattn.hooks.eager import TileHooks  # ordinary calls need not import the tracer
 
+    indices = _indices(problem, requests, position, key, keys)
+    return TileHooks(bound, indices, raises=problem.device.kind == "cpu")
+
+
+def _indices(problem: Problem, requests: slice, position: Tensor, key: Tensor, keys: Tensor) -> tuple[Tensor, ...]:
+    """b, h, q_idx and kv_idx, which broadcast to the tile."""
     b, h = (torch.arange(count, dtype=torch.int32, device=key.device) for count in (problem.batch, problem.heads))
     # Padding stands in for the request's last query or key, so that a hook meets no index that is not real.
     q_idx = position.minimum(keys - 1).int()[:, None, None, :, None]
     kv_idx = key.minimum(keys - 1).clamp(min=0).int()[:, None, None, None]
-    indices = b[requests].view(-1, 1, 1, 1, 1), h.view(1, problem.kv_heads, -1, 1, 1), q_idx, kv_idx
-    return TileHooks(bound, indices, raises=problem.device.kind == "cpu")
+    return b[requests].view(-1, 1, 1, 1, 1), h.view(1, problem.kv_heads, -1, 1, 1), q_idx, kv_idx
 
 
 def _visible_range(problem: Problem, position: Tensor, keys: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,8 @@ from jitattn.core.options import Op
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families import states
-from jitattn.families.family import APPEND, FLASH_ATTENTION, HOOKS, ROPE, SPARSE, Family, Serves, up_to
-from jitattn.families.triton import append, attention, merge, recipes, sparse
+from jitattn.families.family import APPEND, BACKWARD, FLASH_ATTENTION, HOOKS, ROPE, SPARSE, Family, Serves, up_to
+from jitattn.families.triton import append, attention, backward, merge, recipes, sparse
 from jitattn.families.triton.tiles import GENERATIONS
 
 _ARCHS = (*GENERATIONS, "")  # the last is the interpreter's
@@ -60,7 +60,7 @@ FAMILIES = (
         name="triton/attention",
         archs=_ARCHS,
         serves=Serves(
-            options=FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask"},
+            options=FLASH_ATTENTION | HOOKS | ROPE | {"alibi_slopes", "qv", "block_mask", "dropout_p"},
             head_dims=_HEAD_DIMS,
             alignment=8,
         ),
@@ -68,6 +68,18 @@ FAMILIES = (
         limit=_device_limit,
         recipes=_attention_recipes,
         steps=attention.launches,
+    ),
+    Family(
+        name="triton/backward",
+        op=Op.BACKWARD,
+        archs=_ARCHS,
+        serves=Serves(
+            options=BACKWARD | HOOKS | {"block_mask", "dropout_p"}, dtypes=HALVES, head_dims=[(up_to(256), up_to(256))]
+        ),
+        variant_limit=lambda variant, arch: backward.variant_limit(variant) or _interpreter_limit(variant, arch),
+        limit=_device_limit,
+        recipes=lambda variant, arch: backward.all_recipes(_generic(variant), arch),
+        steps=backward.launches,
     ),
     Family(
         name="triton/append",

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from jitattn.core.problem import Device, Layout
+from jitattn.core import dropout
+from jitattn.core.dtypes import DTYPES
+from jitattn.core.problem import Device, Layout, Problem
 
 Values: TypeAlias = Mapping[str, int | float]
 
@@ -20,6 +22,31 @@ def ceil_div(dividend: int, divisor: int) -> int:
 def strided(name: str, layout: Layout | None) -> Values:
     batch, token, head = layout.byte_strides() if layout else (0, 0, 0)
     return {f"{name}_batch_stride": batch, f"{name}_token_stride": token, f"{name}_head_stride": head}
+
+
+def per_head(name: str, layout: Layout | None) -> Values:
+    batch_stride, head_stride = layout.strides if layout else (0, 0)
+    return {f"{name}_batch_stride": batch_stride, f"{name}_head_stride": head_stride}
+
+
+def scoring(problem: Problem) -> Values:
+    """All from the dot products to the LSE, for the forward and the backward pass alike."""
+    layouts = problem.layouts
+    lse_batch, lse_head, lse_token = (0, *layouts.lse.strides)[-3:] if layouts.lse else (0, 0, 0)
+    return {
+        **per_head("alibi_slopes", layouts.alibi_slopes),
+        "lse_batch_stride": 4 * lse_batch,
+        "lse_token_stride": 4 * lse_token,
+        "lse_head_stride": 4 * lse_head,
+        "sink_format": DTYPES[layouts.sinks.dtype].code if layouts.sinks else 0,
+        "scale": problem.softmax_scale,
+        "softcap": problem.softcap,
+        "window_left": problem.window_left,
+        "window_right": problem.window_right,
+        "chunk": problem.attention_chunk,
+        "dropout_threshold": dropout.threshold(problem.dropout_p),
+        "dropout_scale": dropout.scale(problem.dropout_p),
+    }
 
 
 def paging(page_table: Layout | None, page_size: int) -> Values:

@@ -4,11 +4,19 @@ import math
 import struct
 from typing import NamedTuple
 
-from jitattn.core.dtypes import DTYPES
-from jitattn.core.problem import Layout, Problem
+from jitattn.core.problem import Problem
 from jitattn.families import hook_parameters
 from jitattn.families.triton import recipes, split_kv
-from jitattn.families.triton.arguments import Values, ceil_div, count_tiles, paging, strided, target_of
+from jitattn.families.triton.arguments import (
+    Values,
+    ceil_div,
+    count_tiles,
+    paging,
+    per_head,
+    scoring,
+    strided,
+    target_of,
+)
 from jitattn.families.triton.tiles import Role, tile_for
 from jitattn.runtime.launch import Launch
 
@@ -43,14 +51,8 @@ def schedule(problem: Problem) -> Schedule:
     return Schedule(role, head_packs, rows, partial_rows, tiles, extra_tiles, tiles_per_request, splits, min_keys)
 
 
-def _per_head(name: str, layout: Layout | None) -> Values:
-    batch_stride, head_stride = layout.strides if layout else (0, 0)
-    return {f"{name}_batch_stride": batch_stride, f"{name}_head_stride": head_stride}
-
-
 def _arguments(problem: Problem, tiling: Schedule) -> Values:
     layouts, page_size = problem.layouts, problem.variant.page_size
-    lse_batch, lse_head, lse_token = (0, *layouts.lse.strides)[-3:] if layouts.lse else (0, 0, 0)
     return {
         **strided("q", layouts.q),
         **strided("qv", layouts.qv),
@@ -58,13 +60,10 @@ def _arguments(problem: Problem, tiling: Schedule) -> Values:
         **strided("v", layouts.v),
         **strided("out", layouts.out),
         **paging(layouts.page_table, page_size),
-        **_per_head("q_descale", layouts.q_descale),
-        **_per_head("k_descale", layouts.k_descale),
-        **_per_head("v_descale", layouts.v_descale),
-        **_per_head("alibi_slopes", layouts.alibi_slopes),
-        "lse_batch_stride": 4 * lse_batch,
-        "lse_token_stride": 4 * lse_token,
-        "lse_head_stride": 4 * lse_head,
+        **per_head("q_descale", layouts.q_descale),
+        **per_head("k_descale", layouts.k_descale),
+        **per_head("v_descale", layouts.v_descale),
+        **scoring(problem),
         "batch": problem.batch,
         "kv_heads": tiling.head_packs,
         "packs_per_kv_head": tiling.head_packs // problem.kv_heads,
@@ -76,12 +75,6 @@ def _arguments(problem: Problem, tiling: Schedule) -> Values:
         "partial_rows": tiling.partial_rows,
         "splits": tiling.splits,
         "min_split_keys": tiling.min_split_keys,
-        "sink_format": DTYPES[layouts.sinks.dtype].code if layouts.sinks else 0,
-        "scale": problem.softmax_scale,
-        "softcap": problem.softcap,
-        "window_left": problem.window_left,
-        "window_right": problem.window_right,
-        "chunk": problem.attention_chunk,
     }
 
 

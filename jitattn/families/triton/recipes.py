@@ -17,11 +17,11 @@ _MERGE_ELEMENTS = 4096  # of partial results, read at once
 _ELEMENTS = {name: each.triton_name for name, each in DTYPES.items()}
 
 
-def _scalars(kind: Kind, *names: str) -> list[Parameter]:
+def scalars(kind: Kind, *names: str) -> list[Parameter]:
     return [Parameter(name, kind) for name in names]
 
 
-def _indices(*names: str) -> list[Parameter]:
+def indices(*names: str) -> list[Parameter]:
     return [Parameter(name, "pointer", "i32") for name in names]
 
 
@@ -30,21 +30,24 @@ def strided(name: str, element: str, *, aligned: bool = True) -> list[Parameter]
     return [Parameter(name, "pointer", element, aligned), *strides]
 
 
-def _tokens(variant: Variant, dtype: DType, *names: str) -> list[Parameter]:
+def tokens(variant: Variant, dtype: DType, *names: str) -> list[Parameter]:
     aligned = variant.alignment(dtype) == 16
     return [parameter for name in names for parameter in strided(name, _ELEMENTS[dtype], aligned=aligned)]
 
 
-def _per_head(name: str) -> list[Parameter]:
-    return [Parameter(name, "pointer", "fp32"), *_scalars("i64", f"{name}_batch_stride", f"{name}_head_stride")]
+def per_head(name: str) -> list[Parameter]:
+    return [Parameter(name, "pointer", "fp32"), *scalars("i64", f"{name}_batch_stride", f"{name}_head_stride")]
 
 
+SINKS = (Parameter("sinks", "pointer", "u8"), *scalars("i32", "sink_format"))
+SCORING = (*scalars("f32", "scale", "softcap"), *scalars("i32", "window_left", "window_right", "chunk"))
+DROPOUT = (*indices("dropout_seeds"), *scalars("i64", "dropout_threshold"), *scalars("f32", "dropout_scale"))
 _PAGE_TABLE = (
-    *_indices("page_table"),
-    *_scalars("i64", "page_table_stride"),
-    *_scalars("i32", "page_size"),
-    *_scalars("i64", "page_multiplier"),
-    *_scalars("i32", "page_shift"),
+    *indices("page_table"),
+    *scalars("i64", "page_table_stride"),
+    *scalars("i32", "page_size"),
+    *scalars("i64", "page_multiplier"),
+    *scalars("i32", "page_shift"),
 )
 
 
@@ -53,15 +56,15 @@ def _results(variant: Variant) -> list[Parameter]:
     return [
         *strided("out", _ELEMENTS[variant.out_dtype]),
         *strided("lse", "fp32", aligned=False),
-        *_scalars("i32", "batch", "kv_heads", "group", "seqlen_q"),
-        *_indices("cu_seqlens_q", "seqused_q"),
-        *_scalars("i32", "tiles_per_request"),
+        *scalars("i32", "batch", "kv_heads", "group", "seqlen_q"),
+        *indices("cu_seqlens_q", "seqused_q"),
+        *scalars("i32", "tiles_per_request"),
         Parameter("partials", "pointer", "fp32", multiple_of_16=True),
-        *_scalars("i32", "partial_rows", "splits"),
+        *scalars("i32", "partial_rows", "splits"),
     ]
 
 
-def _head_sizes(variant: Variant) -> dict[str, int]:
+def head_sizes(variant: Variant) -> dict[str, int]:
     dim, dim_v = variant.head_dim, variant.head_dim_v
     sizes = {"head_dim": dim, "head_dim_v": dim_v, "padded_dim": padded(dim), "padded_dim_v": padded(dim_v)}
     return sizes | {"fp8_alignment": variant.alignment(FP8)}
@@ -96,26 +99,25 @@ def _v_may_be_k(role: Role, variant: Variant, arch: str) -> bool:
 @functools.lru_cache(maxsize=256)
 def attention(role: Role, variant: Variant, arch: str) -> Recipe:
     parameters = [
-        *_tokens(variant, variant.dtype, "q", "qv"),
-        *_tokens(variant, variant.kv_dtype, "k", "v"),
+        *tokens(variant, variant.dtype, "q", "qv"),
+        *tokens(variant, variant.kv_dtype, "k", "v"),
         *_results(variant),
-        *_scalars("i32", "min_split_keys", "seqlen_k"),
-        *_indices("cu_seqlens_k", "seqused_k", "cache_batch_idx", "cache_leftpad"),
+        *scalars("i32", "min_split_keys", "seqlen_k"),
+        *indices("cu_seqlens_k", "seqused_k", "cache_batch_idx", "cache_leftpad"),
         *_PAGE_TABLE,
-        *_per_head("q_descale"),
-        *_per_head("k_descale"),
-        *_per_head("v_descale"),
-        *_per_head("alibi_slopes"),
-        Parameter("sinks", "pointer", "u8"),
-        *_scalars("i32", "sink_format"),
-        *_scalars("f32", "scale", "softcap"),
-        *_scalars("i32", "window_left", "window_right", "chunk"),
+        *per_head("q_descale"),
+        *per_head("k_descale"),
+        *per_head("v_descale"),
+        *per_head("alibi_slopes"),
+        *SINKS,
+        *SCORING,
+        *DROPOUT * variant.dropout_p,
     ]
     parameters += hook_parameters.of_masks(variant, "i32", "u8")
     if variant.blocks != "none":
-        parameters += _scalars("i32", "packs_per_kv_head")
+        parameters += scalars("i32", "packs_per_kv_head")
     if variant.rope:
-        parameters += (*_indices("q_positions", "k_positions"), *_scalars("i64", "rope_first_log2", "rope_log2_ratio"))
+        parameters += (*indices("q_positions", "k_positions"), *scalars("i64", "rope_first_log2", "rope_log2_ratio"))
     captures: tuple[Parameter, ...] = ()
     generated = ""
     if variant.hooks:
@@ -124,7 +126,7 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
         captures, generated = triton.parameters(variant.hooks), triton.source(variant.hooks)
     tile, tags = tile_for(role, variant, arch), variant.tags.replace("headblocks", "blocks")
     constants = {
-        **_head_sizes(variant),
+        **head_sizes(variant),
         **variant.switches,
         "paged": variant.page_size > 0,
         "block_rows": tile.rows,
@@ -149,7 +151,7 @@ def merge_recipe(entry: str, variant: Variant, arch: str, parameters: list[Param
 
 @functools.lru_cache(maxsize=256)
 def merge_splits(variant: Variant, arch: str) -> Recipe:
-    return merge_recipe("merge", variant, arch, [*_results(variant), *_scalars("i32", "tile_rows")])
+    return merge_recipe("merge", variant, arch, [*_results(variant), *scalars("i32", "tile_rows")])
 
 
 @functools.lru_cache(maxsize=256)
@@ -160,8 +162,8 @@ def states(dtype: DType, arch: str) -> Recipe:
         for role in ("", "_other", "_out")
         for parameter in (*strided(f"v{role}", _ELEMENTS[dtype]), *strided(f"s{role}", "fp32", aligned=False))
     ]
-    parameters += [Parameter("mask", "pointer", "u8"), *_scalars("i64", "mask_stride")]
-    parameters += _scalars("i32", "count", "rows", "heads", "vectors")
+    parameters += [Parameter("mask", "pointer", "u8"), *scalars("i64", "mask_stride")]
+    parameters += scalars("i32", "count", "rows", "heads", "vectors")
     name = f"states-{DTYPES[dtype].short_name}"
     return recipe(name, "states", arch, parameters, 4, 1, block_rows=STATE_ROWS, block_channels=128)
 
@@ -170,23 +172,23 @@ def states(dtype: DType, arch: str) -> Recipe:
 def append(variant: Variant, arch: str) -> Recipe:
     query = _ELEMENTS[variant.dtype]
     parameters = [
-        *_tokens(variant, variant.kv_dtype, "k", "v", "k_cache", "v_cache"),
-        *_tokens(variant, variant.dtype, "q", "rotated_q"),
-        *_scalars("i32", "batch"),
-        *_indices("cache_seqlens", "new_seqlens", "cache_batch_idx"),
+        *tokens(variant, variant.kv_dtype, "k", "v", "k_cache", "v_cache"),
+        *tokens(variant, variant.dtype, "q", "rotated_q"),
+        *scalars("i32", "batch"),
+        *indices("cache_seqlens", "new_seqlens", "cache_batch_idx"),
         *_PAGE_TABLE,
-        *_scalars("i32", "kv_heads", "seqlen_k"),
-        *_indices("cu_seqlens_k_new"),
-        *_scalars("i32", "key_tiles_per_request", "key_tiles", "heads", "seqlen_q"),
-        *_indices("cu_seqlens_q"),
-        *_scalars("i32", "query_tiles_per_request", "query_tiles", "queries_advance"),
+        *scalars("i32", "kv_heads", "seqlen_k"),
+        *indices("cu_seqlens_k_new"),
+        *scalars("i32", "key_tiles_per_request", "key_tiles", "heads", "seqlen_q"),
+        *indices("cu_seqlens_q"),
+        *scalars("i32", "query_tiles_per_request", "query_tiles", "queries_advance"),
         Parameter("rotary_cos", "pointer", query),
-        *_scalars("i64", "rotary_cos_stride"),
+        *scalars("i64", "rotary_cos_stride"),
         Parameter("rotary_sin", "pointer", query),
-        *_scalars("i64", "rotary_sin_stride"),
-        *_scalars("i32", "rotary_wide", "rotary_pairs", "rotary_interleaved"),
-        *_indices("rotary_seqlens"),
+        *scalars("i64", "rotary_sin_stride"),
+        *scalars("i32", "rotary_wide", "rotary_pairs", "rotary_interleaved"),
+        *indices("rotary_seqlens"),
     ]
-    constants = {**_head_sizes(variant), "block_rows": APPEND_ROWS}
+    constants = {**head_sizes(variant), "block_rows": APPEND_ROWS}
     warps = 8 if variant.head_dim > 256 else 4
     return recipe(f"append-{variant.formats}", "append", arch, parameters, warps, 1, **constants)

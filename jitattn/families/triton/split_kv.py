@@ -10,10 +10,13 @@ _MIN_SPLIT_KEYS = 128
 _INTERPRETER_SMS = 16  # so that it splits keys as a GPU would
 
 
+def usable_sms(problem: Problem) -> int:
+    return max((problem.device.sms or _INTERPRETER_SMS) - problem.sm_margin, 1)
+
+
 def choose(problem: Problem, role: Role, ctas: int, tile_rows: int) -> tuple[int, int]:
     """How many ways to split the keys of `ctas` tiles, and the fewest keys that deserve a split."""
-    sms = max((problem.device.sms or _INTERPRETER_SMS) - problem.sm_margin, 1)
-    keys = problem.max_seqlen_k
+    sms, keys = usable_sms(problem), problem.max_seqlen_k
     if problem.window_left >= 0 and problem.window_right >= 0:
         keys = min(keys, problem.window_left + problem.max_seqlen_q + problem.window_right)
     if problem.num_splits > 0:

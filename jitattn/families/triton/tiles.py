@@ -62,6 +62,39 @@ _WIDE: dict[Role, dict[Generation, Tile]] = {
 }
 
 
+class BackwardTiles(NamedTuple):
+    """In `kv` and `v`, the rows are keys, and the loop's blocks are of queries. Both have the same number of rows."""
+
+    q: Tile
+    kv: Tile
+    v: Tile | None = None  # if dV has a kernel of its own
+
+
+# By width, as above. Hopper's are the fastest of 2 to 9 candidates on an H200, or within 3% of it, and some spill a few
+# registers. The others are large tiles that fit, and spill one at most.
+_BACKWARD: dict[Generation, dict[int, BackwardTiles]] = {
+    "ampere": {
+        128: BackwardTiles(Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
+        256: BackwardTiles(Tile(128, 32, 8, 3), Tile(128, 16, 8, 3)),
+        512: BackwardTiles(Tile(64, 32, 8, 2), Tile(64, 32, 8, 2)),
+    },
+    "ada": {
+        128: BackwardTiles(Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
+        256: BackwardTiles(Tile(128, 32, 8, 2), Tile(128, 16, 8, 3)),
+        512: BackwardTiles(Tile(64, 16, 8, 2), Tile(64, 16, 8, 2)),
+    },
+    "hopper": {
+        128: BackwardTiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
+        256: BackwardTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)),
+        512: BackwardTiles(Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(128, 64, 8, 2)),
+    },
+    "blackwell": {
+        256: BackwardTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)),
+        512: BackwardTiles(Tile(64, 32, 8, 2), Tile(128, 32, 8, 2), Tile(128, 32, 8, 2)),
+    },
+}
+
+
 def padded(size: int) -> int:
     """Triton's blocks have powers of two for sides, and its matrix products want at least 16."""
     return max(16, 1 << (size - 1).bit_length())
@@ -75,6 +108,11 @@ def tile_for(role: Role, variant: Variant, arch: str) -> Tile:
         width = min(2 * width, 1024)  # both queries take shared memory
     tiles = (_PREFILL if role == "prefill" else _DECODE)[GENERATIONS[arch]]
     return next(tile for widest, tile in tiles.items() if width <= widest)
+
+
+def backward_tiles_for(variant: Variant, arch: str) -> BackwardTiles:
+    width = padded(variant.head_dim) + padded(variant.head_dim_v)
+    return next(tiles for widest, tiles in _BACKWARD[GENERATIONS[arch]].items() if width <= widest)
 
 
 def sparse_tile_for(variant: Variant, arch: str) -> Tile:
