@@ -51,7 +51,7 @@ def flash_attn_func(
     return flash.flash_attn_func(
         q, k, v, softmax_scale=softmax_scale, causal=causal, qv=qv, q_descale=q_descale, k_descale=k_descale,
         v_descale=v_descale, window_size=window_size, attention_chunk=attention_chunk, softcap=softcap,
-        num_splits=num_splits, sm_margin=sm_margin, return_attn_probs=return_attn_probs,
+        num_splits=num_splits, sm_margin=sm_margin, deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -83,7 +83,7 @@ def flash_attn_qkvpacked_func(
     return flash.flash_attn_func(
         q, k, v, softmax_scale=softmax_scale, causal=causal, q_descale=q_descale, k_descale=k_descale,
         v_descale=v_descale, window_size=window_size, attention_chunk=attention_chunk, softcap=softcap,
-        sm_margin=sm_margin, return_attn_probs=return_attn_probs,
+        sm_margin=sm_margin, deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -113,11 +113,12 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k and v are (tokens, heads, dim). Returns `out`, or `(out, lse)` with `return_attn_probs`."""
+    more: dict[str, Any] = {"deterministic": deterministic} if deterministic else {}
     result = flash.flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k,
         softmax_scale=softmax_scale, causal=causal, qv=qv, q_descale=q_descale, k_descale=k_descale,
         v_descale=v_descale, window_size=window_size, attention_chunk=attention_chunk, softcap=softcap,
-        num_splits=num_splits, sm_margin=sm_margin, return_softmax_lse=return_attn_probs,
+        num_splits=num_splits, sm_margin=sm_margin, return_softmax_lse=return_attn_probs, **more,
     )  # fmt: skip
     return result[:2] if return_attn_probs else result
 

@@ -41,12 +41,13 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Takes (..., heads, tokens, dim). `is_causal` starts at the first key, and a row that sees no key gives zeros."""
-    if dropout_p:
-        refuse("scaled_dot_product_attention", f"dropout_p={dropout_p}", "Pass 0.0, as a model does in eval mode.")
+    faces_last_key = False
     if attn_mask is not None and (variant := getattr(attn_mask, "variant", None)):  # torch.nn.attention.bias.CausalBias
-        faces_last_key = variant.name == "LOWER_RIGHT"
-        return sdpa.attend(query, key, value, scale, enable_gqa, is_causal=True, faces_last_key=faces_last_key)[0]
-    return sdpa.attend(query, key, value, scale, enable_gqa, attn_mask=attn_mask, is_causal=is_causal)[0]
+        attn_mask, is_causal, faces_last_key = None, True, variant.name == "LOWER_RIGHT"
+    return sdpa.attend(
+        query, key, value, scale, enable_gqa,
+        attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, faces_last_key=faces_last_key,
+    )[0]  # fmt: skip
 
 
 def flex_attention(

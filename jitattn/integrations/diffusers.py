@@ -21,13 +21,14 @@ def _attention(
     _parallel_config: object = None,
 ) -> Any:
     """Takes (batch, tokens, heads, dim), and reads a mask as diffusers' own SDPA backend does."""
-    if dropout_p or _parallel_config is not None:
-        what = f"dropout_p={dropout_p}" if dropout_p else "context parallelism"
-        raise NotImplementedError(f"jitattn's backend for diffusers does not serve {what}. Use the native one.")
+    if _parallel_config is not None:
+        raise NotImplementedError("jitattn's backend for diffusers has no context parallelism. Use the native one.")
     if attn_mask is not None and attn_mask.shape == (len(query), key.shape[1]):
         attn_mask = attn_mask[:, None, None]
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
-    out, lse = sdpa.attend(q, k, v, scale, enable_gqa, attn_mask=attn_mask, is_causal=is_causal, return_lse=return_lse)
+    out, lse = sdpa.attend(
+        q, k, v, scale, enable_gqa, attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, return_lse=return_lse
+    )
     return out.transpose(1, 2) if lse is None else (out.transpose(1, 2), lse.transpose(1, 2))
 
 

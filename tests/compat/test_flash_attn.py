@@ -176,8 +176,12 @@ def test_a_call_gets_the_kernel_and_the_tensors_of_jitattns_own(pretend, monkeyp
 
 
 @pytest.mark.parametrize("name", [name for name in fa2.__all__ if "kvcache" not in name])
-def test_dropout_is_refused_by_name(name):
-    function = getattr(fa2, name)
-    required = function.__code__.co_argcount - len(function.__defaults__)
-    with pytest.raises(NotImplementedError, match=rf"^{name} got dropout_p=0.1.*model.eval"):
-        function(*[None] * required, 0.1)
+def test_dropout_is_served_but_its_mask_is_refused(name):
+    x, offsets, is_packed = torch.ones(1, 4, 3, 2, 16), ints(0, 4), "varlen" in name
+    q, k, v = x.unbind(2)
+    tensors = [x] if "qkv" in name else [q, x[:, :, 1:]] if "kvpacked" in name else [q, k, v]
+    lengths = () if not is_packed else (offsets, 4) if "qkv" in name else (offsets, offsets, 4, 4)
+    arguments = [*(each[0] if is_packed else each for each in tensors), *lengths, 1.0]
+    assert not getattr(fa2, name)(*arguments).any()
+    with pytest.raises(NotImplementedError, match=r"return_attn_probs with dropout_p=1\.0"):
+        getattr(fa2, name)(*arguments, return_attn_probs=True)

@@ -119,7 +119,7 @@ def test_it_gets_the_kernel_of_jitattns_own_call(pretend):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "scaled_dot_product_attention got dropout_p=0.1"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5, but must be from 0 to 1"),
         ({"attn_mask": torch.ones(40, 70, dtype=torch.int32)}, TypeError, "attn_mask has dtype torch.int32"),
         ({"attn_mask": torch.ones(2, 70)}, ValueError, r"attn_mask has shape \(2, 70\)"),
     ],

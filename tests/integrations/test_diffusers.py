@@ -51,6 +51,5 @@ def test_a_mask_over_each_requests_keys_under_the_context_manager():
     q, kv, mask = torch.randn(2, 5, 2, 16), torch.randn(2, 7, 2, 16), torch.arange(7) < torch.tensor([[7], [3]])
     with dispatch.attention_backend("jitattn"):
         got = dispatch.dispatch_attention_fn(q, kv, kv, mask)
-        with pytest.raises(NotImplementedError, match="dropout_p"):
-            dispatch.dispatch_attention_fn(q, kv, kv, dropout_p=0.1)
+        assert not dispatch.dispatch_attention_fn(q, kv, kv, dropout_p=1.0).any()
     torch.testing.assert_close(got, dispatch.dispatch_attention_fn(q, kv, kv, mask, backend="native"))

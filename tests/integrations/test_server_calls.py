@@ -129,7 +129,7 @@ def test_the_order_of_arguments_and_the_forms_of_the_result():
         ({"causal": torch.ones(5, dtype=torch.int32)}, TypeError),
         ({"dynamic_causal": torch.ones(5)}, NotImplementedError),
         ({"gather_kv_indices": torch.ones(5)}, NotImplementedError),
-        ({"dropout_p": 0.1}, NotImplementedError),
+        ({"dropout_p": -0.1}, ValueError),
         ({"cp_world_size": 2}, NotImplementedError),
         ({"output_scale": torch.ones(())}, NotImplementedError),
         ({"misspelt": 1}, TypeError),

@@ -181,9 +181,9 @@ def test_an_exported_model_serves_other_padding_and_packing(family, falls_back):
     assert_close(exported(**other)[0], under("eager", model)(**other)[0], **CLOSE)
 
 
-def test_a_model_that_is_exported_with_gradients_on_falls_back(falls_back):
+def test_a_model_is_exported_with_gradients_on(falls_back):
     model, ids = build("bert", transformers.AutoModel, **SIZES | {"num_hidden_layers": 1}), batch("xxxx")["input_ids"]
-    with torch.enable_grad(), falls_back("gradients"):
+    with torch.enable_grad(), falls_back(None):
         exported = torch.export.export(model, (ids,)).module()
     assert_close(exported(ids)[0], under("eager", model)(ids)[0], **CLOSE)
 
@@ -248,7 +248,7 @@ def test_the_weights_are_returned_when_asked_for(falls_back):
 
 def test_dropout_is_not_dropped(falls_back):
     model, inputs = decoder("llama", attention_dropout=0.5).train(), batch(*BATCHES["unpadded"])
-    with falls_back("dropout"):
+    with falls_back(None):
         assert not torch.allclose(model(**inputs).logits, model(**inputs).logits, **CLOSE)
 
 

@@ -11,13 +11,16 @@ from jitattn.api.sdpa import FEW_QUERIES
 from jitattn.compat.unserved import refuse
 
 
-def _refuse_dropout(function: str, dropout_p: float) -> NoReturn:
-    refuse(function, f"dropout_p={dropout_p}", "Pass 0.0, as a model does after model.eval().")
+def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
+    """As keywords, which a call of inference does without."""
+    if dropout_p and return_attn_probs:
+        refuse("flash_attn", f"return_attn_probs with dropout_p={dropout_p}", "jitattn never stores dropout's mask.")
+    return {"dropout_p": dropout_p, "deterministic": deterministic}
 
 
 def _get_block_size_n(*_: object) -> NoReturn:
     """Callers import it to decode the dropout mask."""
-    refuse("_get_block_size_n", "a question about dropout's mask", "With dropout_p=0.0 there is none.")
+    refuse("_get_block_size_n", "a question about dropout's mask", "jitattn never stores it.")
 
 
 def _as_their_lse(lse: Tensor) -> Tensor:
@@ -39,12 +42,12 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k and v are (batch, tokens, heads, dim), and lse is (batch, heads, tokens)."""
-    if dropout_p:
-        _refuse_dropout("flash_attn_func", dropout_p)
+    more = _training(dropout_p, deterministic, return_attn_probs) if dropout_p or deterministic else {}
     queries = q.shape[1]
     result = flash.flash_attn_func(
         q, k, v, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
         alibi_slopes=alibi_slopes, num_splits=1 if queries > FEW_QUERIES else 0, return_attn_probs=return_attn_probs,
+        **more,
     )  # fmt: skip
     if not return_attn_probs:
         return result
@@ -71,13 +74,12 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """q, k and v are (tokens, heads, dim), or k and v are pages with `block_table`. lse is (heads, tokens)."""
-    if dropout_p:
-        _refuse_dropout("flash_attn_varlen_func", dropout_p)
+    more = _training(dropout_p, deterministic, return_attn_probs) if dropout_p or deterministic else {}
     is_decode = type(max_seqlen_q) is int and max_seqlen_q == 1
     result = flash.flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, page_table=block_table,
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
-        num_splits=0 if is_decode else 1, return_softmax_lse=return_attn_probs,
+        num_splits=0 if is_decode else 1, return_softmax_lse=return_attn_probs, **more,
     )  # fmt: skip
     if not return_attn_probs:
         return result
@@ -97,11 +99,9 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is (batch, tokens, 3, heads, dim)."""
-    if dropout_p:
-        _refuse_dropout("flash_attn_qkvpacked_func", dropout_p)
     q, k, v = qkv.unbind(2)
     return flash_attn_func(
-        q, k, v, 0.0,
+        q, k, v, dropout_p,
         softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )  # fmt: skip
 
@@ -119,11 +119,9 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """kv is (batch, tokens, 2, heads, dim)."""
-    if dropout_p:
-        _refuse_dropout("flash_attn_kvpacked_func", dropout_p)
     k, v = kv.unbind(2)
     return flash_attn_func(
-        q, k, v, 0.0,
+        q, k, v, dropout_p,
         softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )  # fmt: skip
 
@@ -142,11 +140,9 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is (tokens, 3, heads, dim)."""
-    if dropout_p:
-        _refuse_dropout("flash_attn_varlen_qkvpacked_func", dropout_p)
     q, k, v = qkv.unbind(1)
     return flash_attn_varlen_func(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, 0.0,
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p,
         softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )  # fmt: skip
 
@@ -168,11 +164,9 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """kv is (tokens, 2, heads, dim)."""
-    if dropout_p:
-        _refuse_dropout("flash_attn_varlen_kvpacked_func", dropout_p)
     k, v = kv.unbind(1)
     return flash_attn_varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0,
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p,
         softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )  # fmt: skip
 

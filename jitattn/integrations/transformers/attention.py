@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from jitattn.aot.indexed_models import has_indexer
+from jitattn.dispatch.operators import is_exporting
 from jitattn.integrations.transformers import fallback, indexers, kernels, paged, positions, reading, sparse
 from jitattn.integrations.transformers.mask import Mask
 from jitattn.integrations.transformers.packing import Packing, packing_at, starts_by_positions, stated_packing
@@ -48,7 +49,7 @@ def attend(
     is_sparse = False
     if isinstance(attention_mask, sparse.Window):
         attention_mask = sparse.unmarked(attention_mask)
-        is_plain = not (softcap or _variant) and position_bias is None and indices is None
+        is_plain = not (softcap or _variant or dropout) and position_bias is None and indices is None
         is_sparse = is_plain and key is value and attention_mask.shape[2:] == (query.shape[2], key.shape[2])
     # Beside an indexer, the keys may be more than the tokens that `cu_seq_lens_k` counts, and the mask says it all.
     is_indexed = isinstance(attention_mask, Tensor) and has_indexer(getattr(module, "config", None))
@@ -91,6 +92,8 @@ def attend(
     if is_sparse and isinstance(attention_mask, Tensor):
         return sparse.attend(module, query, value, attention_mask, scaling, s_aux), None
     options |= {"window_size": window, "attention_chunk": mask.chunk if mask else 0}
+    if dropout:
+        options["dropout_p"] = dropout
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     lengths, terms = kernels.lengths_of(mask, q.device), terms_of(attention_mask, position_bias, packing, query, key)
     if _variant and terms:
@@ -168,17 +171,20 @@ def _packing(mask: Mask | Tensor | None, query: Tensor, key: Tensor, keywords: d
 def _refusal(
     mask: Mask | Tensor | None,
     bias: Tensor | None,
-    operands: tuple[Tensor | None, ...],
+    operands: tuple[Tensor, Tensor, Tensor, Tensor | None],
     dropout: float,
     wants_weights: bool,
 ) -> str | None:
-    if dropout:
-        return "the model is training with attention dropout"
     if wants_weights:
         return "output_attentions is set"
-    has_terms = bias is not None or (mask.has_terms if isinstance(mask, Mask) else mask is not None)
-    # No kernel has a backward pass. The torch backend has one, but is slow with hooks, and cannot be exported.
-    avoids_torch_backend = torch.is_grad_enabled() and (has_terms or torch.compiler.is_exporting())
-    if avoids_torch_backend and any(isinstance(x, Tensor) and x.requires_grad for x in (*operands, mask, bias)):
+    if bias is None and not (mask.has_terms if isinstance(mask, Mask) else mask is not None):
+        return None
+    if kernels.needs_gradients(mask, bias):
+        return "a mask or a bias needs gradients; for inference, call under torch.no_grad()"
+    if dropout and is_exporting():
+        return "an exported model has attention dropout beside a mask or a bias to look up"
+    # The torch backend has gradients too, but is slow with hooks. No export can hold a kernel's, with hooks.
+    has_kernels = operands[0].is_cuda and operands[0].dtype != torch.float32 and not is_exporting()
+    if not has_kernels and kernels.needs_gradients(*operands):
         return "the call needs gradients; for inference, call under torch.no_grad()"
     return None

@@ -26,6 +26,10 @@ def lengths_of(mask: Mask | None, device: torch.device) -> Lengths:
     return Lengths(*(x if x is None else x.to(device) for x in (mask.key_starts, mask.key_ends, mask.query_ends)))
 
 
+def needs_gradients(*operands: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+
+
 def run(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, packing: Packing | None, options: dict[str, Any]) -> Any:
     options["num_splits"] = 0  # only then may a decode step split its keys among SMs
     if packing:
@@ -45,8 +49,8 @@ def run(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, packing: Packing | No
 def run_with_terms(
     q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, packing: Packing | None, options: dict[str, Any], terms: Terms
 ) -> Any:
-    """Hooks would break a compiled graph, so there they are made inside an operator."""
-    if not torch.compiler.is_compiling():
+    """Hooks would break a compiled graph, so there they are made inside an operator. Training takes the break."""
+    if not torch.compiler.is_compiling() or "dropout_p" in options or needs_gradients(q, k, v, options["sinks"]):
         return run(q, k, v, lengths, packing, options | terms.hooks())
     packed = (None,) * len(Packing._fields) if packing is None else packing
     return torch.ops.jitattn.transformers_attend(q, k, v, *lengths, *packed, *terms, **options)

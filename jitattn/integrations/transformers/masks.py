@@ -10,6 +10,7 @@ from transformers import masking_utils
 
 from jitattn.aot.indexed_models import has_indexer
 from jitattn.api.sdpa import FEW_QUERIES
+from jitattn.dispatch.operators import is_exporting
 from jitattn.integrations.transformers import reach, reading, sparse
 from jitattn.integrations.transformers.mask import Mask, Question
 from jitattn.integrations.transformers.packing import starts_by_ids
@@ -29,7 +30,7 @@ def make_mask(**arguments: Any) -> Mask | Tensor | None:
         arguments |= _from_cache_position(**arguments)
     if not torch.compiler.is_compiling():
         return _make_and_enqueue(arguments, for_a_graph=isinstance(arguments.get("q_offset"), Tensor))
-    if torch.compiler.is_exporting():
+    if is_exporting():
         if (mask := _make(arguments)).question:  # an exported graph cannot read the answer on the host
             return Mask(arguments, mask.window, is_dense=True, key_ends=mask.key_ends)
         return mask
