@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from jitattn.aot import file_values, reading, servers
+from jitattn.aot import file_values, reading, servers, training
 from jitattn.aot.layer import Entry, Layer
 from jitattn.aot.needs import Needs, Unserved, check_whole
 from jitattn.aot.warmup_file import Choices
@@ -19,7 +19,7 @@ MAX_KERNELS = 5000
 MAX_VARIANTS = 20_000
 _NODES_PER_VARIANT = 16  # code is generated for each variant of a hook, so a long one counts as several
 
-Target: TypeAlias = tuple[Variant, str]  # with an arch
+Target: TypeAlias = tuple[Variant, str, bool]  # with an arch, and whether its backward pass is wanted
 
 
 def needs_of(configs: Sequence[str], options: Mapping[str, object]) -> Needs:
@@ -35,7 +35,9 @@ def needs_of(configs: Sequence[str], options: Mapping[str, object]) -> Needs:
         for entry in needs.entries:
             if not (arch := entry.arch or tuple(sorted(devices.present_archs()))):
                 raise InputError(f"There is no GPU here, and {config} names no arch. Pass one, as in --arch sm_90a.")
-            found.append(replace(entry, arch=arch))
+            found.append(entry := replace(entry, arch=arch))
+            if entry.layer.train:
+                training.warn_if_untrainable(entry)
     return Needs(list(dict.fromkeys(found)), list(dict.fromkeys(unserved)))
 
 
@@ -48,17 +50,17 @@ def read(configs: Sequence[str], options: Mapping[str, object]) -> list[Entry]:
 
 def _variants(entries: Iterable[Entry]) -> dict[Target, Layer]:
     wanted: dict[Target, Layer] = {}
-    covered: dict[tuple[tuple[Variant, ...], str], set[int]] = {}  # page sizes, by what else makes a variant
+    covered: dict[tuple[tuple[Variant, ...], str, bool], set[int]] = {}  # page sizes, by what else makes a variant
     room = MAX_VARIANTS
     for entry in entries:
-        kind = tuple(replace(entry, page_size=()).variants())
+        kind, train = tuple(replace(entry, page_size=()).variants()), entry.layer.train
         for arch in entry.arch:
-            if not (new := {0, *entry.page_size} - covered.setdefault((kind, arch), set())):
+            if not (new := {0, *entry.page_size} - covered.setdefault((kind, arch, train), set())):
                 continue
-            covered[kind, arch] |= new
+            covered[kind, arch, train] |= new
             for variant in replace(entry, page_size=tuple(new)).variants():
-                if (variant, arch) not in wanted:
-                    wanted[variant, arch] = entry.layer
+                if (variant, arch, train) not in wanted:
+                    wanted[variant, arch, train] = entry.layer
                     room -= 1 + (len(variant.hooks.nodes) // _NODES_PER_VARIANT if variant.hooks else 0)
                 if room < 0:
                     raise InputError(
@@ -73,13 +75,12 @@ def _cover(wanted: Iterable[Target], all_backends: bool = False) -> tuple[list[R
     found: dict[Identity, Recipe] = {}
     refusals = {}
     all_backends |= settings.current().backend == registry.Backend.TRITON
-    for variant, arch in wanted:
+    for variant, arch, train in wanted:
         try:
-            found |= {
-                identity_of(recipe): recipe for recipe in registry.recipes_for(variant, arch, all_backends=all_backends)
-            }
+            own = registry.recipes_for(variant, arch, all_backends=all_backends, train=train)
+            found |= {identity_of(recipe): recipe for recipe in own}
         except JitAttnError as error:
-            refusals[variant, arch] = str(error)
+            refusals[variant, arch, train] = str(error)
         if len(found) > MAX_KERNELS:
             raise InputError(f"The layers need more than the limit of {MAX_KERNELS} kernels. Split them up.")
     return sorted(found.values(), key=identity_of), refusals
@@ -102,7 +103,8 @@ def served(needs: Needs) -> tuple[Needs, list[Recipe]]:
     for entry in needs.entries:
         variants, kept = list(entry.variants()), []
         for arch in entry.arch:
-            if reason := next(filter(None, (refusals.get((variant, arch)) for variant in variants)), None):
+            targets = ((variant, arch, entry.layer.train) for variant in variants)
+            if reason := next(filter(None, map(refusals.get, targets)), None):
                 unserved[Unserved(f"the layer ({entry.layer})", reason)] = None
             else:
                 kept.append(arch)

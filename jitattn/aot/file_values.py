@@ -44,6 +44,12 @@ def _cap(value: object) -> float:
     return number
 
 
+def _probability(value: object) -> float:
+    if not 0 <= (number := _number(value)) <= 1:
+        raise ValueError("must be a number from 0 to 1")
+    return number
+
+
 def _flag(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -88,6 +94,7 @@ _OF_KINDS: dict[options.Kind, Callable[[object], Any]] = {
     options.COUNT: whole(0),
     options.REAL: _real,
     options.CAP: _cap,
+    options.PROBABILITY: _probability,
 }
 
 PARSERS: dict[str, Callable[[object], Any]] = {
@@ -101,6 +108,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "custom_mask": _flag,
     "block_mask": _block_mask,
     "hooks": _hooks,
+    "train": _flag,
     "arch": _arch,
     "dtype": parse_dtype,
     "kv_dtype": _kv_dtype,

@@ -36,6 +36,7 @@ class Layer(record((each.file_key, not each.is_tensor and each.default) for each
     custom_mask: bool = False  # some of its calls through the plan/run wrappers have one
     block_mask: Blocks = "none"
     hooks: str = ""  # their graph, as JSON
+    train: bool = False  # its backward pass is wanted too
 
     @property
     def graph(self) -> Hooks | None:
@@ -112,7 +113,9 @@ class Entry:
         forms = {(self.dtype, self.dtype, 0)}
         for page_size in (0, *self.page_size):
             forms |= {(self.dtype, self.kv_dtype, page_size), (self.kv_dtype, self.kv_dtype, page_size)}
-        for (mask, hooks), (dtype, kv_dtype, page_size) in itertools.product(masking, sorted(forms)):
+        switches = {each.name: bool(getattr(layer, each.file_key)) for each in SPECIALISING}
+        drops = sorted({False, switches["dropout_p"]})  # a model that is evaluated drops nothing
+        for (mask, hooks), (dtype, kv_dtype, page_size), dropout in itertools.product(masking, sorted(forms), drops):
             yield Variant(
                 dtype=dtype,
                 kv_dtype=kv_dtype,
@@ -123,5 +126,5 @@ class Entry:
                 page_size=page_size,
                 hooks=hooks,
                 blocks="shared" if layer.block_mask == "per_head" and layer.heads == 1 else layer.block_mask,
-                **{each.name: bool(getattr(layer, each.file_key)) for each in SPECIALISING},
+                **switches | {"dropout_p": dropout},
             )

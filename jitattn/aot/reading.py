@@ -1,6 +1,6 @@
 """From a `--config` of any kind to what it asks for."""
 
-from jitattn.aot import folders, kv_cache_scheme, mistral_params, model_config, pipeline, warmup_file
+from jitattn.aot import folders, kv_cache_scheme, mistral_params, model_config, pipeline, training, warmup_file
 from jitattn.aot.folders import Folder, OnDisk, OnHub
 from jitattn.aot.needs import Needs
 from jitattn.core import config_files, settings
@@ -16,6 +16,8 @@ def _of_model(document: Table, folder: Folder, name: str, overrides: warmup_file
     if pipeline.is_diffusers(document):
         return Needs(pipeline.entries(document, folder, name, overrides), [])
     layers = (mistral_params.layers if mistral_params.is_params(document) else model_config.layers)(document, origin)
+    if True in overrides.get("train", ()):
+        overrides = {**overrides, "dropout": (training.dropout_of(document),)}
     needs = model_config.needs_of(layers, document, overrides, origin)
     if "kv_dtype" in overrides:
         return needs

@@ -12,7 +12,7 @@ from jitattn.core import config_files, settings
 from jitattn.core.dtypes import FP8
 from jitattn.core.errors import JitAttnError
 from jitattn.core.log import warn_once
-from jitattn.core.options import IN_FILES
+from jitattn.core.options import IN_FILES, Op
 from jitattn.core.problem import Problem
 from jitattn.hooks.ir.custom_mask import with_custom_mask
 from jitattn.store import files, search
@@ -44,6 +44,7 @@ def entry_of(problem: Problem) -> Entry:
         **{each.file_key: recorded[each.name] for each in IN_FILES if each.name in recorded},
         custom_mask=is_custom,
         block_mask=variant.blocks,
+        train=problem.op is Op.BACKWARD,
         hooks=variant.hooks.to_json() if variant.hooks and not is_custom else "",
     )
     pages = (variant.page_size,) if variant.page_size else ()

@@ -124,6 +124,7 @@ def warmup(
     page_size: int | Sequence[int] | None = None,
     tp: int | Sequence[int] | None = None,
     server: str | None = None,
+    train: bool = False,
     jobs: int | None = None,
     dry_run: bool = False,
     allow_partial: bool = False,
@@ -141,6 +142,7 @@ def warmup(
         raise TypeError(f"config is {config_files.brief(config)}, but must be a path, a hub name or a list of these.")
     configs = [os.fspath(each) for each in given]
     options = {"arch": arch, "dtype": dtype, "kv_dtype": kv_dtype, "page_size": page_size, "tp": tp, "server": server}
+    options["train"] = train or None
     path = None if lockfile is None else Path(lockfile)
     needs, recipes, report = run(configs, path, options, jobs=jobs, dry_run=dry_run, progress=False)
     if not dry_run:

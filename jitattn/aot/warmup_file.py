@@ -36,7 +36,7 @@ def _layer(chosen: dict[str, Any]) -> Layer:
     if layer.qv and layer.head_dim <= layer.head_dim_v:
         raise InputError(f"With qv, head_dim counts the values too, so it must exceed head_dim_v, {layer.head_dim_v}.")
     plain = Layer(layer.heads, 1, layer.head_dim, layer.head_dim_v, causal=layer.causal, qv=layer.qv)
-    if layer.sparse and layer.but(sparse=False, sinks=False) != plain:
+    if layer.sparse and layer.but(sparse=False, sinks=False, train=False, dropout=0.0) != plain:
         raise InputError("sparse is true, so kv_heads must be 1, and the indices alone choose the keys of each query.")
     if layer.rope and layer.qv:
         raise InputError("rope is true, but absorbed MLA (qv) is never rotated as it is read.")

@@ -26,11 +26,12 @@ def create(
     page_size: options.PageSize = None,
     tp: options.Tp = None,
     server: options.Server = None,
+    train: options.Train = False,
     jobs: options.Jobs = None,
     allow_partial: options.AllowPartial = False,
 ) -> None:
     """Write a lockfile and its kernels into one zip file."""
-    chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp, server)
+    chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp, server, train)
     warmup.check_choice(config or (), lockfile, chosen)
     files.check_output(output, "bundle", bundle.is_bundle)
     if lockfile:

@@ -25,11 +25,12 @@ def lock(
     page_size: options.PageSize = None,
     tp: options.Tp = None,
     server: options.Server = None,
+    train: options.Train = False,
     jobs: options.Jobs = None,
     allow_partial: options.AllowPartial = False,
 ) -> None:
     """Pin the exact bytes of every kernel that a model can need."""
-    chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp, server)
+    chosen = options.overrides(arch, dtype, kv_dtype, page_size, tp, server, train)
     if sum(map(bool, (config, check, update))) != 1 or (check and output):
         raise InputError("Give one of --config, --check and --update. --check writes no --output.")
     warmup.check_choice(config or (), check or update, chosen)

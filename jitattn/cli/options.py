@@ -20,16 +20,24 @@ KvDtype = Annotated[
 PageSize = Annotated[Values, Option(metavar="LIST", help="Default: 1,16. With 0, only unpaged keys.")]
 Tp = Annotated[Values, Option(metavar="LIST", help="Tensor-parallel sizes. Default: 1.")]
 Server = Annotated[str | None, Option(metavar="NAME", help="vllm or sglang: build what its plugin loads.")]
+Train = Annotated[bool, Option("--train", help="Also the kernels of the backward pass.")]
 Jobs = Annotated[int | None, Option(min=1, metavar="N", help="Compiles at once. Default: what CPUs and memory allow.")]
 AllowPartial = Annotated[bool, Option("--allow-partial", help="Only warn of layers that have no kernel.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def overrides(
-    arch: Values, dtype: Values, kv_dtype: Values, page_size: Values, tp: Values, server: str | None = None
+    arch: Values,
+    dtype: Values,
+    kv_dtype: Values,
+    page_size: Values,
+    tp: Values,
+    server: str | None = None,
+    train: bool = False,
 ) -> dict[str, object]:
     given = {"arch": arch, "dtype": dtype, "kv_dtype": kv_dtype, "page_size": page_size, "tp": tp}
-    return {name: values or None for name, values in given.items()} | ({} if server is None else {"server": server})
+    chosen: dict[str, object] = {name: values or None for name, values in given.items()}
+    return chosen | {"train": train or None} | ({} if server is None else {"server": server})
 
 
 def counted(count: int, noun: str = "kernel") -> str:

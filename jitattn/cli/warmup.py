@@ -23,13 +23,14 @@ def warmup(
     page_size: options.PageSize = None,
     tp: options.Tp = None,
     server: options.Server = None,
+    train: options.Train = False,
     jobs: options.Jobs = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the kernels, and build nothing.")] = False,
     allow_partial: options.AllowPartial = False,
     as_json: options.Json = False,
 ) -> None:
     """Build every kernel that a model can need. It needs no GPU."""
-    began, chosen = time.perf_counter(), options.overrides(arch, dtype, kv_dtype, page_size, tp, server)
+    began, chosen = time.perf_counter(), options.overrides(arch, dtype, kv_dtype, page_size, tp, server, train)
     needs, _, report = command.run(config or (), lockfile, chosen, jobs=jobs, dry_run=dry_run, progress=True)
     kernels, cache_dir = report["kernels"], settings.current().cache_dir
     if not dry_run and not all(kernel["path"] for kernel in kernels):
