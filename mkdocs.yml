@@ -23,6 +23,7 @@ nav:
       - transformers: transformers.md
       - vLLM and SGLang: servers.md
       - Backends: backends.md
+  - Train: training.md
   - Guides:
       - The first call: first-call.md
       - Warm up: warmup.md

@@ -190,7 +190,7 @@ def families() -> Iterator[str]:
 
 
 def served() -> Iterator[str]:
-    for op in (Op.FORWARD, Op.APPEND):
+    for op in (Op.FORWARD, Op.BACKWARD, Op.APPEND):
         columns = [family for _, family in _families(Backend) if family.op is op]
         rows = [
             (

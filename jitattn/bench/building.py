@@ -14,12 +14,14 @@ from jitattn.dispatch import selection
 from jitattn.families import registry
 
 
-def build_ahead(cases: Iterable[Case], arch: str, jobs: int | None = None) -> None:
+def build_ahead(cases: Iterable[Case], arch: str, jobs: int | None = None, *, train: bool = False) -> None:
     recipes: list[Recipe] = []
     device = Device("cuda", 0, target_of(arch))
     for variant in dict.fromkeys(case.variant for case in cases):
         with contextlib.suppress(JitAttnError):  # a forced backend refuses it, as the case's result will say
             backend = selection.select_for_variant(variant, device, selection.forced_backend()).backend
             if arch and backend in registry.COMPILED:
-                recipes += registry.recipes_for(variant, arch, (backend,))
+                recipes += registry.recipes_for(variant, arch, (backend,), train=train)
+                if train:  # that benchmark also times Triton
+                    recipes += registry.recipes_for(variant, arch, (registry.Backend.TRITON,), train=True)
     parallel_build.find_all(store.current(), list(dict.fromkeys(recipes)), jobs, progress=True)

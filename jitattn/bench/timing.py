@@ -28,8 +28,8 @@ def recorded(steps: Sequence[Step], device: str) -> Replay:
 
 
 def _as_a_graph(steps: Sequence[Step]) -> Replay:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         for step in steps:
             step()
 

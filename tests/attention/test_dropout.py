@@ -45,7 +45,6 @@ def test_torchs_generator_decides_and_every_backend_drops_the_same(backend):
 
 
 @on(*SERVING)
-@pytest.mark.sampled(every=1)
 def test_a_rate_of_one_drops_all(backend):
     q = torch.ones(1, 3, 1, 64, dtype=torch.bfloat16, device=backend.device)
     assert not jitattn.flash_attn_func(q, q, q, dropout_p=1.0).any()

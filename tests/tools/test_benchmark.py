@@ -6,7 +6,7 @@ from argparse import Namespace
 
 import pytest
 
-from tools.benchmark import draws, mla, peers, plan_run, sweep
+from tools.benchmark import draws, kernels, mla, peers, plan_run, sweep, training
 from tools.benchmark.__main__ import main
 from tools.benchmark.run import Figure, Run
 from tools.benchmark.sweep import Point
@@ -127,3 +127,13 @@ def test_the_tree_of_drafts_is_checked_and_timed():
 def test_sparse_attention_is_checked_and_timed(capsys):
     assert main(["sparse", "--cpu", "--cases", "prefill-h64|h64-b64|decode-d512"]) == 0
     assert capsys.readouterr().out.count("µs") == 3
+
+
+def test_training_checks_each_contenders_gradients(monkeypatch, capsys):
+    monkeypatch.setattr(training, "CASES", [kernels.prefill("ragged", (9, 5), heads=2, kv_heads=1, dim=16, dim_v=16)])
+    command = ["training", "--cpu", "--who", "jitattn"]
+    assert main(command) == 0
+    assert "jitattn=" in capsys.readouterr().out
+    monkeypatch.setitem(training.CONTENDERS, "jitattn", lambda *arguments: 2 * training.ours(*arguments))
+    assert main(command) == 1
+    assert "relative error" in capsys.readouterr().out

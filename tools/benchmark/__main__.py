@@ -11,8 +11,8 @@ from tools.benchmark.run import Run
 
 # Each is a module with `main(run)`, and with `add_options(parser)` if it has options of its own.
 COMMANDS = (
-    "kernels", "draws", "mla", "sparse", "wide", "sweep", "costs", "variants", "plan-run", "compat", "transformers",
-    "cpu", "store", "chart",
+    "kernels", "draws", "mla", "sparse", "wide", "sweep", "costs", "variants", "training", "plan-run", "compat",
+    "transformers", "cpu", "store", "chart",
 )  # fmt: skip
 
 
