@@ -1,22 +1,11 @@
 """Code that only some targets use: fp8 in software, and older GPUs' kernels, run on a newer one through their PTX."""
 
 import dataclasses
-import functools
-import subprocess
-import tempfile
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
 
 import jitattn
-from jitattn.compiler import render
-from jitattn.compiler.recipe import Artifact
-from jitattn.compiler.triton import run_compiler
-from jitattn.core import devices
-from jitattn.families.triton import append, attention, backward, sparse
-from jitattn.runtime import kernel
 from tests.attention import test_sparse
 from tests.support.backends import INTERPRETER, TRITON, on
 from tests.support.case import FP8, LONG, Case
@@ -42,57 +31,41 @@ on_triton = pytest.mark.parametrize(
 )
 
 
-@functools.cache
-def assembled_for_this_gpu(recipe):
-    output, arch = run_compiler(recipe, render(recipe).text), devices.arch_of(*torch.cuda.get_device_capability())
-    tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
-    assert f".target {recipe.arch}\n" in output.ptx
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(output.ptx)
-        ptxas = tools / ("ptxas-blackwell" if torch.cuda.get_device_capability() >= (10, 0) else "ptxas")
-        subprocess.run([ptxas, f"--gpu-name={arch}", "kernel.ptx", "-o", "kernel.cubin"], cwd=folder, check=True)
-        binary = Path(folder, "kernel.cubin").read_bytes()
-    launch = recipe.entry, output.threads, output.shared_bytes, recipe.parameters
-    return kernel.Kernel(Artifact(recipe.name, "", "triton", arch, "ptxas", output.cuda_major, *launch, binary), 0)
-
-
-def run_as(arch, monkeypatch):
+def run_as(arch):
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("needs a GPU with the instructions and the shared memory of every older target")
-    for module in (attention, append, backward, sparse):
-        monkeypatch.setattr(module, "target_of", lambda device: arch)
-    monkeypatch.setattr(kernel, "load", lambda recipe, device: assembled_for_this_gpu(recipe))
+    jitattn.configure(arch=arch)
 
 
 @on(TRITON)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89"])
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_an_older_targets_code_is_right(backend, arch, case, monkeypatch):
-    run_as(arch, monkeypatch)
+def test_an_older_targets_code_is_right(backend, arch, case):
+    run_as(arch)
     check(case, "cuda")
 
 
 @on(TRITON)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
 @pytest.mark.parametrize("case", CASES[:3], ids=str)
-def test_an_older_targets_gradients_are_right(backend, arch, case, monkeypatch):
-    run_as(arch, monkeypatch)
+def test_an_older_targets_gradients_are_right(backend, arch, case):
+    run_as(arch)
     check_gradients(case, "cuda")
 
 
 @on(TRITON)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
 @pytest.mark.parametrize("lengths", [LONG, DECODES], ids=["prefill", "decode"])
-def test_an_older_target_reads_keys_as_values(backend, arch, lengths, monkeypatch):
-    run_as(arch, monkeypatch)
+def test_an_older_target_reads_keys_as_values(backend, arch, lengths):
+    run_as(arch)
     check(Case(lengths, head_dim=512, kv_heads=1, values_are_keys=True), "cuda")
 
 
 @on(TRITON)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
 @pytest.mark.parametrize("case", test_sparse.FORMATS, ids=str)
-def test_an_older_targets_sparse_code_is_right(backend, arch, case, monkeypatch):
-    run_as(arch, monkeypatch)
+def test_an_older_targets_sparse_code_is_right(backend, arch, case):
+    run_as(arch)
     for splits in (1, 3):
         test_sparse.check(dataclasses.replace(case, num_splits=splits), "cuda")
 
@@ -111,8 +84,8 @@ def test_every_fp8_code_is_upcast_exactly(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [TRITON], ids=["triton"], indirect=True)
-def test_every_fp8_code_is_upcast_exactly_in_software(backend, monkeypatch):
-    run_as("sm_80", monkeypatch)
+def test_every_fp8_code_is_upcast_exactly_in_software(backend):
+    run_as("sm_80")
     assert_upcasts_every_code("cuda")
 
 
