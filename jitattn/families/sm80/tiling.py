@@ -64,7 +64,7 @@ def _tiling(variant: Variant, warps: int, rows: int, ctas: int, keys: int) -> Ti
 @functools.lru_cache(maxsize=256)
 def tilings_for(variant: Variant, arch: str) -> tuple[Tiling, ...]:
     """The fastest, and one of half its rows if there is any. Both have the same blocks, so a row has the same bits."""
-    widths = (64, 32) if variant.hooks else (96, 64, 48, 32)  # a block mask's sides are powers of two
+    widths = (64, 32) if variant.hooks else (64, 48, 32)  # a block mask's sides are powers of two
     tilings = (_tiling(variant, *cta, keys) for cta in _CTAS[bool(variant.hooks) :] for keys in widths)
     best = next(each for each in tilings if each.fits(variant, arch))
     return (best, _tiling(variant, *_CTAS[1], best.block_keys)) if best.warp_rows == 32 else (best,)

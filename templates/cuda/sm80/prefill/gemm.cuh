@@ -77,8 +77,7 @@ template <class F> DEVICE void gemm_pv(Outputs& output, const ValueBlock& values
   ldmatrix_trans(b, squares.at(0, 0));
   find_probs(probs[0], 0);
   UNROLL for (int step = 0; step < STEPS; step++) {
-    if constexpr (HEAD_DIM_V > 64 || CAPABILITY >= 120)
-      scheduling_barrier();  // or ptxas goes further ahead, and spills
+    if constexpr (HEAD_DIM_V > 64) scheduling_barrier();  // or ptxas goes further ahead, and spills
     if (step + 1 < STEPS) find_probs(probs[step + 1], step + 1);
     UNROLL for (int n = 0; n < HEAD_DIM_V / 8; n++) {
       if (n % 2 == 0 && n > 0) ldmatrix_trans(b, squares.at(step, n / 2));
