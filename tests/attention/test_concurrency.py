@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.backends import COMPILED, NATIVE, ON_GPU, for_cases
+from tests.support.backends import COMPILED, NATIVE, ON_GPU, for_cases, served_on_this_gpu
 from tests.support.call import prepare
 from tests.support.case import EACH_KIND, LONG, Case, decodes
 from tests.support.check import assert_same_bits, check, verify, verify_rows
@@ -61,7 +61,11 @@ def test_threads_that_make_their_first_call_together(backend, case):
 
 
 def start_cold_on_streams(device):
-    calls = [prepare(replace(case, seed=seed, out=False), device) for case in EACH_KIND for seed in (0, 1)]
+    calls = [
+        prepare(replace(case, seed=seed, out=False), device)
+        for case in served_on_this_gpu(EACH_KIND)
+        for seed in (0, 1)
+    ]
     barrier = threading.Barrier(len(calls))
 
     def repeat(call):

@@ -184,12 +184,19 @@ def test_the_widest_paged_batch_that_a_grid_holds(backend, case):
     verify_each_copy(call, few, call.run())
 
 
-@for_cases([Case(FIVE, kv_heads=1, **PAGED), Case(FIVE, **WIDE_MLA)], (CUDA,))
-def test_a_wider_paged_batch_passes_to_triton(backend, case, monkeypatch):
+@for_cases(
+    [
+        Case(FIVE, kv_heads=1, **PAGED),
+        Case(tuple((6, 6 + keys) for _, keys in FIVE), kv_heads=1, **PAGED),
+        Case(FIVE, **WIDE_MLA),
+    ],
+    (CUDA,),
+)
+def test_a_wider_paged_batch_passes_to_triton_only_with_qv(backend, case, monkeypatch):
     monkeypatch.delenv("JITATTN_BACKEND")
     jitattn.configure()
     call, few = wide(case, backend.device, 70_000)
-    assert jitattn.explain(call.function, **call.arguments).backend == "triton"
+    assert jitattn.explain(call.function, **call.arguments).backend == ("triton" if case.qv else "cuda")
     verify_each_copy(call, few, call.run())
 
 

@@ -26,6 +26,7 @@ RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
         Case(decodes(1500, 0, 17), "kvcache", page_size=16, capacity=20_000),
         Case(((70, 3000), (1, 1500)), "kvcache", page_size=16),
         Case(((128, 6144),) * 5, kv_heads=4, options=(("num_splits", 0),)),
+        Case(((40, 200), (100, 6000), (33, 2500)), "kvcache", page_size=16, kv_heads=1, group=7),
         Case(decodes(1500), "kvcache", page_size=16, capacity=20_000),
         Case(RAGGED, "kvcache", page_size=16, dtype=FP8, descales="per_head"),
         Case(decodes(300, 0, 17), **MLA),

@@ -13,7 +13,7 @@ import torch
 
 import jitattn
 from jitattn.compiler import nvrtc
-from tests.support.backends import COMPILED, for_cases
+from tests.support.backends import COMPILED, for_cases, served_on_this_gpu
 from tests.support.call import prepare
 from tests.support.case import EACH_KIND, MIXED, PAGED, Case, decodes
 from tests.support.check import assert_same_bits, check, verify
@@ -31,7 +31,7 @@ extern "C" __global__ void hog(volatile int* flags) {
 
 
 def hammer_one_stream(cases, calls_each=200):
-    calls = [prepare(replace(case, lse=False), "cuda") for case in cases]
+    calls = [prepare(replace(case, lse=False), "cuda") for case in served_on_this_gpu(cases)]
     wanted = [check(call.case, "cuda")[0] for call in calls]
     barrier = threading.Barrier(len(calls))
 
@@ -58,7 +58,7 @@ def test_threads_on_one_stream(backend, case, cases):
 def run_in_a_green_context(sms, on_its_stream):
     from torch.cuda.green_contexts import GreenContext
 
-    calls = [prepare(case, "cuda") for case in EACH_KIND]
+    calls = [prepare(case, "cuda") for case in served_on_this_gpu(EACH_KIND)]
     wanted = [check(call.case, "cuda") for call in calls]
     green = GreenContext.create(num_sms=sms, device_id=0)
     torch.cuda.synchronize()
@@ -93,7 +93,7 @@ def test_a_green_context(backend, case, sms, on_its_stream):
 
 
 def run_beside_a_hog():
-    calls, card = [prepare(case, "cuda") for case in EACH_KIND], torch.cuda.get_device_properties(0)
+    calls, card = [prepare(case, "cuda") for case in served_on_this_gpu(EACH_KIND)], torch.cuda.get_device_properties(0)
     binary, log = nvrtc._run(HOG, {}, [f"-arch=sm_{card.major}{card.minor}"], "CUBIN")
     assert binary, log
     driver, module, hog = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()

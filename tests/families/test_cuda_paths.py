@@ -1,10 +1,17 @@
 """Shapes that are chosen to reach each way in which the CUDA kernels divide their work."""
 
 import random
+from dataclasses import replace
 
+import pytest
+
+import jitattn
+from tests.families.test_triton_targets import run_as
 from tests.support.backends import CUDA, EMULATED, for_cases
+from tests.support.call import prepare
 from tests.support.case import FP8, LONG, PAGED, Case, decodes
-from tests.support.check import check
+from tests.support.check import assert_same_bits, check
+from tests.support.requests import draw_requests
 
 SKEWED = [int(random.Random(seed).lognormvariate(5, 1.5)) % 6000 for seed in range(300)]
 FOLLOWS_LENGTHS = {"capacity": 16_384, **PAGED}  # too long for a request to get CTAs of its own
@@ -134,3 +141,37 @@ def test_splitting_long_tiles_and_packing_with_spare_rows(backend, case):
 )
 def test_mla(backend, case):
     check(case, backend.device)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_120a"])
+@for_cases(
+    [
+        Case(LONG, appended=(3, 1), rotary_dim=64, sinks="bfloat16", **PAGED),
+        Case(LONG, dtype=FP8, head_dim=64, descales="per_head", window=(100, 0), **PAGED),
+    ],
+    (CUDA,),
+)
+def test_the_kernels_of_each_target_on_mma_sync(backend, case, arch):
+    run_as(arch)
+    call = prepare(case, backend.device)
+    assert jitattn.explain(call.function, **call.arguments).family == "sm80/mixed"
+    check(case, backend.device)
+
+
+@for_cases(
+    (
+        Case(((150, 700),), kv_heads=1, options=(("num_splits", 1),), **fields)
+        for fields in [{"group": 5}, {"group": 7, "profile": "rising", "peak": 200.0}, {"alibi": "per_head"}]
+    ),
+    (CUDA, *EMULATED[2:3]),
+)
+def test_both_tiles_on_mma_sync_give_a_row_the_same_bits(backend, case):
+    """Alone, the request has too few tiles for the large ones."""
+    if backend is CUDA:
+        run_as("sm_86")
+    count = 140 if backend is CUDA else 20
+    others = draw_requests(replace(case, lengths=((130, 130),) * count, seed=1), backend.device)
+    (request,) = draw_requests(case, backend.device)
+    call = prepare(case, backend.device, [request, *others])
+    rows = [part[: len(request.q)] for part in call.rows_of(call.run())]
+    assert_same_bits(replace(call, requests=[request]), rows, check(case, backend.device))

@@ -127,8 +127,16 @@ def test_a_layer_is_refused_exactly_if_it_has_no_kernels(kv_dtype, head_dim, arc
             build_list.recipes(entries)
 
 
-def test_all_missing_kernels_are_listed_with_a_file_that_builds_them(monkeypatch, tmp_path):
-    monkeypatch.setattr(preload, "device_of", lambda _: Device("cuda", 0, "sm_90a", 132))
+@pytest.mark.parametrize(
+    "device",
+    [
+        Device("cuda", 0, "sm_90a", 132),
+        Device("cuda", 0, "sm_89", 142),
+        Device("cuda", 0, "sm_80", 132, "sm_80-on-sm_90a"),
+    ],
+)
+def test_all_missing_kernels_are_listed_with_a_file_that_builds_them(monkeypatch, tmp_path, device):
+    monkeypatch.setattr(preload, "device_of", lambda _: device)
     jitattn.configure(cache_dir=tmp_path / "empty", compile="forbid")
     with pytest.raises(NotBuiltError) as raised:
         preload.preload(ENTRIES, torch.device("cuda", 0))
@@ -136,6 +144,7 @@ def test_all_missing_kernels_are_listed_with_a_file_that_builds_them(monkeypatch
     (tmp_path / "warmup.toml").write_text(str(raised.value).partition("covers them all:")[2])
     built = jitattn.warmup(tmp_path / "warmup.toml", dry_run=True)["kernels"]
     assert len(listed) > 1
+    assert {(kernel["arch"], kernel["backend"]) for kernel in built} == {(device.build, "cuda")}
     assert sorted(listed) == sorted(kernel["name"] for kernel in built)
 
 

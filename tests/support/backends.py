@@ -35,6 +35,11 @@ def cuda_serves(case, arch):
     return max(case.head_dim, case.value_dim) <= widest and case.head_dim % 8 == 0
 
 
+def served_on_this_gpu(cases):
+    """For a test that takes several cases at once. Only Hopper's `cuda` backend serves every kind."""
+    return [case for case in cases if cuda_serves(case, gpu_target())]
+
+
 def tiles(case):
     """Roughly how many steps a tiled kernel takes, each of 64 rows and 64 keys."""
     return case.kv_heads * sum(
