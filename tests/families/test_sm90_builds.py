@@ -10,7 +10,7 @@ from jitattn.compiler import compile_recipe
 from jitattn.compiler.recipe import KIND_BYTES, offsets
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import decode, split_kv
-from jitattn.families.sm90 import drafts, mla, prefill, swapped, wide
+from jitattn.families.sm90 import drafts, merged, mla, prefill, swapped, wide
 from jitattn.families.sm90.recipes import ARCH, SHARED_BYTES_LIMIT
 from tests.families.test_triton_builds import BIAS, DOCUMENTS, FP8, TOOLS, parameters_of
 from tests.support.families import attention_recipes
@@ -74,9 +74,9 @@ RECIPES = [
     ),
     *(decode.recipe(each, ARCH, stream_k) for each in DECODES for stream_k in (False, True)),
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
-    *(mla.recipes_of(each, mla.loaders(each)[0], rows)[0] for each in MLAS for rows in swapped.tile_rows(each)),
+    *(mla.recipes_of(each, merged.loaders(each)[0], rows)[0] for each in MLAS for rows in swapped.tile_rows(each)),
     *(attention_recipes("cuda", each, ARCH)[0] for each in SPARSES),
-    *(drafts.recipes_of(each, drafts.loaders(each)[0], rows)[0] for each in DRAFTS for rows in drafts.tile_rows(each)),
+    *(drafts.recipes_of(each, merged.loaders(each)[0], rows)[0] for each in DRAFTS for rows in drafts.tile_rows(each)),
     *(wide.recipe(each, wide.loaders(each)[0]) for each in WIDES),
 ]
 

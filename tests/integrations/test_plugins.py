@@ -19,16 +19,10 @@ from jitattn.core import log
 from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.problem import Device
 from jitattn.integrations import plugins, preload
+from tools.servers.process import ON_THIS_HOST
 
 ROOT = Path(__file__).parents[2]
 ON_A_CPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-# The servers would otherwise report their use, and listen on the network.
-ON_THIS_HOST = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
 ENTRIES = [
     preload.entry_for(Layer(8, 2, 64, 64), torch.bfloat16, torch.bfloat16, [16]),
     preload.entry_for(Layer(8, 2, 64, 64, window=(127, 0)), torch.bfloat16, torch.bfloat16, [16]),

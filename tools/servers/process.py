@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 # The servers would otherwise report their use, and listen on the network.
-ON_THIS_HOST = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
-ON_THIS_HOST |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+ON_THIS_HOST = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+ON_THIS_HOST |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class EngineError(Exception):
@@ -23,7 +23,7 @@ class EngineError(Exception):
 
 def _serve(connection: Connection, log: Path, environment: dict[str, str]) -> None:
     os.setpgrp()
-    os.environ.update(ON_THIS_HOST | environment)
+    os.environ.update(ON_THIS_HOST | {"HF_HUB_OFFLINE": "1"} | environment)
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())

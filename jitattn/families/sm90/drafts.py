@@ -1,9 +1,8 @@
 """Drafts: more rows a request than the decode kernel's tile holds, and too few to divide the work by tiles."""
 
 import functools
-import itertools
 
-from jitattn.compiler.recipe import Constant, Recipe
+from jitattn.compiler.recipe import Constant
 from jitattn.core.dtypes import FP8, HALVES
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
@@ -12,9 +11,7 @@ from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM, round_up, row_by
 from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
 from jitattn.families.sm90 import merged, recipes
 from jitattn.families.sm90.decode import FAMILY as DECODE
-from jitattn.families.sm90.mla import loaders
 from jitattn.families.sm90.recipes import Loader
-from jitattn.families.sm90.tensor_maps import add_key_maps
 from jitattn.families.sm90.wide import BLOCK_KEYS, TILE_ROWS, box_keys, is_wide
 from jitattn.runtime.launch import Launch
 
@@ -67,11 +64,6 @@ def _is_for(variant: Variant) -> bool:
     return is_plain and variant.kv_dtype != FP8 and not is_wide(variant)
 
 
-def _all_recipes(variant: Variant, _: str) -> list[Recipe]:
-    forms = itertools.product(loaders(variant), tile_rows(variant))
-    return list(dict.fromkeys(each for form in forms for each in recipes_of(variant, *form)))
-
-
 def _suits(problem: Problem) -> bool:
     variant = problem.variant
     if not decode.tile_rows_for(variant) < problem.max_seqlen_q * variant.group_size <= tile_rows(variant)[-1]:
@@ -81,15 +73,10 @@ def _suits(problem: Problem) -> bool:
 
 
 def _launches(problem: Problem) -> tuple[Launch, ...]:
-    variant, layouts = problem.variant, problem.layouts
-    loader = loaders(variant)[-1 if layouts.cache_leftpad or 0 in layouts.k.shape else 0]
+    variant = problem.variant
     rows = next(each for each in tile_rows(variant) if each >= problem.max_seqlen_q * variant.group_size)
     partition = stream_k.balanced(problem.usable_sms * _ctas_per_sm(variant, rows), problem.kv_heads, problem.batch)
-    values = merged.values_for(problem, rows, partition)
-    if loader != "gather":
-        add_key_maps(values, problem, box_keys(variant))
-    grid = partition.grid(problem.kv_heads, problem.batch)
-    return merged.launches(problem, recipes_of(variant, loader, rows), partition, grid, values)
+    return merged.launches_over_cache(problem, recipes_of, rows, partition, problem.kv_heads)
 
 
 FAMILY = Family(
@@ -103,6 +90,6 @@ FAMILY = Family(
     ),
     is_for=_is_for,
     suits=_suits,
-    recipes=_all_recipes,
+    recipes=lambda variant, _: merged.all_recipes(variant, tile_rows(variant), recipes_of),
     steps=_launches,
 )

@@ -1,7 +1,8 @@
 """What MLA, sparse attention and drafts have in common: a kernel on stream-K, and a launch that merges its splits."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, cast
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
 from jitattn.compiler.recipe import Constant, Parameter, Recipe
 from jitattn.core.problem import Problem
@@ -9,6 +10,9 @@ from jitattn.core.variant import Variant
 from jitattn.families.cuda import stream_k
 from jitattn.families.cuda.parameters import Values
 from jitattn.families.sm90 import recipes, swapped, wide
+from jitattn.families.sm90.recipes import Loader
+from jitattn.families.sm90.tensor_maps import add_key_maps
+from jitattn.families.sm90.wide import box_keys
 from jitattn.runtime.launch import Launch
 
 _REQUEST_BYTES = 8  # of scratch, for the work ranges that hold its splits
@@ -21,12 +25,26 @@ class Kernels(NamedTuple):
     merge: Recipe
 
 
+RecipesOf: TypeAlias = Callable[[Variant, Loader, int], Kernels]  # the last is a tile's rows
+
+
 class Loading(NamedTuple):
     """What a way of loading keys adds to the attention kernel's recipe."""
 
     suffix: str
     constants: Mapping[str, Constant]
     parameters: tuple[Parameter, ...] = ()
+
+
+def loaders(variant: Variant) -> tuple[Loader, ...]:
+    """The first is the fastest. The last also serves left padding, which like a window starts keys inside a box."""
+    by_tma = variant.page_size and box_keys(variant) % 8 == 0 and variant.mask != "local"
+    return ("paged_tma", "gather") if by_tma else ("gather",)
+
+
+def all_recipes(variant: Variant, tile_rows: Sequence[int], recipes_of: RecipesOf) -> list[Recipe]:
+    forms = itertools.product(loaders(variant), tile_rows)
+    return list(dict.fromkeys(each for form in forms for each in recipes_of(variant, *form)))
 
 
 def latent_kernels(
@@ -67,6 +85,18 @@ def launches(
     scratch_bytes = cast("int", values["partial_bytes"]) + _REQUEST_BYTES * problem.batch
     return attend, attend._replace(
         recipe=kernels.merge, grid=(problem.batch, ctas or 1, 1), scratch_bytes=scratch_bytes
+    )
+
+
+def launches_over_cache(
+    problem: Problem, recipes_of: RecipesOf, rows: int, partition: stream_k.Partition, q_tiles: int
+) -> tuple[Launch, ...]:
+    variant, layouts, values = problem.variant, problem.layouts, values_for(problem, rows, partition)
+    loader = loaders(variant)[-1 if layouts.cache_leftpad or 0 in layouts.k.shape else 0]
+    if loader != "gather":
+        add_key_maps(values, problem, box_keys(variant))
+    return launches(
+        problem, recipes_of(variant, loader, rows), partition, partition.grid(q_tiles, problem.batch), values
     )
 
 
