@@ -104,7 +104,7 @@ def test_another_release_is_refused(installed, monkeypatch):
         (torch.bfloat16, 100, "sm_90a", "multiples of 8"),
         (torch.bfloat16, 512, "sm_90a", None),
         (torch.bfloat16, 520, "sm_90a", "up to 512"),
-        (torch.bfloat16, 64, "sm_75", "this is sm_75"),
+        (torch.bfloat16, 64, "sm_75", "no kernels for sm_75"),
     ],
 )
 def test_a_layer_is_refused_exactly_if_it_has_no_kernels(kv_dtype, head_dim, arch, reason):
