@@ -38,7 +38,7 @@ Step step_for(const Opcode& op) {
   if (op.name() == "ret") return {[](Thread& t) { t.state = Thread::EXITED; }};
   // Launches run one after another, and memory is always coherent.
   for (const char* idle : {"fence", "pmevent", "griddepcontrol", "prefetch", "createpolicy", "setmaxnreg",
-                           "wgmma.fence", "wgmma.commit"}) {
+                           "wgmma.fence", "wgmma.commit", "cp.async.bulk.prefetch"}) {
     if (op.starts(idle)) return {[](Thread&) {}};
   }
   for (const auto family : {barrier_step, warp_step, memory_step, matrix_step, arithmetic_step}) {

@@ -58,6 +58,21 @@ inline Step tma_step(const Opcode& op) {
   }};
 }
 
+// Stores contiguous bytes, or adds them as floats.
+inline Step bulk_store_step(const Opcode& op) {
+  const bool adds = op.has("reduce");
+  if (adds && !(op.has("add") && op.has("f32"))) return {};
+  return {[adds, s = op.slots](Thread& t) {
+    const u32 bytes = t.r[s[4]];
+    float* const to = reinterpret_cast<float*>(t.device->checked(t.r[s[0]] + t.r[s[1]], bytes));
+    const float* const from = reinterpret_cast<float*>(t.cta->at(t.r[s[2]] + t.r[s[3]], bytes));
+    t.tma_stores.push_back([=] {
+      if (adds) std::transform(from, from + bytes / 4, to, to, std::plus());
+      else std::memcpy(to, from, bytes);
+    });
+  }};
+}
+
 inline void end_copy_groups(Thread& t, size_t left_running) {
   for (; t.copy_groups.size() > left_running + 1; t.copy_groups.pop_front()) {
     for (const Action& copy : t.copy_groups.front()) copy();
@@ -78,6 +93,7 @@ inline Step copy_step(const Opcode& op) {
       });
     }};
   }
+  if (op.starts("cp.async.bulk.global") || op.starts("cp.reduce.async.bulk.global")) return bulk_store_step(op);
   if (op.starts("cp.async.bulk.commit_group")) return {[](Thread&) {}};
   if (op.starts("cp.async.bulk.wait_group")) {
     return {[](Thread& t) {
@@ -140,7 +156,7 @@ inline Step memory_step(const Opcode& op) {
     }};
   }
   if (op.name() == "ld" || op.name() == "st") return access_step(op);
-  if (op.starts("cp.async")) return copy_step(op);
+  if (op.name() == "cp") return copy_step(op);
   if ((op.name() == "atom" || op.name() == "red") && op.has("u32") && (op.has("add") || op.has("inc"))) {
     const int first = op.name() == "atom";  // `red` has no result
     return {[adds = op.has("add"), result = first ? d : DISCARDED, base = op.slot(first), offset = op.slot(first + 1),
