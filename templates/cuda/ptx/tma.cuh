@@ -33,6 +33,12 @@ template <int CTAS> DEVICE void tma_multicast(u32 to, const TensorMap& map, cons
       : "memory");
 }
 
+// Brings a box into L2.
+DEVICE void tma_prefetch(const TensorMap& map, const Coordinates& from) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(from.at[0]),
+               "r"(from.at[1]), "r"(from.at[2]), "r"(from.at[3]), "r"(from.at[4]));
+}
+
 // Contiguous bytes, with no map. Both addresses and the size are multiples of 16.
 DEVICE void bulk_load(u32 to, const void* from, int bytes, Barrier& full) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),

@@ -50,6 +50,18 @@ class Box {
     UNROLL for (int i = 0; i < subtiles<TYPE, COLUMNS>(); i++) tma_store(map_, subtile<TYPE>(i), from.subtile(i));
   }
 
+  template <Type TYPE, int COLUMNS> DEVICE void prefetch() const {
+    UNROLL for (int i = 0; i < subtiles<TYPE, COLUMNS>(); i++) tma_prefetch(map_, subtile<TYPE>(i));
+  }
+
+  // Some of the columns, which the buffer holds from its start. The first begins a subtile.
+  template <Type TYPE, class Buffer> DEVICE void store_columns(const Buffer& from, Range columns) const {
+    constexpr int WIDTH = SWIZZLE_BYTES / bytes_of(TYPE);
+    UNROLL for (int i = 0; i < ceil_div(columns.end - columns.begin, WIDTH); i++) {
+      tma_store(map_, subtile<TYPE>(columns.begin / WIDTH + i), from.subtile(i));
+    }
+  }
+
  private:
   template <Type TYPE, int COLUMNS> DEVICE static constexpr int subtiles() {
     return ceil_div(COLUMNS * bytes_of(TYPE), SWIZZLE_BYTES);
