@@ -1,6 +1,6 @@
 """Hand-written kernels for Hopper, compiled by NVRTC. Only shapes and host scalars pick a launch, so graphs replay."""
 
-from jitattn.families.sm90 import decode, drafts, mixed, mla, prefill, sparse, wide
+from jitattn.families.sm90 import backward, decode, drafts, mixed, mla, prefill, sparse, wide
 
 FAMILIES = (
     sparse.FAMILY,
@@ -11,4 +11,5 @@ FAMILIES = (
     wide.FAMILY,
     mixed.FAMILY,
     prefill.FAMILY,
+    backward.FAMILY,
 )
