@@ -34,6 +34,8 @@ VARIANTS = [
     {"score_mod": "full_bias", "mask_mod": "stripes", "causal": False, "sinks": "float32"},
     {"score_mod": "sigmoid", "softmax": False, "lse": False},
     {"score_mod": "sunk"},
+    {"score_mod": "buried", "window": (100, 0), "lse": False},
+    {"score_mod": "relative", "mask_mod": "documents", "softcap": 20.0, "alibi": "per_head"},
     {"mask_mod": "prefix", "causal": False},
     {"mask_mod": "documents", "blocks": "of_mask_mod", "block_size": (16, 16)},
     {"blocks": "per_head", "block_size": (16, 32), "causal": False},

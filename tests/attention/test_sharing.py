@@ -17,6 +17,7 @@ from tests.support.backends import COMPILED, for_cases, served_on_this_gpu
 from tests.support.call import prepare
 from tests.support.case import EACH_KIND, MIXED, PAGED, Case, decodes
 from tests.support.check import assert_same_bits, check, verify
+from tests.support.gradients import run_backward, verify_gradients
 from tests.support.graphs import delay
 from tests.support.processes import in_a_new_process
 
@@ -92,8 +93,8 @@ def test_a_green_context(backend, case, sms, on_its_stream):
     in_a_new_process("spawn", run_in_a_green_context, sms, on_its_stream)
 
 
-def run_beside_a_hog():
-    calls, card = [prepare(case, "cuda") for case in served_on_this_gpu(EACH_KIND)], torch.cuda.get_device_properties(0)
+def run_beside_a_hog(cases=EACH_KIND, run=lambda call: call.run(), verify=verify):
+    calls, card = [prepare(case, "cuda") for case in served_on_this_gpu(cases)], torch.cuda.get_device_properties(0)
     binary, log = nvrtc._run(HOG, {}, [f"-arch=sm_{card.major}{card.minor}"], "CUBIN")
     assert binary, log
     driver, module, hog = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
@@ -105,7 +106,7 @@ def run_beside_a_hog():
 
     def run_all():
         with torch.cuda.stream(ours):
-            results = [call.run() for call in calls]
+            results = [run(call) for call in calls]
             flags[:1].fill_(1)
         torch.cuda.synchronize()
         return results
@@ -116,7 +117,7 @@ def run_beside_a_hog():
     for held in (16, count // 2, count * 3 // 4, count - 1):
         if held == count - 1:  # wide heads take a cluster of two SMs
             calls = [call for call in calls if call.case.head_dim <= 256]
-        for tensor in (flags, *(call.arguments["out"] for call in calls)):
+        for tensor in (flags, *(call.arguments["out"] for call in calls if call.case.out)):
             tensor.zero_()
         torch.cuda.synchronize()
         sizes = held, 1, 1, 32, 1, 1, card.shared_memory_per_block_optin
@@ -132,6 +133,17 @@ def run_beside_a_hog():
 @for_cases([MIXED], COMPILED)
 def test_calls_make_progress_on_whatever_is_free(backend, case):
     in_a_new_process("spawn", run_beside_a_hog)
+
+
+def train_beside_a_hog():
+    case = Case(((1500, 1500), (700, 2100)), kv_heads=4, out=False)
+    cases = case, replace(case, options=(("deterministic", True),))
+    run_beside_a_hog(cases, lambda call: run_backward(call)[1], verify_gradients)
+
+
+@for_cases([MIXED], COMPILED)
+def test_backward_passes_make_progress_on_whatever_is_free(backend, case):
+    in_a_new_process("spawn", train_beside_a_hog)
 
 
 def run_out_of_memory(case):

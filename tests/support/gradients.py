@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+import jitattn
 from tests.support.bounds import FLOAT32_TOLERANCE, slack
 from tests.support.call import prepare
 from tests.support.check import verify_rows, within
@@ -88,6 +89,13 @@ def verify_gradients(call, gradients):
             assert error < torch.inf, "plain PyTorch overflows on this case, which therefore has no bound"
             bound = 2 * error + max(slack(want.to(leaf.dtype)), FLOAT32_TOLERANCE)
             within(call, f"d{name}", got.float(), want[: len(got)], bound, lengths)
+
+
+def backward_family(case, device):
+    """A forced `cuda` leaves to Triton what it refuses, so a test of its own kernels has to ask."""
+    call = prepare(replace(case, out=False), device)
+    leaves_of(call)
+    return jitattn.explain(call.run).backward.family
 
 
 def check_gradients(case, device, **changes):

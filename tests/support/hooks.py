@@ -40,6 +40,11 @@ def _sunk(case, device):
     return lambda score, b, h, q_idx, kv_idx: torch.where(q_idx - kv_idx < 9, score, -1e20)
 
 
+def _buried(case, device):
+    """A bias that swallows every score of some rows, and some scores of the others."""
+    return lambda score, b, h, q_idx, kv_idx: score + torch.where((q_idx % 5 == 1) | (kv_idx % 7 == 3), -1e20, 0.0)
+
+
 def _documents(case, device):
     document = (_drawn(case, device, len(case.lengths), _longest(case)) > 2).cumsum(1).int()
     return lambda b, h, q_idx, kv_idx: document[b, q_idx] == document[b, kv_idx]
@@ -55,7 +60,14 @@ def _stripes(case, device):
     return lambda b, h, q_idx, kv_idx: ((kv_idx // 40 + h) % 3 == 0) & (q_idx % 7 != 2)
 
 
-SCORE_MODS = {"relative": _relative, "linear": _linear, "full_bias": _full_bias, "sigmoid": _sigmoid, "sunk": _sunk}
+SCORE_MODS = {
+    "relative": _relative,
+    "linear": _linear,
+    "full_bias": _full_bias,
+    "sigmoid": _sigmoid,
+    "sunk": _sunk,
+    "buried": _buried,
+}
 MASK_MODS = {"documents": _documents, "prefix": _prefix, "stripes": _stripes}
 
 
