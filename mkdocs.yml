@@ -44,6 +44,7 @@ nav:
       - Decode: design/decode.md
       - Wide outputs: design/wide.md
       - fp8 MLA: design/swapped.md
+      - Backward: design/backward.md
       - Ampere, Ada and consumer Blackwell: design/sm80.md
       - Softmax: design/softmax.md
       - TMA: design/tma.md
