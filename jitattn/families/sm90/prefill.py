@@ -112,6 +112,8 @@ def recipe(variant: Variant, loader: Loader, can_split: bool, pack: int) -> Reci
     producers = 2 if upcasts or gather_warps > 1 else 1  # warpgroups
     if upcasts and loader == "gather":  # one warp then finds all of a block's rows, and spills with fewer registers
         tiling = replace(tiling, overlapped_exps=min(tiling.overlapped_exps, 32))
+    if producers == 2 and GROUP_ROWS % pack:  # telling spare rows apart takes a register
+        tiling = replace(tiling, overlapped_exps=min(tiling.overlapped_exps, 34))
     # A second producer's registers come out of the consumers', who need them for overlapped exponentials or hooks.
     if producers == 2 and (tiling.overlapped_exps > 32 or (_is_extended(variant) and not upcasts)):
         tiling = replace(tiling, producer_registers=32)
