@@ -56,10 +56,6 @@ def backward_q(
             delta -= tl.load(row_address(dlogs, request, tokens, heads))
         # A row that sees nothing gets a P of 0, and whatever flows into it goes no further.
         delta, row_lse = tl.where(row_lse == -INF, 0.0, delta), tl.where(row_lse == -INF, INF, row_lse)
-        if present(sinks):
-            shares = -tl.exp(load_sinks(sinks, sink_format, heads) - row_lse) * delta
-            dlogits = Strided(dsinks, lse_batch_stride, lse_token_stride, lse_head_stride)
-            tl.store(row_address(dlogits, request, tokens, heads), shares, valid)
         if SCORE_MOD:  # the keys near such a row's LSE meet the ceiling, and the loop counts them
             is_huge = (tl.abs(row_lse) > HUGE_LSE) & (row_lse != INF)
             row_lse -= tl.where(is_huge, tl.abs(row_lse) * 2.0**-21 + 16, 0.0)
@@ -97,6 +93,7 @@ def backward_q(
     k = Strided(k, k_batch_stride, k_token_stride, k_head_stride)
     v = Strided(v, v_batch_stride, v_token_stride, v_head_stride)
     dqueries = tl.full([BLOCK_ROWS, PADDED_DIM], 0.0, tl.float32)
+    sink_delta = tl.full([BLOCK_ROWS], 0.0, tl.float32)  # a sum of `delta` would pile up the rounding of `out`
     for segment in range((end - start + SEGMENT_KEYS - 1) // SEGMENT_KEYS if BLOCK_MASK else 1):
         stop = end
         if BLOCK_MASK:
@@ -127,11 +124,21 @@ def backward_q(
                 row_sum += tl.sum(probs, 1)
             if DROPOUT_P:
                 dprobs = tl.where(is_kept(dropout, block.h, block.q_idx, block.kv_idx), dprobs * dropout_scale, 0.0)
+            if SOFTMAX and present(sinks):
+                sink_delta += tl.sum(probs * dprobs, 1)
             dscores = score_gradients(probs, dprobs - statistics.delta, derivative)
             dqueries = tl.dot(as_operand(downcast(dscores, OPERAND), OPERAND), keys, dqueries)
 
     rows = first_row + tl.arange(0, BLOCK_ROWS)  # anew, or every row's indices would hold registers through the loop
     tokens, heads = first_query + rows // group, head_pack * group + rows % group
+    if SOFTMAX and present(sinks):
+        if present(dlse):
+            dlogs = Strided(dlse, lse_batch_stride, lse_token_stride, lse_head_stride)
+            sink_delta -= tl.load(row_address(dlogs, request, tokens, heads), valid, 0.0)
+        row_lse = tl.load(row_address(logs, request, tokens, heads), valid, 0.0)
+        shares = -tl.exp(load_sinks(sinks, sink_format, heads) - row_lse) * sink_delta
+        dlogits = Strided(dsinks, lse_batch_stride, lse_token_stride, lse_head_stride)
+        tl.store(row_address(dlogits, request, tokens, heads), tl.where(row_lse == -INF, 0.0, shares), valid)
     if SCORE_MOD and SOFTMAX:
         row_sum = tl.where(is_huge, tl.maximum(row_sum, 1.0), 1.0)
         tl.store(statistics_address(partials, logs, request, tokens, heads) + 2, -tl.log2(row_sum), valid)
