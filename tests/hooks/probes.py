@@ -78,7 +78,7 @@ def values_of(bound):
 
 _OWN = (Parameter("scores", "pointer", "fp32"), Parameter("first_query", "i32"), Parameter("first_key", "i32"))
 _C_TYPES = {"pointer": "const char*", "i32": "int", "i64": "i64", "f32": "float"}
-_HEADERS = '#include "common/hooks/loads.cuh"\n#include "common/hooks/spans.cuh"\n'
+_HEADERS = 'constexpr int CAPABILITY = 90;\n#include "common/hooks/loads.cuh"\n#include "common/hooks/spans.cuh"\n'
 _HOST_PROBE = """
 extern "C" int probe{number}(const Params& p, const int* grid, float* checked, float* unchecked, const Region* own) {{
   regions = own, faults = 0;
