@@ -10,7 +10,7 @@ from jitattn.families.registry import recipes_for
 from jitattn.runtime import kernel
 from tests.api.wrappers.batches import Batch, ints
 from tests.api.wrappers.reference import verify
-from tests.support.backends import EMULATED_AMPERE, INTERPRETER, ON_GPU, TORCH
+from tests.support.backends import EMULATED_AMPERE, EMULATED_SM80, INTERPRETER, ON_GPU, TORCH
 
 on_each_backend = pytest.mark.parametrize(
     "backend",
@@ -70,14 +70,14 @@ def test_views_and_any_head_size(backend, dim):
         assert_merged(jitattn.merge_state(cut[:, 0], s[:, 0], cut[:, 1], s[:, 1]), cut, s)
 
 
-@pytest.mark.parametrize("backend", [EMULATED_AMPERE], indirect=True)
+@pytest.mark.parametrize("backend", [EMULATED_SM80, EMULATED_AMPERE], indirect=True)
 def test_a_merge_is_one_kernel_that_warm_up_builds(backend, monkeypatch):
     monkeypatch.setattr(kernel, "load", load := mock.Mock(wraps=kernel.load))
     monkeypatch.setattr("jitattn.families.torch.merge.merge", None)
     v, s = states(2, dtype=torch.float16)
     assert_merged(jitattn.merge_states(v, s), v, s)
     [(recipe, _)] = [call.args for call in load.call_args_list]
-    assert recipe in recipes_for(Variant("float16", "float16", 64, 64), "sm_80")
+    assert recipe in recipes_for(Variant("float16", "float16", 64, 64), "sm_80", (jitattn.Backend(backend.name),))
 
 
 def test_gradients_and_compiling():

@@ -21,7 +21,7 @@ from tests.support.families import change, family
 
 def pretend_hopper(patch):
     patch.setattr(describe, "device_of", lambda _: Device("cuda", 0, "sm_90a", 132))
-    change(patch, "triton/append", steps=family("torch/append").steps)
+    change(patch, "cuda/append", steps=family("torch/append").steps)
 
 
 def install(name, monkeypatch):
