@@ -14,6 +14,7 @@ from jitattn.core.errors import JitAttnError
 from jitattn.core.log import warn_once
 from jitattn.core.options import IN_FILES, Op
 from jitattn.core.problem import Problem
+from jitattn.core.targets import HOPPER
 from jitattn.hooks.ir.custom_mask import with_custom_mask
 from jitattn.store import files, search
 
@@ -66,7 +67,7 @@ def _has_kernels(entry: Entry) -> bool:
 
     kv_dtype = FP8 if entry.kv_dtype == FP8 else "bfloat16"
     try:
-        return bool(build_list.recipes([replace(entry, arch=("sm_90a",), dtype="bfloat16", kv_dtype=kv_dtype)]))
+        return bool(build_list.recipes([replace(entry, arch=(HOPPER,), dtype="bfloat16", kv_dtype=kv_dtype)]))
     except JitAttnError:
         return False
 

@@ -128,6 +128,7 @@ SPARSE = (
     Option("head_dim_v", COUNT._replace(takes_none=False), "So many channels of a key are its value.", 0, _RESOLVED),
     Option("return_max_logits", FLAG, "Also returns each row's largest logit.", False, _FORWARD),
 )
+LEAVES = ("q", "k", "v", "sinks")  # whose gradients a backward pass gives
 # Of a backward pass, beside the options and the results of its forward pass.
 GRADIENTS = (
     Option("dout", TOKENS, "The gradient of `out`.", ops=_RESOLVED),

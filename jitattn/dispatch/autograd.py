@@ -6,8 +6,9 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from jitattn.core.options import LEAVES
 from jitattn.core.problem import Call
-from jitattn.dispatch.describe import LEAVES, Describe, Description, describe, describe_backward
+from jitattn.dispatch.describe import Describe, Description, describe, describe_backward
 from jitattn.dispatch.prepared import PreparedCall
 from jitattn.dispatch.selection import BACKENDS
 from jitattn.families.registry import Backend

@@ -23,8 +23,6 @@ Maker: TypeAlias = Callable[[Call], Tensor]
 # With only_qv, q is zero and k is a slice of v. At this head size that is MLA's own variant, so it needs no new kernel.
 _ONLY_QV_HEAD_DIM = 64
 
-LEAVES = ("q", "k", "v", "sinks")  # whose gradients a backward pass gives
-
 _TOKENS = frozenset(options.names_of(TOKENS)) - {"out"}
 _UNIT_STRIDE = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES, ROWS))
 _SPECIALISING = frozenset(each.name for each in SPECIALISING)
@@ -68,7 +66,7 @@ def needs_gradients(call: Call, names: Iterable[str]) -> tuple[str, ...]:
 def has_backward(call: Call, followed: Iterable[str]) -> bool:
     """For any other call, autograd follows the operations of the torch backend."""
     is_plain = call.get("qv") is None and call.get("k_new") is None and call["v"].dtype != torch.float8_e4m3fn
-    return is_plain and all(name in LEAVES for name in followed)
+    return is_plain and all(name in options.LEAVES for name in followed)
 
 
 def describe(call: Call) -> Description:

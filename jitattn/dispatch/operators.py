@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.core.options import GRADIENTS, OPTIONS, SPARSE
+from jitattn.core.options import GRADIENTS, LEAVES, OPTIONS, SPARSE
 from jitattn.core.problem import Call
 from jitattn.dispatch import autocast, autograd, written_views
-from jitattn.dispatch.describe import LEAVES, has_backward, lse_shape, needs_gradients
+from jitattn.dispatch.describe import has_backward, lse_shape, needs_gradients
 from jitattn.dispatch.lookup import dispatch, run_bound
 from jitattn.dispatch.sparse import dispatch_sparse
 

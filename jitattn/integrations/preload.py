@@ -13,6 +13,7 @@ from jitattn.core import settings
 from jitattn.core.config_files import toml_tables
 from jitattn.core.dtypes import parse_dtype
 from jitattn.core.errors import NotBuiltError
+from jitattn.core.targets import HOPPER
 from jitattn.core.variant import Variant
 from jitattn.dispatch.describe import device_of
 from jitattn.families import registry
@@ -25,7 +26,7 @@ def entry_for(layer: Layer, dtype: torch.dtype, kv_dtype: torch.dtype, page_size
 
 
 def kernel_refusal(
-    dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int, head_dim_v: int, arch: str = "sm_90a"
+    dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int, head_dim_v: int, arch: str = HOPPER
 ) -> str | None:
     """Why `preload` would find no kernel for such a layer. Head sizes have the same limits on every GPU."""
     variant = Variant(

@@ -9,13 +9,13 @@ from jitattn.core.problem import Layout, Problem
 from jitattn.core.targets import HOPPER, MMA_SYNC
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import recipes
-from jitattn.families.cuda.parameters import Values, divisor
+from jitattn.families.cuda.parameters import Values, divisor, stride_names
 from jitattn.families.family import APPEND, Family, Serves, up_to
 from jitattn.runtime.launch import Launch
 
 _THREADS, _CHUNK_CHANNELS = 128, 8
 _READ, _WRITTEN = ("k", "v", "q"), ("k_cache", "v_cache", "rotated_q")
-_STRIDES = {name: [f"{name}_{axis}_stride" for axis in ("batch", "row", "head")] for name in (*_READ, *_WRITTEN)}
+_STRIDES = stride_names(*_READ, *_WRITTEN)
 _INDICES = "cache_seqlens", "cache_batch_idx", "page_table", "cu_seqlens_k_new", "cu_seqlens_q", "rotary_seqlens"
 _TABLES = "page_table", "rotary_cos", "rotary_sin"
 _PARAMETERS = (

@@ -12,10 +12,13 @@ Values: TypeAlias = dict[str, object]
 
 NO_LIMIT = 2**30
 
+
+def stride_names(*tensors: str) -> dict[str, tuple[str, ...]]:
+    return {name: tuple(f"{name}_{axis}_stride" for axis in ("batch", "row", "head")) for name in tensors}
+
+
 # For each tensor, the names of its strides. Those of the data are in bytes, and the others in elements.
-STRIDES = {
-    name: tuple(f"{name}_{axis}_stride" for axis in ("batch", "row", "head")) for name in ("q", "qv", "k", "v", "out")
-}
+STRIDES = stride_names("q", "qv", "k", "v", "out")
 _DESCALES = {name: (f"{name}_batch_stride", f"{name}_head_stride") for name in ("q_descale", "k_descale", "v_descale")}
 _OTHER_STRIDES = {
     "page_table": ("page_table_stride",),

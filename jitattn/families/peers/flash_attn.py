@@ -7,6 +7,7 @@ import torch
 
 from jitattn.core.dtypes import FP8
 from jitattn.core.problem import Arguments, Problem
+from jitattn.core.targets import HOPPER
 from jitattn.core.variant import Variant
 from jitattn.families.family import DESCALES, FLASH_ATTENTION, Family, Serves, up_to
 from jitattn.families.peers import flash_builds, limits, results
@@ -98,7 +99,7 @@ def _run(build: Any, problem: Problem, operands: Arguments) -> None:
 FAMILIES = (
     Family(
         name="flash_attn",
-        archs={"sm_90a"},
+        archs={HOPPER},
         serves=Serves(options=FLASH_ATTENTION | {"qv"}, head_dims=[(up_to(256), up_to(256)), (up_to(64), (512,))]),
         variant_limit=_variant_limit,
         limit=_limit,

@@ -12,6 +12,7 @@ from torch import Tensor
 from jitattn.core.dtypes import FP8
 from jitattn.core.errors import JitAttnError
 from jitattn.core.problem import Arguments, Problem
+from jitattn.core.targets import HOPPER
 from jitattn.core.variant import Variant
 from jitattn.families.family import BASICS, Family, Serves
 from jitattn.families.peers import host_lengths, limits
@@ -59,7 +60,7 @@ def _attend(problem: Problem, operands: Arguments, q: Tensor, requests: list[Req
     tiles = 2 * problem.device.sms * variant.group_size if problem.num_splits != 1 else 0
     workspace = q.new_empty(2**20 + tiles * _MOST_TILE_ROWS * (variant.head_dim + 1) * 4, dtype=torch.uint8)
     # Never "auto", which from 0.7 on can mean cuDNN, with other needs of layout and workspace.
-    on_hopper = problem.device.arch == "sm_90a" and q.dtype == k.dtype and max(counts) > _MOST_DECODE_ROWS
+    on_hopper = problem.device.arch == HOPPER and q.dtype == k.dtype and max(counts) > _MOST_DECODE_ROWS
     backend = "fa3" if on_hopper else "fa2"
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend)
     wrapper.plan(

@@ -10,7 +10,7 @@ from jitattn.core.dtypes import HALVES
 from jitattn.core.options import Op
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
-from jitattn.families.cuda.parameters import Values, common_values
+from jitattn.families.cuda.parameters import Values, common_values, stride_names
 from jitattn.families.cuda.recipes import may_start_early, round_up
 from jitattn.families.family import BACKWARD, Family, Serves, up_to
 from jitattn.families.sm90 import backward_scratch, recipes
@@ -28,20 +28,19 @@ from jitattn.runtime.launch import Launch
 # Under a causal mask the longest tile takes twice the mean, so about that many tiles for each SM can end together.
 _BALANCED_TILES, _FEWEST_TILES = 2, 1.75
 _ROW_THREADS = 256  # of the first and the last kernel
-_AXES = ("batch", "row", "head")
 _SIZES = ("heads", "tile_heads", "parts", "query_blocks")
 _ORDER = ("section_tiles", "last_section_tiles", "deterministic", "clears_sums", "looks_early")
 _COMMON = (
     *backward_scratch.PARAMETERS,
     *(Parameter(name, "i32") for name in _SIZES + _ORDER),
-    *(Parameter(f"{name}_{axis}_stride", "i64") for name in ("dout", "dk", "dv") for axis in _AXES),
+    *(Parameter(name, "i64") for names in stride_names("dout", "dk", "dv").values() for name in names),
 )
 _PREPROCESS = (
     *(Parameter(name, "pointer", "const char") for name in ("out", "dout")),
     Parameter("dlse", "pointer", "const float"),
     Parameter("dsinks", "pointer", "float"),
 )
-_MAPPED = ("q", "dout", "k", "v", "dk", "dv")
+_MAPPED = stride_names("q", "dout", "k", "v", "dk", "dv")
 _MAIN = tuple(Parameter(name, "tensor_map") for name in _MAPPED)
 _POSTPROCESS = tuple(Parameter(name, "pointer", "u16") for name in ("dq", "dk", "dv"))
 
@@ -93,12 +92,12 @@ def tile_heads(problem: Problem, tiling: Tiling) -> int:
 
 def _tensor_values(problem: Problem, tiling: Tiling) -> Values:
     values: Values = {}
-    for name in _MAPPED:
+    for name, names in _MAPPED.items():
         layout = getattr(problem.layouts, name)
         _, row, head = strides = layout.byte_strides()
         rows = tiling.block_queries if name in ("q", "dout") else GROUP_KEYS
         values[name] = clipping_map(layout.dtype, *layout.shape[-2:], row, head, 1, rows)
-        values.update(zip((f"{name}_{axis}_stride" for axis in _AXES), strides, strict=True))
+        values.update(zip(names, strides, strict=True))
     return values
 
 

@@ -5,6 +5,7 @@ import functools
 from jitattn.compiler.recipe import Constant
 from jitattn.core.dtypes import FP8, HALVES
 from jitattn.core.problem import Problem
+from jitattn.core.targets import RESERVED_BYTES
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import decode, stream_k
 from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM, round_up, row_bytes
@@ -17,7 +18,7 @@ from jitattn.runtime.launch import Launch
 
 _LARGE_GROUP = 8  # a smaller one fills a second warpgroup only with more tokens than servers draft
 _MAX_STAGES = 6  # whose barriers fit in _BARRIER_BYTES
-_SM_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 1024
+_SM_BYTES, _BARRIER_BYTES = recipes.SHARED_BYTES_LIMIT + RESERVED_BYTES, 1024
 
 
 def tile_rows(variant: Variant) -> tuple[int, ...]:
@@ -36,7 +37,7 @@ def recipes_of(variant: Variant, loader: Loader, rows: int) -> merged.Kernels:
     name += f"-rows{rows}" * (rows != TILE_ROWS)
     key_bytes, value_bytes = (row_bytes(size, variant.dtype) for size in (variant.head_dim, variant.head_dim_v))
     fixed_bytes, stage_bytes = rows * key_bytes + _BARRIER_BYTES, BLOCK_KEYS * (key_bytes + value_bytes)
-    room = _SM_BYTES // _ctas_per_sm(variant, rows) - _RESERVED_BYTES - fixed_bytes
+    room = _SM_BYTES // _ctas_per_sm(variant, rows) - RESERVED_BYTES - fixed_bytes
     stages = min(room // stage_bytes, _MAX_STAGES)
     sizes = {"tile_rows": rows, "block_keys": BLOCK_KEYS}
     own: dict[str, Constant] = {

@@ -3,7 +3,7 @@
 import torch
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
-from jitattn.core.options import GRADIENTS, Op
+from jitattn.core.options import GRADIENTS, LEAVES, Op
 from jitattn.core.problem import Arguments, Problem
 from jitattn.families.torch import attention
 
@@ -24,7 +24,7 @@ def run(problem: Problem, given: Arguments) -> None:
 
 def _gradients(problem: Problem, given: Arguments) -> dict[str, torch.Tensor]:
     detached = {name: each.detach() if torch.is_tensor(each) else each for name, each in vars(given).items()}
-    leaves = {name: detached[name].requires_grad_() for name in ("q", "k", "v", "sinks") if name in detached}
+    leaves = {name: detached[name].requires_grad_() for name in LEAVES if name in detached}
     results = {name: torch.zeros_like(detached[name]) for name in ("out", "lse") if f"d{name}" in detached}
     absent = {"lse", *(option.name for option in GRADIENTS)} - results.keys()
     operands, layouts = (
