@@ -6,11 +6,11 @@ import triton.language as tl
 
 
 @triton.jit
-def find_block(pages, cache_row, first_slot, keys_left):
+def find_block(pages, cache_row, first_slot, keys_left, unseen=0):
     """The first two indices of each key of a block."""
     offsets = tl.arange(0, BLOCK_KEYS)
     if PAGED:
-        page, in_page = find_slots(pages, first_slot + offsets, offsets < keys_left)
+        page, in_page = find_slots(pages, first_slot + offsets, (offsets >= unseen) & (offsets < keys_left))
     else:
         page, in_page = cache_row, first_slot + offsets
     return page, in_page
@@ -88,7 +88,9 @@ def attention(
     start, common_end = visible_keys(limits, first_position, key_count)
     last_position = last_row // group + diagonal
     common_start, end = visible_keys(limits, last_position, key_count)
-    start, end = split_range(start, end, split, splits, min_split_keys)
+    # Blocks lie at the same keys in any call, and so give a row the same bits. Pages before `first_key` may be gone.
+    first_key = start
+    start, end = split_range(start - start % BLOCK_KEYS, end, split, splits, min_split_keys)
 
     # From here on, `scale` turns a dot product, or its tanh, into a score.
     key_scale, value_scale = 1.0, 1.0
@@ -143,10 +145,13 @@ def attention(
                 origin = start + segment * SEGMENT_KEYS
                 nonempty, count, partial_blocks = scan_segment(grid, first_position, last_position, origin, end)
                 first_start, stop = first_nonempty_key(nonempty, origin, end), start + count * BLOCK_KEYS
-            page, in_page = find_block(pages, cache_row, first_slot + first_start, end - first_start)
+            page, in_page = find_block(
+                pages, cache_row, first_slot + first_start, end - first_start, first_key - first_start
+            )
             for step in range(start, stop, BLOCK_KEYS):
                 block_start = first_nonempty_key(nonempty, origin, end) if BLOCK_MASK else step
-                wanted, kv_idx = tl.arange(0, BLOCK_KEYS) < end - block_start, block_start + tl.arange(0, BLOCK_KEYS)
+                kv_idx = block_start + tl.arange(0, BLOCK_KEYS)
+                wanted = (kv_idx >= first_key) & (kv_idx < end)
                 key_rows = row_address(k, page, in_page, kv_head)
                 if ROPE:
                     keys, other_keys = load_rotated(key_rows, wanted, first_key_position + kv_idx, frequencies, OPERAND)

@@ -27,6 +27,12 @@ PREFILLS = [
     *(variant(size, mask="local", group_size=4, page_size=page) for size in (64, 128, 256) for page in (1, 16)),
     variant(256, mask="local", softcap=True, group_size=2, page_size=1),
     *(variant(size, mask="causal", group_size=7, page_size=page) for size in (64, 128) for page in (1, 16)),
+    *(
+        variant(128, **types, mask=mask, group_size=group, page_size=page)
+        for types in ({"dtype": "float16"}, {"kv_dtype": FP8}, {"dtype": FP8})
+        for mask, group in (("causal", 7), ("local", 7), ("local", 4))
+        for page in (1, 16)
+    ),
     variant(192, 128, mask="causal"),
     variant(72, mask="causal", page_size=3),
     variant(128, dtype=FP8, mask="causal"),

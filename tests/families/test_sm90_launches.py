@@ -54,11 +54,11 @@ def test_a_divisor_is_exact_for_every_dividend_below_2_to_the_31():
     ("batch", "total_q", "longest", "num_splits", "kernels"),
     [
         (64, 64, 1, 0, ["decode"]),
-        (4, 4, 1, 1, ["decode"]),
-        (64, 64, 1, 1, ["decode", "prefill"]),  # one request may have all the rows
+        (4, 4, 1, 1, ["prefill"]),
+        (65, 2112, 2048, 1, ["prefill"]),
         (8, 32, 4, 0, ["decode"]),
         (8, 128, 16, 0, ["drafts", "merge"]),
-        (8, 128, 16, 1, ["decode", "prefill"]),
+        (8, 128, 16, 1, ["prefill"]),
         (8, 4096, 512, 0, ["prefill"]),
         (65, 2112, 2048, 0, ["decode", "prefill"]),
     ],
@@ -113,7 +113,7 @@ def test_num_splits_of_one_splits_no_request(launches_of):
                 if recipe.entry in ("prefill", "wide"):
                     assert values["max_splits"] == 0
                 else:
-                    assert (values["stream_k"], grid[1], values.get("log2_tiles_per_cta", 0)) == (False, 1, 0)
+                    assert (recipe.entry, values["stream_k"], grid[1]) == ("mla", False, 1)
 
 
 @pytest.mark.parametrize("name", EXPECTED)

@@ -51,29 +51,24 @@ def few_tokens(variant: Variant) -> int:
     return max(tile_rows_for(variant) // variant.group_size, 1)
 
 
-def longest_request(problem: Problem) -> int:
-    """With num_splits=1, a request's kernel may depend on its variant and its own length, and not on a stated bound."""
-    return problem.layouts.q.shape[-3] if problem.num_splits == 1 else problem.max_seqlen_q
+def _may_serve(problem: Problem) -> bool:
+    """With num_splits=1 a token gets the bits that it has in a prefill, which only the prefill kernel gives."""
+    return problem.num_splits != 1 and problem.batch <= recipes.MAX_REQUESTS
 
 
 def suits(problem: Problem, max_rows: int) -> bool:
     """Up to `max_rows` query rows a KV head, splitting the keys gains more than a prefill's large tiles do."""
-    variant = problem.variant
-    if problem.batch > recipes.MAX_REQUESTS:
-        return False
-    if problem.num_splits != 1 and problem.max_seqlen_q * variant.group_size <= max_rows:
-        return True
-    # Unpaged calls with num_splits=1 all go to the prefill kernel, or a plain prefill would pay for a second launch.
-    may_mix = variant.blocks == "none" and (variant.page_size > 0 or problem.num_splits != 1)
-    return may_mix and longest_request(problem) <= few_tokens(variant)
+    variant, tokens = problem.variant, problem.max_seqlen_q
+    is_few = tokens * variant.group_size <= max_rows or (tokens == 1 and variant.blocks == "none")
+    return is_few and _may_serve(problem)
 
 
 def is_mixed(problem: Problem) -> bool:
     """Whether some of the requests may be this kernel's, and some a prefill kernel's."""
     layouts = problem.layouts
-    if problem.variant.blocks != "none" or problem.batch > recipes.MAX_REQUESTS:
+    if problem.variant.blocks != "none" or not _may_serve(problem):
         return False
-    is_uneven = problem.num_splits == 1 or layouts.q.shape[0] != problem.batch * problem.max_seqlen_q
+    is_uneven = layouts.q.shape[0] != problem.batch * problem.max_seqlen_q
     return bool(layouts.seqused_q or (layouts.cu_seqlens_q and is_uneven))
 
 
@@ -110,8 +105,6 @@ def is_short(problem: Problem) -> bool:
 
 def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Partition, int]:
     """Also gives the number of Q tiles among which a CTA divides its warps."""
-    if problem.num_splits == 1:
-        return stream_k.UNSPLIT, 1
     # A few short requests start and merge fastest with CTAs of their own.
     whole, keys = problem.batch * q_tiles, problem.max_seqlen_k
     splits = _own_splits(whole, keys, ctas)
@@ -144,4 +137,4 @@ def all_recipes(variant: Variant, arch: str) -> list[Recipe]:
 
 
 def launches(problem: Problem) -> tuple[Launch]:
-    return (launch(problem, longest_request(problem), problem.usable_sms),)
+    return (launch(problem, problem.max_seqlen_q, problem.usable_sms),)

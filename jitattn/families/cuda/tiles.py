@@ -8,7 +8,7 @@ from jitattn.families.cuda import split_kv
 from jitattn.families.cuda.parameters import Values, by_address
 
 _MAX_SPARE_ROWS = 4
-PARAMETERS = (*by_address("out"), *split_kv.PARAMETERS, Parameter("head_packs", "i32"))
+PARAMETERS = (*by_address("out"), *split_kv.PARAMETERS, Parameter("head_packs", "i32"), Parameter("one_result", "i32"))
 
 
 def packs_of(group_size: int, rows: int) -> list[int]:
@@ -45,6 +45,7 @@ def schedule(
     fewest, most, are_alike = counts(problem, shape, decode_tokens)
     splits = split_kv.max_splits(problem, fewest, are_alike, clusters, block_keys)
     values["head_packs"], values["partials_at"], values["max_splits"] = problem.heads // pack, scratch_start, splits
+    values["one_result"] = problem.num_splits == 1
     if splits:
         return (ctas * clusters, 1, 1), splits * split_kv.partial_tile_bytes(problem.variant, tile_rows)
     return (ctas * min(clusters, max(most, fewest)), 1, 1), 0

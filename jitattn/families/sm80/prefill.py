@@ -34,8 +34,7 @@ def _form(variant: Variant, arch: str, tiling: Tiling) -> Form:
         "packed_heads": pack,
         "lent_bytes": tiling.lent_bytes(variant),
         "group_rows": tiling.rows,
-        "loader": "Loader::gather",
-        "box_keys": 1,
+        "anchor_keys": 0,
     }
     built = recipes.recipe(
         "prefill",
@@ -64,8 +63,6 @@ def all_recipes(variant: Variant, arch: str) -> list[Recipe]:
 
 def _prefers_small_tiles(problem: Problem, large: tiles.Shape) -> bool:
     """Where half of a large tile would be padding, or where the time is that of a lone tile's way through its keys."""
-    if problem.num_splits == 1 and problem.variant.mask == "local":
-        return False  # a window's blocks start where the tile's keys do, so the bits would depend on the batch
     if 2 * problem.max_seqlen_q <= large.tokens:
         return True
     count, _, _ = tiles.counts(problem, large, 0)

@@ -67,4 +67,5 @@ def tilings_for(variant: Variant, arch: str) -> tuple[Tiling, ...]:
     widths = (64, 32) if variant.hooks else (64, 48, 32)  # a block mask's sides are powers of two
     tilings = (_tiling(variant, *cta, keys) for cta in _CTAS[bool(variant.hooks) :] for keys in widths)
     best = next(each for each in tilings if each.fits(variant, arch))
-    return (best, _tiling(variant, *_CTAS[1], best.block_keys)) if best.warp_rows == 32 else (best,)
+    halves = (_tiling(variant, *cta, best.block_keys) for cta in _CTAS if 2 * cta[0] * cta[1] == best.rows)
+    return best, *[each for each in halves if each.fits(variant, arch)][:1]

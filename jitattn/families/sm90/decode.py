@@ -12,12 +12,8 @@ _MAX_ROWS, _MAX_WIDE_ROWS = 64, 32
 
 
 def _suits(problem: Problem) -> bool:
-    if not wide.is_wide(problem.variant):
-        return decode.suits(problem, _MAX_ROWS)
-    if not wide.FAMILY.refusal(problem):
-        return decode.suits(problem, _MAX_WIDE_ROWS)
-    # With num_splits=1, its batch mates could send the same request to another backend.
-    return problem.num_splits != 1 and decode.suits(problem, _MAX_ROWS)
+    has_wide_kernel = wide.is_wide(problem.variant) and not wide.FAMILY.refusal(problem)
+    return decode.suits(problem, _MAX_WIDE_ROWS if has_wide_kernel else _MAX_ROWS)
 
 
 FAMILY = Family(

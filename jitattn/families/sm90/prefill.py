@@ -20,6 +20,7 @@ from jitattn.families.sm90.tensor_maps import add_key_maps, clipping_map
 from jitattn.runtime.launch import Launch
 
 _BARRIER_BYTES = 2048
+_ANCHOR_KEYS = 16  # the smallest page of most servers
 _Q_STRIDES, _OUT_STRIDES = (operator.itemgetter(*STRIDES[name][1:]) for name in ("q", "out"))
 
 
@@ -76,9 +77,14 @@ def tiling_for(variant: Variant) -> Tiling:
     return replace(tiling, overlapped_exps=exps)
 
 
+def _anchor_keys(variant: Variant) -> int:
+    """A window's blocks start at a multiple of this, with or without pages."""
+    return _ANCHOR_KEYS if variant.mask == "local" else 0
+
+
 def box_keys(variant: Variant) -> int:
     """The most rows that one TMA box can take from a page, wherever a block starts."""
-    return math.gcd(variant.page_size, tiling_for(variant).block_keys)
+    return math.gcd(variant.page_size, tiling_for(variant).block_keys, _anchor_keys(variant) * bool(variant.page_size))
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,19 +110,25 @@ def packs(variant: Variant) -> tuple[int, ...]:
     return (exact, most) if most > exact and variant.page_size and variant.blocks == "none" else (exact,)
 
 
+def _beside_two_producers(variant: Variant, tiling: Tiling, loader: Loader, pack: int) -> Tiling:
+    """A second producer's registers come out of the consumers', who need them for overlapped exponentials or hooks."""
+    upcasts, has_spare_rows = variant.kv_dtype == FP8, GROUP_ROWS % pack > 0
+    if upcasts and loader == "gather":  # one warp then finds all of a block's rows, and spills with fewer registers
+        return replace(tiling, overlapped_exps=min(tiling.overlapped_exps, 24 if has_spare_rows else 28))
+    is_wary = p_dtype(variant) == "float16" and variant.mask == "local"
+    exps = min(tiling.overlapped_exps, 40 - 6 * has_spare_rows - 4 * is_wary)  # what each of those leaves
+    is_short = tiling.overlapped_exps > 32 or (_is_extended(variant) and not upcasts)
+    return replace(tiling, overlapped_exps=exps, producer_registers=32 if is_short else tiling.producer_registers)
+
+
 @functools.lru_cache(maxsize=256)
 def recipe(variant: Variant, loader: Loader, can_split: bool, pack: int) -> Recipe:
     tiling = tiling_for(variant)
     upcasts = variant.kv_dtype == FP8
     gather_warps = 2 if loader == "gather" and not upcasts and tiling.consumers == 2 else 1
     producers = 2 if upcasts or gather_warps > 1 else 1  # warpgroups
-    if upcasts and loader == "gather":  # one warp then finds all of a block's rows, and spills with fewer registers
-        tiling = replace(tiling, overlapped_exps=min(tiling.overlapped_exps, 32))
-    if producers == 2 and GROUP_ROWS % pack:  # telling spare rows apart takes a register
-        tiling = replace(tiling, overlapped_exps=min(tiling.overlapped_exps, 34))
-    # A second producer's registers come out of the consumers', who need them for overlapped exponentials or hooks.
-    if producers == 2 and (tiling.overlapped_exps > 32 or (_is_extended(variant) and not upcasts)):
-        tiling = replace(tiling, producer_registers=32)
+    if producers == 2:
+        tiling = _beside_two_producers(variant, tiling, loader, pack)
     columns = round_up(variant.head_dim_v, 16)
     suffix, constants, keys_and_values = recipes.loading(loader, variant.page_size, box_keys(variant))
     constants |= asdict(tiling) | split_kv.constants(variant, tiling.consumers * GROUP_ROWS)
@@ -124,6 +136,7 @@ def recipe(variant: Variant, loader: Loader, can_split: bool, pack: int) -> Reci
         "consumer_registers": (512 - producers * tiling.producer_registers) // tiling.consumers // 8 * 8,
         "gather_warps": gather_warps,
         "can_split": can_split,
+        "anchor_keys": _anchor_keys(variant),
         "reads_keys_once": False,
         "p_type": TYPES[p_dtype(variant)],
         "output_columns": columns,
@@ -166,7 +179,7 @@ def _choices(variant: Variant, is_left_padded: bool, pack: int) -> tuple[tiles.S
 def _pack_for(problem: Problem, decode_tokens: int) -> int:
     """The one that makes the fewest tiles, if one request is the longest and the others are of their mean length."""
     choices, longest, others = packs(problem.variant), problem.max_seqlen_q, problem.batch - 1
-    if len(choices) == 1 or problem.num_splits == 1:  # a row's bits depend on those beside it
+    if len(choices) == 1 or (problem.num_splits == 1 and _anchor_keys(problem.variant)):  # its tiles set the bits
         return choices[0]
     layouts, consumers = problem.layouts, tiling_for(problem.variant).consumers
     mean = max(layouts.q.shape[0] - longest, 0) / others if layouts.cu_seqlens_q and others else longest

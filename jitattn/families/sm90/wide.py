@@ -88,6 +88,7 @@ def recipe(variant: Variant, loader: Loader) -> Recipe:
         "output_columns": round_up(variant.head_dim_v, 16),
         "consumers": 2,
         "can_split": True,
+        "anchor_keys": 0,
         "rope_dim": 0,
         "gather_warps": 4,
         "reads_keys_once": False,

@@ -42,7 +42,7 @@ template <class AnyParams> DEVICE float value_descale(const AnyParams& p, int re
 
 // The head's sink as a base-2 logit.
 DEVICE float sink_of(const Params& p, int head) {
-  return p.sinks ? load_as_float(p.sinks, head, Type(p.sink_type)) * LOG2_E : minus_infinity();
+  return p.sinks ? __fmul_rn(load_as_float(p.sinks, head, Type(p.sink_type)), LOG2_E) : minus_infinity();
 }
 
 // Normalises a row whose probabilities, each 2^(logit - row_max), add up to `row_sum`.

@@ -5,6 +5,9 @@
 #pragma once
 #include "common/paged_kv.cuh"
 
+// Of a slot that is not loaded. TMA gives zeros for it, as for anything outside a tensor.
+constexpr int NO_PAGE = -1;
+
 class PageCursor {
  public:
   PageCursor() = default;
@@ -14,7 +17,7 @@ class PageCursor {
   DEVICE int row() const { return ONE_SLOT_PAGES ? 0 : row_; }
 
   // Reads the table only if the slot is `used`.
-  DEVICE int page(bool used, int otherwise = 0) const { return load_if(used, entry_, otherwise); }
+  DEVICE int page(bool used, int otherwise = NO_PAGE) const { return load_if(used, entry_, otherwise); }
 
   template <int SLOTS> DEVICE PageCursor after(const Params& p) const {
     PageCursor next = *this;

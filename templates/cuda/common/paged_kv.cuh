@@ -40,12 +40,16 @@ DEVICE bool values_are_keys(const Params& p, const char* k, const char* v) {
   return HEAD_DIM == HEAD_DIM_V && apart == 0;
 }
 
-// Which rows exist: so many from the first on, or those whose bits are set.
+// Which rows exist: so many from the first on, those whose bits are set, or those whose address is not `no_row`.
 struct RowBits {
   u32 bits;
 };
-DEVICE bool has_row(int count, int row, int offset) { return row < count - offset; }
-DEVICE bool has_row(RowBits rows, int row, int offset) { return rows.bits >> offset & 1 << row; }
+struct AddressedRows {};
+DEVICE const char* no_row() { return reinterpret_cast<const char*>(-1ll << 32); }
+
+DEVICE bool has_row(int count, int row, int offset, u64) { return row < count - offset; }
+DEVICE bool has_row(RowBits rows, int row, int offset, u64) { return rows.bits >> offset & 1 << row; }
+DEVICE bool has_row(AddressedRows, int, int, u64 address) { return int(address >> 32) >= 0; }
 
 // A warp fills ROWS rows from `first_row` on, eight lanes to each 128 bytes. It copies the `existing` ones and clears
 // the rest. The address of row r is `addresses[r / 32]` in the lane `first_lane + r % 32`.
@@ -63,7 +67,7 @@ DEVICE void gather_rows(SmemTile<ALL_ROWS, ROW_BYTES>& to, int first_row, const 
       const int offset = subtile * SWIZZLE_BYTES + my_chunk * 16;
       const bool in_row = (subtile + 1) * SWIZZLE_BYTES <= ROW_BYTES || offset < ROW_BYTES;
       const u32 target = (row % 8 ? odd : even) + row / 8 * 8 * SWIZZLE_BYTES + subtile * to.SUBTILE_BYTES;
-      const bool wanted = in_row && has_row(existing, row, my_row);
+      const bool wanted = in_row && has_row(existing, row, my_row, address);
       cp_async_16<READ_ONCE>(target, reinterpret_cast<const char*>(address) + offset, wanted);
     }
   }

@@ -59,6 +59,9 @@ struct Request {
     return {max(at - p.window_left, chunk_start), min(at + p.window_right + 1, chunk_end)};
   }
 
+  // A server may have freed the pages before it, and left anything in their entries.
+  DEVICE int first_seen_key(const Params& p) const { return visible_keys(p, 0).begin; }
+
   DEVICE Range keys_seen_by_any(const Params& p, Range tokens) const {
     return {visible_keys(p, tokens.begin).begin, visible_keys(p, tokens.end - 1).end};
   }

@@ -6,6 +6,9 @@
 // kept meanwhile, so a failed speculation costs time, and no accuracy.
 //
 // A row's sum is always 1 or more. With less, the products of P with tiny values would underflow.
+//
+// A warp takes the slow paths together, but they leave the rows that did not ask for them as they were. So does a block
+// that is masked whole. A row's bits thus depend only on its own scores, and on where the blocks start.
 #pragma once
 #include "common/hooks.cuh"
 #include "common/logits.cuh"
@@ -30,8 +33,8 @@ template <Type P_TYPE> class OnlineSoftmax {
       UNROLL for (int half = 0; half < 2; half++) raise_max(half, block_max<SAMPLED_KEYS>(scores, half));
       note_huge_max();
       float added[2];
-      exponentiate<KEYS>(probs, scores, added, to_log2_);
-      accept_or_redo<KEYS>(probs, scores, added, [](float2) {});
+      exponentiate<KEYS>(probs, scores, added, exponent());
+      accept_sums<KEYS>(probs, scores, added, MAX_FIRST_SUM, [](float2) {});
     } else {
       UNROLL for (int half = 0; half < 2; half++) raise_max(half, block_max<KEYS>(scores, half));
       exponentiate_at_new_max<KEYS>(probs, scores, row_sum_);
@@ -39,20 +42,26 @@ template <Type P_TYPE> class OnlineSoftmax {
   }
 
   // `wait_pv` must end the product that reads `probs` and writes `output`. The first OVERLAPPED exponentials of a
-  // thread are computed while it runs, at a register each.
+  // thread are computed while it runs, at a register each. `wary_blocks` is the warp's, and lasts from tile to tile.
   template <int KEYS, int OVERLAPPED, int OUTPUTS, class Wait>
-  DEVICE void update(u32* probs, float* scores, float (&output)[OUTPUTS], Wait wait_pv) {
+  DEVICE void update(u32* probs, float* scores, float (&output)[OUTPUTS], int& wary_blocks, Wait wait_pv) {
+    if constexpr (MASK == Mask::local) start_late_rows<KEYS>(scores);
     float added[2];
+    float2 rescale = {1, 1};
+    if (!WIDE && __builtin_expect(wary_blocks > 0, 0) && any_lane(is_outgrown_by<KEYS>(scores, MAX_EXPONENT))) {
+      rescale = follow<KEYS>(scores, MAX_EXPONENT), wary_blocks = WARY_BLOCKS;
+      note_huge_max();
+    }
     if constexpr (OVERLAPPED > 0) {
       exponentiate_overlapped<KEYS, OVERLAPPED>(probs, scores, added, wait_pv);
     } else {
       wait_pv();
-      exponentiate<KEYS>(probs, scores, added, to_log2_);
+      exponentiate<KEYS>(probs, scores, added, exponent());
     }
     fence_operands<KEYS / 4>(probs);
-    accept_or_redo<KEYS>(probs, scores, added, [&](float2 rescale) {
-      UNROLL for (int i = 0; i < OUTPUTS; i++) output[i] *= half_of(i) ? rescale.y : rescale.x;
-    });
+    const auto rescale_output = [&](float2 factors) { scale_rows(output, factors); };
+    if constexpr (WIDE) accept_sums<KEYS>(probs, scores, added, MAX_SUM, rescale_output);
+    else accept_exponents<KEYS>(probs, scores, added, rescale, wary_blocks, rescale_output);
   }
 
   // With no registers to keep the scores in, every block computes a maximum, and the row max follows it only beyond
@@ -65,13 +74,10 @@ template <Type P_TYPE> class OnlineSoftmax {
     }
     // A shuffle waits behind the products' reads of shared memory, and a vote does not.
     if (__builtin_expect(any_lane(outgrows(mine[0], 0) | outgrows(mine[1], 1) | huge_), 0)) {
-      UNROLL for (int half = 0; half < 2; half++) {
-        const float largest = lanes_max<1, 4>(mine[half]);
-        rescale[half] = raise_max(half, outgrows(largest, half) ? largest : row_max_[half]);
-      }
+      UNROLL for (int half = 0; half < 2; half++) rescale[half] = follow_row(half, lanes_max<1, 4>(mine[half]));
       exponentiate_at_new_max<KEYS>(probs, scores, added);
     } else {
-      exponentiate<KEYS>(probs, scores, added, to_log2_);
+      exponentiate<KEYS>(probs, scores, added, exponent());
     }
     UNROLL for (int half = 0; half < 2; half++) row_sum_[half] = fmaf(row_sum_[half], rescale[half], added[half]);
     return {rescale[0], rescale[1]};
@@ -80,73 +86,79 @@ template <Type P_TYPE> class OnlineSoftmax {
   // The same in three steps, for a warp with several fragments. Those share one branch around `catch_up`, and the
   // exponentials come after it, where they can be interleaved with P V.
   template <int KEYS> DEVICE bool is_outgrown(const float* scores) const {
-    const auto largest = [&](int half) { return __fmul_rn(thread_max<KEYS>(scores, half), to_log2_); };
     // `huge_` would take a register. This is also true while a row has seen no key, which costs only time.
     const bool may_be_huge = fmaxf(fabsf(row_max_[0]), fabsf(row_max_[1])) > HUGE_MAX;
-    return outgrows(largest(0), 0) | outgrows(largest(1), 1) | may_be_huge;
+    return is_outgrown_by<KEYS>(scores, RESCALE_THRESHOLD) | may_be_huge;
   }
 
   DEVICE Exponent exponent() const { return {to_log2_, {row_max_[0], row_max_[1]}}; }
 
-  // Beside a huge row max, it turns the scores into exponents itself. No row's bits depend on another row.
   template <int KEYS, int OUTPUTS> DEVICE Exponent catch_up(float* scores, float (&output)[OUTPUTS]) {
-    float rescale[2];
-    UNROLL for (int half = 0; half < 2; half++) {
-      const float largest = block_max<KEYS>(scores, half);
-      rescale[half] = raise_max(half, outgrows(largest, half) ? largest : row_max_[half]);
-      row_sum_[half] *= rescale[half];
-    }
-    UNROLL for (int i = 0; i < OUTPUTS; i++) output[i] *= rescale[half_of(i)];
-    if (__builtin_expect(!any_lane(is_huge(0) | is_huge(1)), 1)) return exponent();
-    UNROLL for (int i = 0; i < KEYS / 2; i++) {
-      const int half = half_of(i);
-      scores[i] = is_huge(half) ? __fmul_rn(scores[i], to_log2_) - row_max_[half] : exponent().of(scores[i], half);
-    }
-    return {1, {0, 0}};
+    scale_rows(output, follow<KEYS>(scores, RESCALE_THRESHOLD));
+    return exponent_at_new_max<KEYS>(scores);
   }
 
   template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, const Exponent& exponent) {
     float added[2];
-    UNROLL for (int n = 0; n < KEYS / 4; n++) {
-      const float2 pair = powers({exponent.of(scores[2 * n], n % 2), exponent.of(scores[2 * n + 1], n % 2)});
-      probs[n] = pack<P_TYPE>(pair.x, pair.y);
-      add(added, n, pair);
-    }
+    exponentiate<KEYS>(probs, scores, added, exponent);
     UNROLL for (int half = 0; half < 2; half++) row_sum_[half] += added[half];
   }
 
   DEVICE float row_max(int half) const { return row_max_[half]; }
-  DEVICE float largest_logit(int half) const {
-    return lanes_max<1, 4>(largest_[half]);
-  }  // that `update_in_place` has seen
   DEVICE float row_sum(int half) const { return lanes_sum<1, 4>(row_sum_[half]); }
+
+  // That `update_in_place` has seen.
+  DEVICE float largest_logit(int half) const { return lanes_max<1, 4>(largest_[half]); }
 
  private:
   static constexpr bool WIDE = P_TYPE == Type::bf16;  // its range is float32's
-  // In float16, this bounds a thread's probabilities in one block, so that each fits. In bfloat16 it bounds those in
-  // all blocks so far, so that the output cannot overflow for values up to 2^104.
-  static constexpr float MAX_SUM = WIDE ? 0x1p22f : 65504;
+  // In bfloat16, this bounds a thread's probabilities in all blocks so far, so that the output cannot overflow for
+  // values up to 2^104. A row that starts near the bound would soon pass it.
+  static constexpr float MAX_SUM = 0x1p22f, MAX_FIRST_SUM = 0x1p10f;
+  // In float16, the row max follows an exponent beyond the first. A thread whose block sums to the second has none.
+  static constexpr float MAX_EXPONENT = 15.5f, SAFE_SUM = 0x1p15f;
+  // For so many blocks after that, a warp looks at the maximum first. That gives the same bits as a second pass.
+  static constexpr int WARY_BLOCKS = 32;
   // With range to spare, even the first block speculates, on its first keys. A window or a hook would often mask those.
   static constexpr int SAMPLED_KEYS = 8;
-  static constexpr bool SAMPLES_FIRST_BLOCK = WIDE && MASK != Mask::local && !SCALES_EARLY && !MASK_MOD;
+  static constexpr bool SAMPLES_FIRST_BLOCK = WIDE && MASK != Mask::local && !SCALES_EARLY && !MASK_MOD && !BLOCK_MASK;
   static constexpr float RESCALE_THRESHOLD = 8;  // a probability of 2^8 fits every type
   // The row max is a rounded logit, but the fused multiply-add subtracts it from exact ones. From this size on, that
   // rounding error could take a probability out of range.
   static constexpr float HUGE_MAX = 0x1p22f;
 
-  // Adds a block whose probabilities were made with the old row max, and mends them if that no longer does.
+  // Spares a row whose window starts after the first block a failed speculation, and gives the same bits.
+  template <int KEYS> DEVICE void start_late_rows(const float* scores) {
+    if (__builtin_expect(!any_lane(fminf(row_max_[0], row_max_[1]) == INITIAL_MAX), 1)) return;
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float largest = block_max<KEYS>(scores, half);
+      if (row_max_[half] == INITIAL_MAX) raise_max(half, largest);
+    }
+    note_huge_max();
+  }
+
+  // Adds a block of bfloat16 whose probabilities were made with the old row max, and mends the rows that outgrew it.
   template <int KEYS, class Rescale>
-  DEVICE void accept_or_redo(u32* probs, float* scores, float (&added)[2], Rescale rescale_output) {
-    float totals[2] = {row_sum_[0] + added[0], row_sum_[1] + added[1]}, rescale[2];
-    const float largest = WIDE ? fmaxf(totals[0], totals[1]) : fmaxf(added[0], added[1]);
-    if (__builtin_expect(any_lane(largest > MAX_SUM || huge_), 0)) {
-      if (WIDE && !any_lane(largest > 0x1p120f || huge_)) {
-        scale_down<KEYS>(probs, totals, rescale);
-      } else {
-        UNROLL for (int half = 0; half < 2; half++) rescale[half] = raise_max(half, block_max<KEYS>(scores, half));
+  DEVICE void accept_sums(u32* probs, float* scores, float (&added)[2], float limit, Rescale rescale_output) {
+    float totals[2] = {row_sum_[0] + added[0], row_sum_[1] + added[1]};
+    if (__builtin_expect(any_lane(fmaxf(totals[0], totals[1]) > limit || huge_), 0)) {
+      float rescale[2] = {1, 1};
+      int shifts[2];
+      bool is_lost[2];
+      UNROLL for (int half = 0; half < 2; half++) {
+        const float largest = lanes_max<1, 4>(totals[half]);
+        is_lost[half] = largest > 0x1p120f || is_huge(half);
+        shifts[half] = largest > limit && !is_lost[half] ? exponent_of(largest) : 0;
+      }
+      if (any_lane(is_lost[0] | is_lost[1])) {
+        UNROLL for (int half = 0; half < 2; half++) {
+          const float largest = block_max<KEYS>(scores, half);
+          rescale[half] = raise_max(half, is_lost[half] ? largest : row_max_[half]);
+        }
         exponentiate_at_new_max<KEYS>(probs, scores, added);
         UNROLL for (int half = 0; half < 2; half++) totals[half] = fmaf(row_sum_[half], rescale[half], added[half]);
       }
+      scale_down<KEYS>(probs, shifts, totals, rescale);
       rescale_output({rescale[0], rescale[1]});
     }
     UNROLL for (int half = 0; half < 2; half++) row_sum_[half] = totals[half];
@@ -154,28 +166,78 @@ template <Type P_TYPE> class OnlineSoftmax {
 
   // Probabilities that are large but finite are still right, and a power of two scales them exactly. That takes a tenth
   // of the instructions of a second pass.
-  template <int KEYS> DEVICE void scale_down(u32* probs, float (&totals)[2], float (&rescale)[2]) {
+  template <int KEYS>
+  DEVICE void scale_down(u32* probs, const int (&shifts)[2], float (&totals)[2], float (&rescale)[2]) {
     u32 packed[2];
     UNROLL for (int half = 0; half < 2; half++) {
-      const int power = exponent_of(fmaxf(lanes_max<1, 4>(totals[half]), 1));
-      rescale[half] = power_of_two(-power);
-      packed[half] = pack<Type::bf16>(rescale[half], rescale[half]);
-      row_max_[half] += power;
-      totals[half] *= rescale[half];
+      const float factor = power_of_two(-shifts[half]);
+      packed[half] = pack<Type::bf16>(factor, factor);
+      row_max_[half] += shifts[half];
+      totals[half] = __fmul_rn(totals[half], factor), rescale[half] *= factor;
     }
+    note_huge_max();
     UNROLL for (int n = 0; n < KEYS / 4; n++) probs[n] = multiply_bf16(probs[n], packed[n % 2]);
   }
 
-  DEVICE bool outgrows(float logit, int half) const { return logit - row_max_[half] > RESCALE_THRESHOLD; }
+  // The same for float16. `rescale` is from a wary look at this block.
+  template <int KEYS, class Rescale> DEVICE void accept_exponents(u32* probs, float* scores, float (&added)[2],
+                                                                  float2 rescale, int& wary_blocks,
+                                                                  Rescale rescale_output) {
+    const bool is_doubtful = (wary_blocks == 0 && fmaxf(added[0], added[1]) > SAFE_SUM) || huge_;
+    if (__builtin_expect(any_lane(is_doubtful | (fminf(rescale.x, rescale.y) < 1)), 0)) {
+      if (any_lane(is_doubtful)) {
+        const float2 more = follow<KEYS>(scores, MAX_EXPONENT);
+        rescale = {rescale.x * more.x, rescale.y * more.y}, wary_blocks = WARY_BLOCKS;
+        exponentiate_at_new_max<KEYS>(probs, scores, added);
+      }
+      rescale_output(rescale);
+    }
+    wary_blocks = max(wary_blocks - 1, 0);
+    UNROLL for (int half = 0; half < 2; half++) row_sum_[half] += added[half];
+  }
 
-  // Beside a huge row max, the logits are rounded as it was, and every block takes this path.
+  DEVICE bool outgrows(float logit, int half, float threshold = RESCALE_THRESHOLD) const {
+    return logit - row_max_[half] > threshold;
+  }
+
+  template <int KEYS> DEVICE bool is_outgrown_by(const float* scores, float threshold) const {
+    const auto largest = [&](int half) { return __fmul_rn(thread_max<KEYS>(scores, half), to_log2_); };
+    return outgrows(largest(0), 0, threshold) | outgrows(largest(1), 1, threshold);
+  }
+
+  DEVICE float follow_row(int half, float largest, float threshold = RESCALE_THRESHOLD) {
+    return raise_max(half, outgrows(largest, half, threshold) ? largest : row_max_[half]);
+  }
+
+  // Raises the maxima that this block outgrows, and gives what the output so far is to be multiplied by.
+  template <int KEYS> DEVICE float2 follow(const float* scores, float threshold) {
+    float rescale[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      rescale[half] = follow_row(half, block_max<KEYS>(scores, half), threshold);
+      row_sum_[half] = __fmul_rn(row_sum_[half], rescale[half]);
+    }
+    return {rescale[0], rescale[1]};
+  }
+
+  template <int OUTPUTS> DEVICE static void scale_rows(float (&output)[OUTPUTS], float2 factors) {
+    UNROLL for (int i = 0; i < OUTPUTS; i++) output[i] *= half_of(i) ? factors.y : factors.x;
+  }
+
+  // Beside a huge row max, logits are rounded as it was. The other rows' scores then become their exponents.
+  template <int KEYS> DEVICE Exponent exponent_at_new_max(float* scores) const {
+    if (__builtin_expect(!any_lane(is_huge(0) | is_huge(1)), 1)) return exponent();
+    Exponent first = exponent(), second = {1, {0, 0}};
+    UNROLL for (int half = 0; half < 2; half++) {
+      if (is_huge(half)) first.row_max[half] = 0, second.row_max[half] = row_max_[half];
+    }
+    UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = first.of(scores[i], half_of(i));
+    return second;
+  }
+
+  // Every block of a row with a huge max comes here.
   template <int KEYS> DEVICE void exponentiate_at_new_max(u32* probs, float* scores, float* sums) {
     note_huge_max();
-    const bool rounds = any_lane(huge_);
-    if (__builtin_expect(rounds, 0)) {
-      UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = __fmul_rn(scores[i], to_log2_);
-    }
-    exponentiate<KEYS>(probs, scores, sums, rounds ? 1 : to_log2_);
+    exponentiate<KEYS>(probs, scores, sums, exponent_at_new_max<KEYS>(scores));
   }
 
   DEVICE bool is_huge(int half) const { return fabsf(row_max_[half]) > HUGE_MAX && row_max_[half] != INITIAL_MAX; }
@@ -189,17 +251,18 @@ template <Type P_TYPE> class OnlineSoftmax {
   }
 
   // Pair n is the scores 2n and 2n + 1, which lie in the row n % 2.
-  DEVICE float2 exponents(const float* scores, int n, float to_log2) const {
-    return {fmaf(scores[2 * n], to_log2, -row_max_[n % 2]), fmaf(scores[2 * n + 1], to_log2, -row_max_[n % 2])};
+  DEVICE static float2 exponents(const float* scores, int n, const Exponent& exponent) {
+    return {exponent.of(scores[2 * n], n % 2), exponent.of(scores[2 * n + 1], n % 2)};
   }
   DEVICE static float2 powers(float2 pair) { return {exp2_approx(pair.x), exp2_approx(pair.y)}; }
   DEVICE static void add(float* sums, int n, float2 pair) {
     sums[n % 2] = (n < 2 ? pair.x : sums[n % 2] + pair.x) + pair.y;
   }
 
-  template <int KEYS> DEVICE void exponentiate(u32* probs, const float* scores, float* sums, float to_log2) const {
+  template <int KEYS>
+  DEVICE static void exponentiate(u32* probs, const float* scores, float* sums, const Exponent& exponent) {
     UNROLL for (int n = 0; n < KEYS / 4; n++) {
-      const float2 pair = powers(exponents(scores, n, to_log2));
+      const float2 pair = powers(exponents(scores, n, exponent));
       probs[n] = pack<P_TYPE>(pair.x, pair.y);
       add(sums, n, pair);
     }
@@ -210,14 +273,14 @@ template <Type P_TYPE> class OnlineSoftmax {
   template <int KEYS, int OVERLAPPED, class Wait>
   DEVICE void exponentiate_overlapped(u32* probs, const float* scores, float* sums, Wait wait_pv) const {
     constexpr int PAIRS = KEYS / 4, LAG = 3;
-    float2 pairs[PAIRS] = {exponents(scores, 0, to_log2_)};
+    float2 pairs[PAIRS] = {exponents(scores, 0, exponent())};
     const auto write = [&](int n) { probs[n] = pack<P_TYPE>(pairs[n].x, pairs[n].y); };
     // Writing starts late, and goes twice as fast until it has caught up.
     const auto written_before = [](int step) { return clamp(2 * step - OVERLAPPED, 0, larger(step - LAG, 0)); };
 
     UNROLL for (int step = 0; step < PAIRS; step++) {
       if (2 * step == OVERLAPPED) wait_pv();
-      if (step + 1 < PAIRS) pairs[step + 1] = exponents(scores, step + 1, to_log2_);
+      if (step + 1 < PAIRS) pairs[step + 1] = exponents(scores, step + 1, exponent());
       pairs[step] = powers(pairs[step]);
       if (step >= LAG) add(sums, step - LAG, pairs[step - LAG]);
       const int first = written_before(step), end = written_before(step + 1);
@@ -262,7 +325,7 @@ template <Type P_TYPE> class NoSoftmax {
   }
 
   template <int KEYS, int OVERLAPPED, int OUTPUTS, class Wait>
-  DEVICE void update(u32* probs, const float* scores, float (&)[OUTPUTS], Wait wait_pv) {
+  DEVICE void update(u32* probs, const float* scores, float (&)[OUTPUTS], int&, Wait wait_pv) {
     wait_pv();
     start<KEYS>(probs, scores);
   }

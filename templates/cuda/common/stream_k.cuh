@@ -33,7 +33,9 @@ struct Split {
     const Request request = INDICES ? Request{0, index < p.batch, 0, listed_keys(p, min(index, p.batch - 1))}
                                     : Request::read_at_once(p, index);
     const Range rows{0, min(request.q_length * p.group_size, p.expected_rows)};
-    return {request, index, request.keys_seen_by_any(p, {0, request.q_length}), {0, 1}, rows};
+    Range keys = request.keys_seen_by_any(p, {0, request.q_length});
+    if constexpr (QV) keys.begin &= -BLOCK_KEYS;  // MLA also serves num_splits=1, whose bits depend on the blocks
+    return {request, index, keys, {0, 1}, rows};
   }
 
   // A request with no keys keeps a block, to have its zeros written.

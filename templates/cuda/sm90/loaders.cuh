@@ -2,7 +2,8 @@
 //
 // Each works in three steps, so that only the last has to wait for an empty stage: `look_up` asks for the page numbers,
 // the constructor turns them into addresses, and `into` copies. `look_up_next` is a cheaper `look_up` for the block
-// that follows another. Rows past the end arrive as zeros, and their page-table entries are never read.
+// that follows another. Rows past the end arrive as zeros, and their page-table entries are never read. Over pages, the
+// same goes for the first `unseen` rows, but for those in a box with later ones.
 #pragma once
 #include "common/page_cursor.cuh"
 #include "sm90/tma.cuh"
@@ -35,7 +36,7 @@ template <int COLUMNS> using CachedBlock = SmemTile<BLOCK_KEYS, COLUMNS * bytes_
 template <int COLUMNS> class BlockLoader<Loader::tma, COLUMNS> {
  public:
   struct Pages {};
-  DEVICE static Pages look_up(const Params&, const BlockSource&) { return {}; }
+  DEVICE static Pages look_up(const Params&, const BlockSource&, int) { return {}; }
   DEVICE static Pages look_up_next(const Params&, const BlockSource&, Pages) { return {}; }
 
   DEVICE BlockLoader(const Params&, const MappedTensor& cache, const BlockSource& from, Pages)
@@ -55,8 +56,8 @@ template <int COLUMNS> class BlockLoader<Loader::tma, COLUMNS> {
 template <int COLUMNS> class BlockLoader<Loader::paged_tma, COLUMNS> {
  public:
   using Pages = LanePages<1>;
-  DEVICE static Pages look_up(const Params& p, const BlockSource& from) {
-    return read({p, from.cache_row, from.slots.begin + first_row()}, from);
+  DEVICE static Pages look_up(const Params& p, const BlockSource& from, int unseen) {
+    return read({p, from.cache_row, from.slots.begin + first_row()}, from, unseen);
   }
   DEVICE static Pages look_up_next(const Params& p, const BlockSource& from, const Pages& last) {
     return read(last.cursor.after<BLOCK_KEYS>(p), from);
@@ -86,8 +87,8 @@ template <int COLUMNS> class BlockLoader<Loader::paged_tma, COLUMNS> {
   static constexpr int BOXES = BLOCK_KEYS / BOX_KEYS;
 
   DEVICE static int first_row() { return lane() * BOX_KEYS; }
-  DEVICE static Pages read(const PageCursor& cursor, const BlockSource& from) {
-    return {cursor, cursor.page(first_row() < min(from.keys_left(), BLOCK_KEYS))};
+  DEVICE static Pages read(const PageCursor& cursor, const BlockSource& from, int unseen = 0) {
+    return {cursor, cursor.page(first_row() < min(from.keys_left(), BLOCK_KEYS) && first_row() + BOX_KEYS > unseen)};
   }
 
   const MappedTensor pool_;
@@ -100,37 +101,36 @@ template <int COLUMNS> class BlockLoader<Loader::gather, COLUMNS> {
   static constexpr int ROWS = BLOCK_KEYS / GATHER_WARPS, ROWS_PER_LANE = ceil_div(ROWS, WARP);
 
   using Pages = LanePages<ROWS_PER_LANE>;
-  DEVICE static Pages look_up(const Params& p, const BlockSource& from) {
-    return read(p, {p, from.cache_row, from.slots.begin + first_row() + lane()}, from);
+  DEVICE static Pages look_up(const Params& p, const BlockSource& from, int unseen) {
+    return read(p, {p, from.cache_row, from.slots.begin + first_row() + lane()}, from, unseen);
   }
   DEVICE static Pages look_up_next(const Params& p, const BlockSource& from, const Pages& last) {
     return read(p, last.cursor.template after<BLOCK_KEYS>(p), from);
   }
 
-  DEVICE BlockLoader(const Params& p, const Pool& pool, const BlockSource& from, const Pages& pages)
-      : count_(from.keys_left() - first_row()) {
+  DEVICE BlockLoader(const Params& p, const Pool& pool, const BlockSource& from, const Pages& pages) {
     PageCursor cursor = pages.cursor;
     UNROLL for (int i = 0; i < ROWS_PER_LANE; i++, cursor = cursor.after<WARP>(p)) {
-      found_[i] = pool.row(pages.numbers[i], cursor.row(), from.kv_head);
+      found_[i] = pages.numbers[i] == NO_PAGE ? no_row() : pool.row(pages.numbers[i], cursor.row(), from.kv_head);
     }
   }
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
-    gather_rows<ROWS, READS_KEYS_ONCE>(to, first_row(), found_, 0, count_);
+    gather_rows<ROWS, READS_KEYS_ONCE>(to, first_row(), found_, 0, AddressedRows{});
     full.arrive_after_cp_async();
   }
 
  private:
   DEVICE static int first_row() { return threadIdx.x / WARP % GATHER_WARPS * ROWS; }
 
-  DEVICE static Pages read(const Params& p, PageCursor cursor, const BlockSource& from) {
+  DEVICE static Pages read(const Params& p, PageCursor cursor, const BlockSource& from, int unseen = 0) {
     Pages pages{cursor};
     UNROLL for (int i = 0; i < ROWS_PER_LANE; i++, cursor = cursor.after<WARP>(p)) {
-      pages.numbers[i] = cursor.page(first_row() + lane() < from.keys_left() - i * WARP);
+      const int row = first_row() + lane();
+      pages.numbers[i] = cursor.page(row < from.keys_left() - i * WARP && row >= unseen - i * WARP);
     }
     return pages;
   }
 
-  const int count_;
   const char* found_[ROWS_PER_LANE];
 };

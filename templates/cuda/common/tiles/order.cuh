@@ -6,13 +6,24 @@
 #pragma once
 #include "common/tiles/tile.cuh"
 
+// Under num_splits=1, a token's blocks of keys must start at the same keys in any call. Multiples of a block's size do,
+// but with large blocks a short window would span one more. So there its tile is the same in any call, and the blocks
+// start at that tile's window.
+DEVICE bool has_anchored_tiles(const Params& p) { return ANCHORS_BLOCKS && p.one_result; }
+
 // One request's tiles for one pack of heads. They are counted back from its last token, so the one that is short of
-// queries is the first, which sees the fewest keys. Under a block mask they start at token 0, as its rows do.
+// queries is the first, which sees the fewest keys. Under a block mask they start at token 0, as its rows do. Anchored
+// tiles start at positions that are multiples of their size, so the first may start before the request.
 class RequestTiles {
  public:
   DEVICE RequestTiles(const Params& p, const Request& request) {
     count = request.q_length > p.decode_tokens ? ceil_div(request.q_length, TILE_TOKENS) : 0;
     first_token_ = BLOCK_MASK ? 0 : round_up(request.q_length, HOPPER ? GROUP_TOKENS : 1) - count * TILE_TOKENS;
+    if (has_anchored_tiles(p) && count > 0) {
+      const int past = (request.k_length - request.q_length) % TILE_TOKENS;
+      first_token_ = past < 0 ? -past - TILE_TOKENS : -past;
+      count = ceil_div(request.q_length - first_token_, TILE_TOKENS);
+    }
     const int left = min(p.window_left, request.k_length),
               right = min(p.window_right, request.k_length + request.q_length);
     max_keys_ = min(min(left + right, p.chunk ? p.chunk : request.k_length) + TILE_TOKENS, request.k_length);
@@ -36,11 +47,18 @@ class RequestTiles {
 };
 
 DEVICE Tile describe_tile(const Params& p, const Request& request, int index, int head_pack, int first_token) {
-  Range keys = request.keys_seen_by_any(p, {max(first_token, 0), first_token + TILE_TOKENS});
-  if constexpr (LOADER == Loader::paged_tma) keys.begin -= keys.begin % BOX_KEYS;
-  keys.end = max(keys.end, keys.begin);
+  const int end_token = first_token + TILE_TOKENS, edge = request.visible_keys(p, first_token).begin;
+  Range keys = request.keys_seen_by_any(p, {max(first_token, 0), end_token});
+  const int origin = !ANCHORS_BLOCKS ? 0 : (p.one_result ? edge : keys.begin) & -ANCHOR_KEYS;
+  keys = {int(keys.begin - u32(keys.begin - origin) % BLOCK_KEYS), max(keys.end, keys.begin)};
+  if (has_anchored_tiles(p)) first_token = max(first_token, 0);
   const int head = head_pack * PACKED_HEADS, blocks = max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1);
-  return {request, index, head, first_token, blocks, keys, int(u32(head) / p.group_size), cache_row(p, index), -1};
+  const int kv_head = u32(head) / p.group_size;
+  return {request, index,
+          head,    first_token,
+          blocks,  keys,
+          kv_head, cache_row(p, index),
+          -1,      ANCHORS_BLOCKS ? min(end_token, request.q_length) : 0};
 }
 
 // The order is a series of passes over the batch. Each takes some heads, and of those the tiles in a band of costs.

@@ -9,6 +9,9 @@
 constexpr int GROUP_TOKENS = GROUP_ROWS / PACKED_HEADS, TILE_TOKENS = TILE_ROWS / GROUP_ROWS * GROUP_TOKENS;
 constexpr int SPARE_ROWS = GROUP_ROWS % PACKED_HEADS;
 
+// Whether blocks start near the window's edge, at a multiple of ANCHOR_KEYS. Otherwise it is one of BLOCK_KEYS.
+constexpr bool ANCHORS_BLOCKS = ANCHOR_KEYS > 0;
+
 DEVICE bool is_spare(u32 row) { return SPARE_ROWS > 0 && row % GROUP_ROWS >= GROUP_ROWS - SPARE_ROWS; }
 
 // Some queries of one request, with all the keys that they see, or with one split of those.
@@ -18,16 +21,19 @@ struct alignas(16) Tile {
   int head;         // the first of its query heads
   int first_token;  // may be negative, if the tile has warpgroups with nothing to do
   int blocks;       // at least 1; 0 says that there are no more tiles
-  Range keys;       // blocks are counted from `keys.begin`
+  Range keys;       // blocks are counted from `keys.begin`, which may lie before the window
   int kv_head, cache_row;
   int split_id;  // the index of its partial tile in scratch, or -1 if it is whole
 
+  int anchored_end;  // the token at which the next tile starts
+
+  DEVICE int end_token() const { return ANCHORS_BLOCKS ? anchored_end : request.q_length; }
   DEVICE bool is_split() const { return CAN_SPLIT && split_id >= 0; }
   DEVICE int token_in(u32 row) const { return first_token_of(row / GROUP_ROWS) + row % GROUP_ROWS / PACKED_HEADS; }
   DEVICE int head_in(u32 row) const { return head + row % GROUP_ROWS % PACKED_HEADS; }
   DEVICE int first_token_of(int consumer) const { return first_token + consumer * GROUP_TOKENS; }
   DEVICE bool has_work_for(int consumer) const {
-    return BLOCK_MASK ? first_token_of(consumer) < request.q_length : first_token_of(consumer) >= 0;
+    return BLOCK_MASK || ANCHORS_BLOCKS ? u32(first_token_of(consumer)) < end_token() : first_token_of(consumer) >= 0;
   }
 };
 

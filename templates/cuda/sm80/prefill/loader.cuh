@@ -16,12 +16,12 @@ class KvLoader {
  public:
   DEVICE KvLoader(const Params& p, Shared& shared) : p_(p), shared_(shared) {}
 
-  // Each block is named by its first key.
+  // Each block is named by its first key. Rows before the first that the request sees get copies of that.
   DEVICE void start(int key, int next_key) {
     const KvSource source = shared_.source;
-    const int page = page_at(source, key);
-    page_ = page_at(source, next_key);
-    load(source, shared_.stages[0], key, page);
+    const int mine = max(key_to_find(key), shared_.tile.request.first_seen_key(p_)), page = page_at(source, mine);
+    page_ = page_at(source, key_to_find(next_key));
+    load(source, shared_.stages[0], key, mine, page);
   }
 
   DEVICE const Stage& wait() {
@@ -37,8 +37,8 @@ class KvLoader {
   DEVICE void load_ahead(int next_key, int key_after_next) {
     const KvSource source = shared_.source;
     stage_ ^= 1;
-    load(source, shared_.stages[stage_], next_key, page_);
-    page_ = page_at(source, key_after_next);
+    load(source, shared_.stages[stage_], next_key, key_to_find(next_key), page_);
+    page_ = page_at(source, key_to_find(key_after_next));
   }
 
   // Leaves the stages free for other use.
@@ -57,16 +57,16 @@ class KvLoader {
     named_barrier_sync(1, THREADS);
   }
 
-  // Of the row that this thread finds.
-  DEVICE int page_at(const KvSource& source, int first_key) const {
-    const int key = first_key + Keys().row_to_find();
+  DEVICE static int key_to_find(int first_key) { return first_key + Keys().row_to_find(); }
+
+  DEVICE int page_at(const KvSource& source, int key) const {
     const u32 entry = Divisor{u64(p_.by_page_size)}.quotient(source.first_slot + key);
     return load_if(p_.page_table && key < source.end_key, source.pages + entry, 0);
   }
 
   // Past the last block, this writes zeros. A branch would keep it from being interleaved with the products.
-  DEVICE void load(const KvSource& source, Stage& to, int first_key, int page) const {
-    const int row = row_in_page(p_, source.first_slot + first_key + Keys().row_to_find());
+  DEVICE void load(const KvSource& source, Stage& to, int first_key, int key, int page) const {
+    const int row = row_in_page(p_, source.first_slot + key);
     Keys().start(to.keys, keys_in(p_, source.keys).row(page, row, 0), source.end_key - first_key);
     Values().start(to.values, values_in(p_, source.values).row(page, row, 0), source.end_key - first_key);
     cp_async_commit();

@@ -8,7 +8,7 @@ template <class Kind, class Source> DEVICE void load_blocks(const Params& p, con
   const int start = uniform(work.request().k_start);
   BlockSource from{
       uniform(work.cache_row(p)), work.tile(p).kv_head, {start + work.keys().begin, start + work.keys().end}};
-  auto pages = Kind::Load::look_up(p, from);
+  auto pages = Kind::Load::look_up(p, from, 0);
   ROLLED for (const u32 end = item + work.blocks; item != end; item++) {
     const typename Kind::Load load(p, source, from, pages);
     from.slots.begin += BLOCK_KEYS;

@@ -24,7 +24,8 @@ struct FoundBlock {
   // By cp.async, for any page size.
   template <int COLUMNS> DEVICE void gather(Block& to, const Pool& pool) const {
     const char* const key = pool.row(slot.page, slot.row, from.kv_head);
-    RowGather::into<READS_KEYS_ONCE, KV_TYPE, COLUMNS>(to, key, from.keys_left() - RowGather::first_row());
+    RowGather::into<READS_KEYS_ONCE, KV_TYPE, COLUMNS>(to, key,
+                                                       RowBits{__ballot_sync(ALL_LANES, slot.page != NO_PAGE)});
   }
 
   // This warp's share of a NoPE part, or of a RoPE part, which is a single subtile.
@@ -61,7 +62,7 @@ class KeyWalk {
              work.tile(p).kv_head,
              {uniform(start + work.keys().begin), uniform(start + work.keys().end)}};
     cursor_ = {p, from_.cache_row, from_.slots.begin + looked_up_row()};
-    look_up(p);
+    look_up(p, work.request().first_seen_key(p) - work.keys().begin);
   }
 
   // Gives this block, and asks for the pages of the next.
@@ -83,9 +84,10 @@ class KeyWalk {
     return GATHERS ? RowGather::row() : threadIdx.x / WARP / WARPS_PER_BOX * WARP_KEYS + lane() * BOX_KEYS % WARP_KEYS;
   }
 
-  DEVICE void look_up(const Params& p) {
-    const bool paged = !GATHERS || p.page_table, used = looked_up_row() < from_.keys_left();
-    if constexpr (LOADER != Loader::tma) page_ = cursor_.page(paged && used, paged ? 0 : from_.cache_row);
+  DEVICE void look_up(const Params& p, int unseen = 0) {
+    const bool paged = !GATHERS || p.page_table;
+    const bool used = looked_up_row() < from_.keys_left() && looked_up_row() + (GATHERS ? 1 : BOX_KEYS) > unseen;
+    if constexpr (LOADER != Loader::tma) page_ = cursor_.page(paged && used, used ? from_.cache_row : NO_PAGE);
   }
 
   BlockSource from_ = {};

@@ -28,13 +28,15 @@ struct PingPong {
 class TileAttention {
  public:
   // `item` counts the blocks that have gone through the pipelines before this tile.
-  DEVICE TileAttention(const Params& p, Shared& shared, const Tile& tile, QueryBuffer& queries, int consumer, u32 item)
+  DEVICE TileAttention(const Params& p, Shared& shared, const Tile& tile, QueryBuffer& queries, int consumer, u32 item,
+                       int& wary_blocks)
       : p_(p),
         shared_(shared),
         tile_(tile),
         queries_(queries),
         pingpong_{consumer},
         item_(item),
+        wary_blocks_(wary_blocks),
         block_(p, tile, uniform(tile.keys.begin)),
         scale_(p.scale * qk_descale(p, tile.request_index, tile.kv_head)),
         score_scale_(ScoreScale::of(p, SOFTCAP ? scale_ : positive(scale_))),
@@ -91,7 +93,7 @@ class TileAttention {
 
     wait_qk<KEYS, 1>();
     modify_scores<KEYS>();
-    softmax_.update<KEYS, smaller(OVERLAPPED_EXPS, KEYS / 2)>(probs_, scores_, output_, [&] {
+    softmax_.update<KEYS, smaller(OVERLAPPED_EXPS, KEYS / 2)>(probs_, scores_, output_, wary_blocks_, [&] {
       if constexpr (SOFTCAP) scheduling_barrier();  // or ptxas hoists the wait above the cap
       wait_pv();
     });
@@ -203,7 +205,7 @@ class TileAttention {
     fence_proxy_async();
     if (!p_.lse) return;
     UNROLL for (int half = 0; half < 2; half++) {
-      if (first_column() == 0 && token(half) < tile_.request.q_length && !is_spare(fragment_row(half))) {
+      if (first_column() == 0 && token(half) < tile_.end_token() && !is_spare(fragment_row(half))) {
         store_lse(p_, tile_.request_index, head(half), tile_.request.q_start + token(half), final_scales_[half].lse);
       }
     }
@@ -228,7 +230,7 @@ class TileAttention {
         rows_[half] = {tile_.request_index, head(half), request.position(token(half))};
       }
     }
-    return {uniform(any.begin), uniform(CAN_SPLIT ? min(any.end, tile_.keys.end) : any.end)};
+    return {uniform(any.begin), uniform(CAN_SPLIT || ANCHORS_BLOCKS ? min(any.end, tile_.keys.end) : any.end)};
   }
 
   DEVICE int token(int half) const {
@@ -255,6 +257,7 @@ class TileAttention {
   static constexpr bool HOOKED = SCALES_EARLY || MASK_MOD;
 
   u32 item_;  // the current block's number in the pipelines
+  int& wary_blocks_;
   BlockIterator<Params> block_;
   HookedRow rows_[2];
   Range visible_[2];  // to this thread's two rows
@@ -282,12 +285,13 @@ DEVICE void consume_tiles(const Params& p, Shared& shared, int consumer) {
   if constexpr (SPARE_ROWS > 0) clear_spare_rows(shared.queries[consumer]), PingPong{consumer}.sync_warpgroup();
   if (consumer == CONSUMERS - 1) PingPong{consumer}.release();
   Pipeline<QUERY_STAGES>& pipe = shared.query_pipes[consumer];
+  int wary_blocks = 0;
   for (u32 iter = 0, item = 0;; iter++) {
     pipe.wait_full(iter);
     const Tile& tile = shared.tiles.peek(iter);
     if (!uniform(tile.blocks)) return;
     QueryBuffer& queries = shared.queries[consumer][pipe.stage(iter)];
-    item = TileAttention(p, shared, tile, queries, consumer, item).run();
+    item = TileAttention(p, shared, tile, queries, consumer, item, wary_blocks).run();
     __syncwarp();
     pipe.empty(iter).arrive_if(lane() == 0);
   }

@@ -19,7 +19,7 @@ DEVICE void produce_blocks(const Params& p, TileQueue& tiles, const Source& sour
                      {start + uniform(tile.keys.begin), start + uniform(tile.keys.end)}};
     BlockIterator<Params> iterator(p, tile, tile.keys.begin);
     if constexpr (BLOCK_MASK) from.slots.begin = start + iterator.key();
-    auto pages = Kind::Load::look_up(p, from);
+    auto pages = Kind::Load::look_up(p, from, uniform(tile.request.first_seen_key(p)) - iterator.key());
     ROLLED for (int left = blocks; left > 0; left--, item++) {
       __syncwarp();
       if (REQUESTS_TILES && left == min(blocks, LOOKAHEAD_BLOCKS) && threadIdx.x % (GATHER_WARPS * WARP) == 0)
@@ -28,7 +28,7 @@ DEVICE void produce_blocks(const Params& p, TileQueue& tiles, const Source& sour
       // A warp's loads return in order, so a look-up behind this block's copies would wait for them all.
       iterator.next();
       from.slots.begin = BLOCK_MASK ? start + iterator.key() : from.slots.begin + BLOCK_KEYS;
-      pages = BLOCK_MASK ? Kind::Load::look_up(p, from) : Kind::Load::look_up_next(p, from, pages);
+      pages = BLOCK_MASK ? Kind::Load::look_up(p, from, 0) : Kind::Load::look_up_next(p, from, pages);
       Kind::produce(load, buffers, pipe, item);
     }
   }

@@ -5,8 +5,7 @@
 
 DEVICE Box rows_of(const MappedTensor& tensor, const Tile& tile, int consumer) {
   const int start = tile.request.q_start;
-  return Box(tensor, tile.request_index, tile.head,
-             {start + tile.first_token_of(consumer), start + tile.request.q_length});
+  return Box(tensor, tile.request_index, tile.head, {start + tile.first_token_of(consumer), start + tile.end_token()});
 }
 
 DEVICE void load_queries(const Params& p, Shared& shared, const Tile& tile, u32 iter, int consumer) {
