@@ -18,7 +18,7 @@ from jitattn.aot.layer import Layer
 from jitattn.core import log
 from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.problem import Device
-from jitattn.integrations import plugins, preload
+from jitattn.integrations import plugins, preload, releases
 from tools.servers.process import ON_THIS_HOST
 
 ROOT = Path(__file__).parents[2]
@@ -36,12 +36,14 @@ def python_of(server):
 
 
 @pytest.mark.gpu
-def test_vllm_s_log_probabilities_beside_its_default_backend_s(tmp_path):
-    subprocess.run([python_of("vllm"), "-m", "tools.servers", "check", "--logs", tmp_path], cwd=ROOT, check=True)
+@pytest.mark.parametrize("server", releases.RELEASES)
+def test_log_probabilities_beside_the_default_backend_s(server, tmp_path):
+    command = [python_of(server), "-m", "tools.servers", "check", "--server", server, "--logs", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("server", plugins.RELEASES)
+@pytest.mark.parametrize("server", releases.RELEASES)
 def test_the_real_server_on_a_gpu(server):
     """With its graphs and its compiler, as a user starts it."""
     python = python_of(server)
@@ -75,12 +77,12 @@ def test_with_the_real_server(check, tmp_path):
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 
-@pytest.mark.parametrize("server", plugins.RELEASES)
+@pytest.mark.parametrize("server", releases.RELEASES)
 def test_a_plugin_that_cannot_register_leaves_the_server_running(server, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, server, None)
     monkeypatch.setattr(log, "_said", set())
     getattr(plugins, f"register_with_{server}")()
-    assert f"It supports {server} {plugins.RELEASES[server][0]}.x" in caplog.text
+    assert f"It supports {server} {releases.RELEASES[server][0]}.x" in caplog.text
 
 
 def test_a_plugin_loads_no_kernel_code():
@@ -90,9 +92,9 @@ def test_a_plugin_loads_no_kernel_code():
 
 @pytest.mark.parametrize("installed", ["0.34.1", "0.37.0", "0.350.0"])
 def test_another_release_is_refused(installed, monkeypatch):
-    monkeypatch.setattr(plugins, "version", lambda _: installed)
+    monkeypatch.setattr(releases, "version", lambda _: installed)
     with pytest.raises(JitAttnError, match=f"supports vllm 0.35.x and 0.36.x, but {installed} is installed"):
-        plugins.check_release("vllm")
+        releases.check_release("vllm")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Runs the real vLLM, which must be installed beside jitattn. Exits with 1 if a case fails."""
+"""Runs a real server, which must be installed beside jitattn. Exits with 1 if a case fails."""
 
 import argparse
 import sys
@@ -24,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_argument("--logs", type=Path, default=Path("build/servers"), help="default: %(default)s")
         command.add_argument("--seconds", type=float, default=3600, help="engines are ended after so many")
         command.add_argument("--cpu", action="store_true", help="shrunken, on tests/integrations/servers' platform")
+        command.add_argument("--baseline", metavar="BACKEND", help="in place of the server's own choice")
         module.add_options(command)
     options = parser.parse_args(arguments)
     options.deadline = time.monotonic() + options.seconds
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         run = Run(options)
     except JitAttnError as error:
         parser.exit(2, f"{error}\n")
-    run.keep("vllm", version("vllm"))
+    run.keep(options.server, version(options.server))
     with tempfile.TemporaryDirectory() as folder:
         options.main(run, Path(folder))
     return int(run.failed)

@@ -5,18 +5,25 @@ A server's own dummy weights are so small that attention never reaches the logit
 
 import random
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors.torch
 import torch
 import transformers
 
+from tools.benchmark.run import Run
 from tools.servers import images
+from tools.servers.case import Prompt
 
 VOCABULARY, WIDTH, WEIGHT_STD = 2048, 1024, 0.04
 _COMMON = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 1024, "num_hidden_layers": 2}
 _COMMON |= {"max_position_embeddings": 131072, "initializer_range": WEIGHT_STD, "tie_word_embeddings": False}
 _COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def shrink(run: Run) -> int:
+    """Lengths are divided by it."""
+    return 1 if run.device == "cuda" else 16
 
 
 def _heads(heads: int, kv_heads: int, **more: Any) -> dict[str, Any]:
@@ -26,13 +33,14 @@ def _heads(heads: int, kv_heads: int, **more: Any) -> dict[str, Any]:
 def _fields(name: str, shrink: int) -> tuple[str, dict[str, Any]]:
     windowed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 512 // shrink}
     gemma = windowed | {"head_dim": 256, "tie_word_embeddings": True}
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 4, "swiglu_limit": 7.0}
     mla = _heads(16, 16, first_k_dense_replace=3, n_routed_experts=8, num_nextn_predict_layers=1, q_lora_rank=1536)
     sparse = mla | {"index_topk": 2048 // shrink}
     return {
         "llama": ("llama", _heads(32, 8, head_dim=128)),
         "one-kv-head": ("llama", _heads(16, 1, head_dim=128)),
-        "gemma2": ("gemma2", _heads(16, 8, **gemma, attn_logit_softcapping=5.0)),
-        "gptoss": ("gpt_oss", _heads(64, 8, **windowed, head_dim=64, num_local_experts=4, num_experts_per_tok=4)),
+        "gemma2": ("gemma2", _heads(16, 8, **gemma, attn_logit_softcapping=5.0, hidden_act="gelu_pytorch_tanh")),
+        "gptoss": ("gpt_oss", _heads(64, 8, **windowed, head_dim=64, **experts)),
         "gemma3": ("gemma3", _heads(8, 4, **gemma)),
         "gemma4": (
             "gemma4",
@@ -85,11 +93,6 @@ def _predictor(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         "shared_head.head.weight": weights["lm_head.weight"],
     }
     return {f"model.layers.2.{key}": value.to("cpu", torch.bfloat16, copy=True) for key, value in layer.items()}
-
-
-class Prompt(NamedTuple):
-    tokens: list[int]
-    images: tuple[int, ...] = ()  # a seed for each of its marks
 
 
 def batches(name: str, shrink: int) -> list[list[Prompt]]:

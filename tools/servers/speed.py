@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from tools.benchmark.run import Figure, Run
-from tools.servers import engine, settings
+from tools.servers.case import Case
 from tools.servers.process import EngineError, Process
+from tools.servers.vllm import engine, settings
 
 # Half the layers of Llama 3.1 8B. The MLA model has the heads of DeepSeek V3 on one of eight ranks.
 _SIZES = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 16}
@@ -31,6 +32,7 @@ DECODED, UNCLOCKED = 68, 4  # tokens of each request
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(server="vllm")
     parser.add_argument("--setups", default=",".join(CACHE_GIB), help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=4, help="each figure is the median of so many")
     parser.add_argument("--together", type=int, default=1, help="setups that start at once. Each takes up to 40 GiB.")
@@ -103,6 +105,10 @@ def _figures(setup: str, pair: list[Process], run: Run) -> Iterator[Figure]:
     yield Figure(f"{setup}: geometric mean of the ratios", statistics.geometric_mean(ratios), "")
 
 
+def _process(case: Case, folder: Path, run: Run) -> Process:
+    return Process(run.options.logs / f"{case}.log", settings.environment_of(case, folder, run), run.options.deadline)
+
+
 def _start(process: Process, arguments: dict[str, Any]) -> None:
     """With a load whose first run compiles some of vLLM's own kernels."""
     process.call(engine.start, arguments)
@@ -119,7 +125,7 @@ def main(run: Run, folder: Path) -> None:
             pool = stack.enter_context(futures.ThreadPoolExecutor(2 * together))
             for setup in group:
                 arguments = [_arguments(setup, default, folder, run) for default in (False, True)]
-                processes = (settings.process(run, name, folder, {}) for name in (setup, f"{setup}-default"))
+                processes = (_process(Case(setup, default=default), folder, run) for default in (False, True))
                 pairs[setup] = [stack.enter_context(contextlib.closing(each)) for each in processes]
                 starts[setup] = [pool.submit(_start, *each) for each in zip(pairs[setup], arguments, strict=True)]
             futures.wait(job for jobs in starts.values() for job in jobs)

@@ -20,7 +20,7 @@ from jitattn.aot.layer import Entry, Layer
 from jitattn.core.errors import JitAttnError
 from jitattn.integrations.preload import entry_for, kernel_refusal
 from jitattn.integrations.vllm import context_parallel, flash_attn_varlen_func, spans
-from jitattn.integrations.vllm.common import Backend, layers_of, preload_group
+from jitattn.integrations.vllm.common import Backend, layers_of, num_splits, preload_group
 
 _WITHOUT_A_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -153,6 +153,7 @@ class JitAttnImpl(AttentionImpl):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self._has_cache = attn_type not in _WITHOUT_A_CACHE
         self._fp8 = self._has_cache and kv_cache_dtype.startswith("fp8")
+        self._num_splits = num_splits()
         if self.dcp_world_size > 1:
             unserved = {
                 "a sliding window": sliding_window is not None,
@@ -211,6 +212,7 @@ class JitAttnImpl(AttentionImpl):
         tokens, causal = step.num_actual_tokens, step.causal and self._has_cache
         q, out = query[:tokens], output[:tokens]
         options = {"max_seqlen_q": step.max_query_len, "softmax_scale": self.scale, "softcap": self.logits_soft_cap}
+        options["num_splits"] = self._num_splits
         if self._has_cache:
             k, v = self._views(kv_cache.view(torch.float8_e4m3fn) if self._fp8 else kv_cache)
             keys = {"seqused_k": step.seq_lens, "block_table": step.block_table, "max_seqlen_k": step.max_seq_len}

@@ -4,13 +4,20 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm import envs
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from jitattn.aot.servers import VLLM
 from jitattn.core.errors import NotBuiltError
 from jitattn.core.targets import arch_of
-from jitattn.integrations.plugins import NOT_INVARIANT
 from jitattn.integrations.preload import kernel_refusal, preload
+
+# What cannot give a token the same bits in every step, by the keyword with which vLLM asks for it.
+_NOT_INVARIANT = {
+    "use_dcp": "decode context parallelism merges partial results that depend on where a prompt is cut",
+    "use_sparse": "vLLM sends a sparse layer's token to the dense or the sparse kernel by its batch mates",
+    "use_mm_prefix": "an image's last token may go to the causal kernel (--language-model-only turns images off)",
+}
 
 
 class Backend(AttentionBackend):
@@ -39,11 +46,21 @@ class Backend(AttentionBackend):
         return None
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def validate_configuration(cls, **asked: Any) -> list[str]:
-        reasons: list[str] = super().validate_configuration(**asked | {"use_batch_invariant": False})
-        if asked.get("use_batch_invariant"):
-            reasons.append(f"batch invariance (VLLM_BATCH_INVARIANT) is not served, as {NOT_INVARIANT}")
+        reasons: list[str] = super().validate_configuration(**asked)
+        if asked["use_batch_invariant"]:
+            reasons += [
+                f"VLLM_BATCH_INVARIANT is set, but {why}" for name, why in _NOT_INVARIANT.items() if asked[name]
+            ]
         return reasons
+
+
+def num_splits() -> int:
+    return 1 if envs.VLLM_BATCH_INVARIANT else 0
 
 
 def layers_of(vllm_config: Any) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """MLA layers. vLLM projects, gathers a cached prefix and merges. The attention of both its paths is jitattn's."""
 # mypy: disable-error-code="import-not-found, misc"
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonDecodeMetadata,
     MLACommonImpl,
@@ -19,7 +21,7 @@ from jitattn.aot.layer import Entry, Layer
 from jitattn.aot.servers import VLLM
 from jitattn.integrations.preload import entry_for
 from jitattn.integrations.vllm import flash_attn_varlen_func
-from jitattn.integrations.vllm.common import Backend, layers_of, preload_group
+from jitattn.integrations.vllm.common import Backend, layers_of, num_splits, preload_group
 
 # Up to so many queries attend straight to the latent cache. That takes 3.4 times the arithmetic for a pair, but
 # spares projecting and copying each cached key, whose arithmetic alone equals that of 170 queries.
@@ -98,6 +100,8 @@ class MLAMetadataBuilder(MLACommonMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         take_prefills(layer_names, vllm_config)
+        if envs.VLLM_BATCH_INVARIANT:  # the projected form has other bits, and merges a prefix in by chunks
+            self.reorder_batch_threshold = sys.maxsize
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         preload_group(kv_cache_spec, layer_names, vllm_config, device)
 
@@ -126,6 +130,7 @@ class MLAImpl(MLACommonImpl):
         super().__init__(*arguments, **keywords)
         self.supports_quant_query_input = False  # queries stay at 16 bits over an fp8 cache
         self._fp8 = self.kv_cache_dtype.startswith("fp8")
+        self._num_splits = num_splits()
 
     def jitattn_entries(self, dtype: torch.dtype, block_size: int) -> list[Entry]:
         absorbed = Layer(self.num_heads * self.dcp_world_size, 1, self.head_size, self.kv_lora_rank).but(qv=True)
@@ -151,5 +156,6 @@ class MLAImpl(MLACommonImpl):
             return_softmax_lse=self.need_to_return_lse_for_decode,
             k_descale=descale,
             v_descale=descale,
+            num_splits=self._num_splits,
         )
         return (result[0], result[1].T) if self.need_to_return_lse_for_decode else (result, None)

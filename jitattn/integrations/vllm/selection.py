@@ -3,7 +3,7 @@
 
 from typing import Any, ClassVar
 
-from jitattn.integrations.plugins import check_release
+from jitattn.integrations.releases import check_release
 
 check_release("vllm")  # before the imports that another release may lack
 

@@ -26,6 +26,7 @@ def merge_state_v2(a, a_lse, b, b_lse):
 sys.modules["sgl_kernel"] = sgl_kernel
 sgl_kernel.merge_state_v2 = merge_state_v2
 
+from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
@@ -33,8 +34,9 @@ from sglang.test.kits.attention_unittest.attention_methods import dense_attentio
 from sglang.test.kits.attention_unittest.runner_modes.speculative_target_verify_runner import run_dense_spec_verify_case
 
 from jitattn.core.errors import InputError, JitAttnError
+from jitattn.dispatch import lookup
 from jitattn.integrations import plugins
-from jitattn.integrations import sglang as backend
+from jitattn.integrations.sglang import backend
 
 load_plugins()
 CASES = (
@@ -44,6 +46,11 @@ CASES = (
 )
 DECODE = kit.DenseAttentionCase("decode", "jitattn", kit.ForwardMode.DECODE, 4, 2, 16, (14, 15, 16))
 VERIFY = replace(DECODE, forward_mode=kit.ForwardMode.TARGET_VERIFY, prefix_lens=(4, 7), extend_lens=(3, 3))
+
+
+def drafts(topk):
+    flags = {"algorithm": "STANDALONE", "num_steps": 3, "eagle_topk": topk, "num_draft_tokens": 4}
+    return {f"speculative_{name}": value for name, value in flags.items()}
 
 
 class NoSkipping(unittest.TestCase):
@@ -123,7 +130,7 @@ def test_verifying_draft_tokens(topk, preloading, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "changes", "refusal"),
     [
-        ("model_config", {"head_dim": 512}, "larger than 256"),
+        ("layer", {"head_dim": 512}, "end at 256"),
         ("runner", {"kv_cache_dtype": torch.float8_e5m2, "kv_cache_dtype_str": "fp8_e5m2"}, "fp8_e5m2"),
         ("runner", {"kv_cache_dtype": torch.float8_e4m3fn, "kv_cache_dtype_str": "mxfp8"}, "mxfp8"),
         ("runner", {"dtype": torch.float32}, "float32"),
@@ -139,23 +146,31 @@ def test_what_is_refused_at_start_up(owner, changes, refusal, runner):
 
 @pytest.mark.parametrize("mode", [{"enable_deterministic_inference": True}, {"rl_on_policy_target": "fsdp"}], ids=str)
 @pytest.mark.parametrize(
-    ("chosen", "refused"),
+    ("chosen", "refusal"),
     [
-        ({"attention_backend": "jitattn"}, True),
-        ({"attention_backend": "fa3"}, True),
-        ({"attention_backend": "triton", "decode_attention_backend": "fa3"}, True),
-        ({"attention_backend": "triton"}, False),
+        ({}, None),
+        ({"attention_backend": "fa3"}, None),
+        (drafts(1), None),
+        (drafts(2), "a tree of drafts"),
+        (drafts(2) | {"attention_backend": "fa3"}, "a tree of drafts"),
+        (drafts(2) | {"attention_backend": "triton"}, None),
+        ({"tp_size": 2, "dcp_size": 2}, "context parallelism"),
     ],
     ids=str,
 )
-def test_deterministic_inference_is_refused_with_the_flags(chosen, refused, mode, monkeypatch, tmp_path):
+def test_the_flags_of_deterministic_inference(chosen, refusal, mode, monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", os.environ | {"JITATTN_SGLANG_REPLACE_FA3": "1"})  # SGLang sets variables too
     monkeypatch.setitem(ATTENTION_BACKENDS, "fa3", ATTENTION_BACKENDS["fa3"])
     plugins.register_with_sglang()
-    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)  # and no weights
-    flags = ServerArgs(model_path=str(tmp_path), device="cpu", **chosen, **mode)
-    with pytest.raises(JitAttnError, match="where a prompt is cut") if refused else contextlib.nullcontext():
+    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], num_key_value_heads=1)
+    config.save_pretrained(tmp_path)  # and no weights
+    draft = {"speculative_draft_model_path": str(tmp_path)} if "speculative_algorithm" in chosen else {}
+    flags = ServerArgs(
+        model_path=str(tmp_path), device="cpu", **{"attention_backend": "jitattn"} | chosen | mode | draft
+    )
+    with pytest.raises(JitAttnError, match=refusal) if refusal else contextlib.nullcontext():
         flags.resolve_once()
+        assert not resolved_view(flags).disable_radix_cache
 
 
 @pytest.mark.parametrize(
@@ -199,9 +214,23 @@ def test_what_of_mla_is_refused_with_the_flags(family, fields, chosen, refusal, 
         flags.resolve_once()
 
 
-def test_deterministic_inference_is_refused_by_the_backend_too(runner):
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("case", [CASES[0], DECODE, replace(DECODE, sliding_window_size=4)])
+def test_deterministic_inference_never_splits_keys(case, deterministic, monkeypatch):
+    splits, prepare, context = set(), lookup.prepare, type(kit.get_context())
+    override, chosen = context.override_server_args, {"enable_deterministic_inference": deterministic}
+    monkeypatch.setattr(context, "override_server_args", lambda self, **usual: override(self, **usual | chosen))
+    monkeypatch.setattr(
+        lookup, "prepare", lambda call, *rest: splits.add(call.problem.num_splits) or prepare(call, *rest)
+    )
+    kit.run_dense_attention_case(NoSkipping(), case, device="cpu")
+    assert splits == {int(deterministic)}
+
+
+def test_a_window_that_keeps_the_prompt_is_refused_under_deterministic_inference(runner):
+    runner.prefill_aware_swa = True
     deterministic = kit.get_context().override_server_args(enable_deterministic_inference=True)
-    with deterministic, pytest.raises(JitAttnError, match="where a prompt is cut"):
+    with deterministic, pytest.raises(JitAttnError, match="keep the prompt"):
         ATTENTION_BACKENDS["jitattn"](runner)
 
 

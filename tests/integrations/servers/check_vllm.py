@@ -47,6 +47,7 @@ PAGED = Case(((19, 19), (1, 70), (7, 40), (0, 0)), page_size=16, packed_k=False,
 USUAL = {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": 16}
 MLA = {"use_mla": True, "head_size": 576}
 SPARSE = MLA | {"use_sparse": True, "block_size": 64}
+INVARIANT = {"use_batch_invariant": True}
 
 
 @pytest.fixture
@@ -115,7 +116,9 @@ def test_the_layouts_that_the_other_tests_use_are_vllm_s():
     [
         ({}, None),
         ({"has_sink": True, "has_sliding_window": True, "kv_cache_dtype": "fp8"}, None),
-        ({"use_batch_invariant": True}, "where a prompt is cut"),
+        (INVARIANT | {"has_sink": True, "has_sliding_window": True}, None),
+        (INVARIANT | {"use_dcp": True}, "merges partial results"),
+        (INVARIANT | {"use_mm_prefix": True}, "--language-model-only"),
         ({"head_size": 256, "use_kv_connector": True, "use_adaptive_verification": True}, None),
         ({"head_size": 512}, None),
         ({"head_size": 520}, "head_size"),
@@ -128,7 +131,9 @@ def test_the_layouts_that_the_other_tests_use_are_vllm_s():
         (MLA | {"has_sliding_window": True}, "sliding window"),
         (MLA | {"use_non_causal": True}, "non-causal"),
         (MLA | {"use_pcp": True}, "PCP"),
-        (MLA | {"use_batch_invariant": True}, "where a prompt is cut"),
+        (MLA | INVARIANT, None),
+        (MLA | INVARIANT | {"use_dcp": True}, "merges partial results"),
+        (SPARSE | INVARIANT, "by its batch mates"),
         (SPARSE | {"kv_cache_dtype": "fp8_ds_mla"}, None),
         (SPARSE | {"kv_cache_dtype": "fp8"}, "pass --kv-cache-dtype fp8_ds_mla"),
         (SPARSE | {"kv_cache_dtype": "fp8_ds_mla", "dtype": torch.float16}, "bfloat16"),
@@ -181,7 +186,7 @@ def test_nothing_else_is_claimed(kind, ours):
                 answer = not inspect.signature(answer).parameters.keys() - {"_"} and answer()
             claimed |= {name.removeprefix("supports_")} if answer else set()
     # The cache has vLLM's own layout, lengths are read on the device, and only MLA's layers ask the last.
-    assert claimed == ours | {"kv_connector", "device_cpu_query_lens_mismatch", "dense_mha_prefill"}
+    assert claimed == ours | {"batch_invariance", "kv_connector", "device_cpu_query_lens_mismatch", "dense_mha_prefill"}
 
 
 @pytest.mark.parametrize(

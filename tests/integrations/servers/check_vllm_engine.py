@@ -15,12 +15,13 @@ from jitattn.aot import build_list
 from jitattn.compiler import key_of
 from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.problem import Device
+from jitattn.dispatch import lookup
 from jitattn.integrations import preload
 from jitattn.integrations.vllm import common
 from tests.integrations.models import decoder
 from tests.integrations.servers import serving
-from tools.servers import check
 from tools.servers.__main__ import main
+from tools.servers.vllm.settings import CASES
 
 OPTIONS = {
     "attention_backend": "JITATTN",
@@ -32,7 +33,7 @@ OPTIONS = {
     "kv_cache_memory_bytes": 2**24,
 }
 MLA = {"q_lora_rank": 128, "num_key_value_heads": 4, "first_k_dense_replace": 2, "head_dim": 64}
-ON_A_CPU = [str(case) for case in check.CASES if case.model not in ("llama", "gemma2", "gptoss")]
+ON_A_CPU = [str(case) for case in CASES if case.model not in ("llama", "gemma2", "gptoss")]
 
 
 @pytest.fixture
@@ -130,17 +131,30 @@ def test_the_server_generates_eager_s_text():
     serving.assert_serves_eager_s_text(command, "/health")
 
 
-# Last, since vLLM's batch-invariant mode leaves its own products in torch, which are slow in the interpreter.
 @pytest.mark.parametrize(
-    ("head_dim", "options", "invariant", "refusal"),
+    ("family", "fields", "options", "invariant", "refusal"),
     [
-        (1024, {}, "0", "head_size"),
-        (16, {"kv_cache_dtype": "fp8_e5m2"}, "0", "kv_cache_dtype"),
-        (16, {}, "1", "where a prompt is cut"),
+        ("llama", {"head_dim": 1024}, {}, "0", "head_size"),
+        ("llama", {}, {"kv_cache_dtype": "fp8_e5m2"}, "0", "kv_cache_dtype"),
+        ("deepseek_v32", MLA, {"block_size": 64}, "1", "VLLM_BATCH_INVARIANT is set"),
     ],
 )
-def test_what_is_refused_before_weights_load(head_dim, options, invariant, refusal, start, monkeypatch):
+def test_what_is_refused_before_weights_load(family, fields, options, invariant, refusal, start, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
     monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_: pytest.fail("weights were loaded"))
     with pytest.raises(ValueError, match=refusal):
-        start(decoder("llama", head_dim=head_dim), **options)
+        start(decoder(family, **fields), **options)
+
+
+@pytest.mark.parametrize("invariant", [0, 1])
+@pytest.mark.parametrize(("family", "fields"), [("gemma2", {"sliding_window": 20}), ("deepseek_v3", MLA)])
+def test_the_invariant_mode_reads_the_cache_whole_in_each_call(family, fields, invariant, start, monkeypatch):
+    """MLA's projected form reads no cache, and vLLM merges its results."""
+    problems, prepare = [], lookup.prepare
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(invariant))
+    monkeypatch.setattr(lookup, "prepare", lambda call, *rest: problems.append(call.problem) or prepare(call, *rest))
+    engine, sampling = start(decoder(family, **fields).bfloat16()), SamplingParams(max_tokens=2, detokenize=False)
+    for prompts in serving.PROMPTS:
+        engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling)
+    assert {each.num_splits for each in problems} == {invariant}
+    assert all(each.variant.page_size for each in problems) == (invariant or family == "gemma2")

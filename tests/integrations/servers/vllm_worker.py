@@ -3,8 +3,9 @@
 import collections
 
 import torch
-from vllm import _cpu_ops, _custom_ops
+from vllm import _cpu_ops, _custom_ops, envs
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.layers import utils
 from vllm.v1.attention.ops import dcp
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -12,8 +13,13 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from tests.integrations.servers.vllm_on_cpu import write_cache, write_latent
 
 
+def exact_linear(x, weight, bias=None):
+    """Rounding from float64 hides the order of the sums, which depends on the batch."""
+    return torch.nn.functional.linear(x.double(), weight.double(), bias if bias is None else bias.double()).to(x.dtype)
+
+
 def plain_linear(layer, remove_weight):
-    layer.cpu_linear = torch.nn.functional.linear
+    layer.cpu_linear = exact_linear if envs.VLLM_BATCH_INVARIANT else torch.nn.functional.linear
 
 
 def weigh_part(out, lses, rank, *_, **__):
@@ -65,6 +71,7 @@ class Worker(CPUWorker):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         _custom_ops.reshape_and_cache_flash = write_cache
         utils.dispatch_cpu_unquantized_gemm = plain_linear
+        batch_invariant.init_batch_invariance = lambda: None  # its Triton products are slow in the interpreter
         dcp.correct_attn_out = weigh_part
         if vllm_config.model_config.use_mla:
             adapt_mla(vllm_config.cache_config.cache_dtype)

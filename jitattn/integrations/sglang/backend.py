@@ -1,8 +1,10 @@
-"""`--attention-backend jitattn`: SGLang's FlashAttention backend, with its two functions replaced by jitattn's."""
+"""SGLang's FlashAttention backend, with its two functions replaced by jitattn's.
+
+Under deterministic inference, the parent class passes `num_splits=1`, and SGLang runs all of MLA in its absorbed form.
+"""
 # mypy: disable-error-code="import-not-found, misc"
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,25 +12,20 @@ from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention import flashattention_backend
 from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend, FlashAttentionMultiStepBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.runtime_context import get_exec
 
 from jitattn.aot.layer import Layer, looks_absorbed
-from jitattn.aot.servers import SGLANG
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
-from jitattn.core.errors import JitAttnError
-from jitattn.integrations.plugins import NOT_INVARIANT, is_ours_in_sglang, sglang_mla_refusal
-from jitattn.integrations.preload import entry_for, kernel_refusal, preload
+from jitattn.integrations.preload import entry_for, preload
+from jitattn.integrations.sglang import refusals
 
 _FUNCTIONS = flash_attn_varlen_func, flash_attn_with_kvcache
-
-# Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
-_IMAGE_MASKS = ("prepare_attn_masks", "_build_cross_attention_custom_mask")
 
 
 class JitAttnBackend(FlashAttentionBackend):
     def __init__(self, runner: Any, **draft_step: int) -> None:
         layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
-        if reasons := dict.fromkeys(_refusals(runner, layers)):
-            raise JitAttnError(f"jitattn does not serve {', or '.join(reasons)}. Choose another attention backend.")
+        refusals.refuse(refusals.of_model(runner, layers, get_exec().deterministic.enable_deterministic_inference))
         if runner.model_config.attention_arch == AttentionArch.MLA:
             serve_mla()
         super().__init__(runner, **draft_step)
@@ -36,8 +33,6 @@ class JitAttnBackend(FlashAttentionBackend):
             for owner in (self, flashattention_backend):
                 owner.flash_attn_varlen_func, owner.flash_attn_with_kvcache = _FUNCTIONS
             self._get_scheduler_metadata = None
-        if self.num_splits == 1:  # for some models, SGLang chooses fa3 after the plugin has checked its flags
-            raise JitAttnError(f"Deterministic inference is not served, as {NOT_INVARIANT}. Choose another backend.")
         # A tree of draft tokens is verified with a second call, which takes each slot for a page.
         page_sizes = (runner.page_size, 1) if self.topk > 1 else (runner.page_size,)
         entries = (entry_for(_layer(each), runner.dtype, runner.kv_cache_dtype, page_sizes) for each in layers)
@@ -57,7 +52,7 @@ class DraftSteps(FlashAttentionMultiStepBackend):
 
 
 @functools.cache
-def serve_drafts() -> None:
+def serve_drafts(names: tuple[str, ...]) -> None:
     """EAGLE takes its backends from tables that registering a name does not extend. They all pass one method.
 
     Drafting a tree is untested on jitattn, and stays with SGLang.
@@ -71,7 +66,7 @@ def serve_drafts() -> None:
             runner, steps = factory.draft_model_runner, factory.speculative_num_steps
             return "jitattn", DraftSteps(runner, factory.topk, steps) if stamps_children else JitAttnBackend(runner)
 
-        ours = dict.fromkeys(filter(is_ours_in_sglang, ("jitattn", "fa3")), make) if factory.topk == 1 else {}
+        ours = dict.fromkeys(names, make) if factory.topk == 1 else {}
         return create(factory, role, table | ours, error, stamps_children)
 
     DraftBackendFactory._create_backend = with_ours
@@ -85,29 +80,6 @@ def serve_mla() -> None:
 
     forms.AttentionBackendRegistry.register("jitattn", forms.handle_attention_fa3)
     FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append("jitattn")
-
-
-def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
-    """What the parent class leaves to FlashAttention-4, or would run with the wrong mask, and what no kernel serves."""
-    config = runner.model_config
-    if config.attention_arch == AttentionArch.MLA:
-        has_own_cache_dtype = runner.kv_cache_dtype != runner.dtype
-        yield from filter(None, [sglang_mla_refusal(config, has_own_cache_dtype)])
-        layers = [layer for layer in layers if not looks_absorbed(layer.head_dim, layer.v_head_dim)]
-    if config.is_multimodal and any(hasattr(each, name) for each in runner.model.modules() for name in _IMAGE_MASKS):
-        yield "this model's own mask over image tokens"
-    if runner.dtype not in (torch.bfloat16, torch.float16):
-        yield f"a model in {runner.dtype}"
-    elif runner.kv_cache_dtype not in (runner.dtype, torch.float8_e4m3fn) or runner.kv_cache_dtype_str == "mxfp8":
-        yield f"--kv-cache-dtype {runner.kv_cache_dtype_str} with a model in {runner.dtype}"
-    else:
-        for sizes in {(layer.head_dim, layer.v_head_dim) for layer in layers}:
-            if reason := kernel_refusal(runner.dtype, runner.kv_cache_dtype, *sizes):
-                yield f"this model's heads ({reason})"
-    if max(config.head_dim, *(max(layer.head_dim, layer.v_head_dim) for layer in layers), 0) > SGLANG.max_head_dim:
-        yield f"heads larger than {SGLANG.max_head_dim}"
-    if any(getattr(layer, name, None) for layer in layers for name in ("window_anchor_at_start", "out_dtype")):
-        yield "anchored windows or an output dtype of their own"
 
 
 def _layer(layer: Any) -> Layer:

@@ -1,0 +1,1 @@
+"""`--attention-backend jitattn` in SGLang. It starts at `registering`."""

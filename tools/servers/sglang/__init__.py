@@ -1,0 +1,1 @@
+"""How SGLang is started and asked."""

@@ -1,0 +1,55 @@
+"""SGLang's cases, and the flags that start each."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tools.benchmark.run import Run
+from tools.servers.case import Case
+from tools.servers.models import shrink
+from tools.servers.sglang import server
+
+MODES = {
+    "default-graphs": {},  # SGLang's default: graphs for prefills too
+    "decode-graphs": {"disable_prefill_cuda_graph": True},
+    "eager": {"disable_prefill_cuda_graph": True, "disable_decode_cuda_graph": True},
+}
+
+CASES = (
+    Case("llama", invariant=True),
+    Case("gemma2", invariant=True),
+    Case("deepseek", invariant=True),
+    Case("gptoss", extra="fa3", invariant=True),
+    Case("llama", "default-graphs"),
+    Case("llama", extra="draft"),
+    Case("llama", cache="fp8_e4m3"),
+    Case("gemma2", "eager"),
+    Case("gptoss", extra="fa3"),
+    Case("deepseek"),
+)
+BUDGETS = ()  # it is fixed at the start. Batch mates and a cached prefix still move the cuts.
+
+
+def engine_of(case: Case) -> ModuleType:
+    return server
+
+
+def arguments_of(case: Case, path: Path, run: Run) -> dict[str, Any]:
+    found: dict[str, Any] = {"model_path": str(path), "dtype": "bfloat16", "kv_cache_dtype": case.cache}
+    found |= {"skip_tokenizer_init": True, "skip_server_warmup": True, "max_running_requests": 16}
+    found |= {"context_length": 4096 // shrink(run), "max_total_tokens": 16384 // shrink(run)}
+    found["chunked_prefill_size"] = 1024 // min(shrink(run), 8)
+    if backend := run.options.baseline if case.default else "fa3" if case.extra == "fa3" else "jitattn":
+        found["attention_backend"] = backend
+    if case.invariant:
+        found["enable_deterministic_inference"] = True
+    if case.extra == "draft":
+        found |= {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(path)}
+        found |= {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4}
+    if run.device == "cpu":
+        return found | MODES["eager"] | {"device": "cpu", "disable_overlap_schedule": True}
+    return found | MODES[case.mode]
+
+
+def environment_of(case: Case, folder: Path, run: Run) -> dict[str, str]:
+    return {"JITATTN_SGLANG_REPLACE_FA3": str(int(case.extra == "fa3"))}
