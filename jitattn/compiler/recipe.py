@@ -29,7 +29,7 @@ class Parameter:
     @property
     def tensor(self) -> str:
         """The one from which a pointer or a tensor map is filled in. The suffixes let a kernel have both."""
-        return self.name.removesuffix("_map").removesuffix("_address")
+        return self.name.removesuffix("_map").removesuffix("_address").removesuffix("_tail")
 
 
 def offsets(parameters: Sequence[Parameter]) -> list[int]:

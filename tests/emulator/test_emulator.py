@@ -31,6 +31,7 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(LONG, sinks="bfloat16"),
         Case(LONG, head_dim=64, window=(100, 0), alibi="per_head"),
         Case(LONG, dtype=FP8, descales="per_head"),
+        Case(SPLIT, head_dim=72, kv_heads=1, **PAGED),  # its last box is narrow
         Case(LONG, "kvcache", page_size=1, leftpad=(5, 0)),
         Case(SPLIT, kv_heads=1, sinks="float32", **PAGED),
         Case(((128, 5400),) * 2 + ((128, 130),), kv_heads=1, **PAGED),  # two waves of splits, and some are empty
@@ -109,7 +110,7 @@ def test_triton(backend, case):
         ),
         ("sm90/prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
         ("common/tiles/claims.cuh", "*p.counters = 0;", ";", "counters"),
-        ("common/tiles/merge.cuh", "partials[min(split, splits - 1)]", "partials[0]", "error"),
+        ("common/tiles/merge.cuh", "partials[min(split, splits_ - 1)]", "partials[0]", "error"),
     ],
 )
 @for_cases([Case(SPLIT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))

@@ -34,7 +34,8 @@ PREFILLS = [
         for page in (1, 16)
     ),
     variant(192, 128, mask="causal"),
-    variant(72, mask="causal", page_size=3),
+    *(variant(size, mask="local", group_size=7, page_size=page) for size in (72, 96) for page in (3, 16)),
+    *(variant(size, dtype="float16", mask="local", softcap=True) for size in (96, 112, 160)),
     variant(128, dtype=FP8, mask="causal"),
     variant(64, dtype=FP8, mask="local", page_size=16, softcap=True),
     variant(128, kv_dtype=FP8, mask="local", page_size=1),

@@ -12,11 +12,20 @@ from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import split_kv, tiles
 from jitattn.families.cuda.parameters import STRIDES, Values, common_values
-from jitattn.families.cuda.recipes import SERVES, TYPES, may_start_early, p_dtype, round_up, row_bytes, softmax_limit
+from jitattn.families.cuda.recipes import (
+    SERVES,
+    SWIZZLE_BYTES,
+    TYPES,
+    may_start_early,
+    p_dtype,
+    round_up,
+    row_bytes,
+    softmax_limit,
+)
 from jitattn.families.family import Family
 from jitattn.families.sm90 import recipes
 from jitattn.families.sm90.recipes import GROUP_ROWS, SHARED_BYTES_LIMIT, Loader, packed_heads
-from jitattn.families.sm90.tensor_maps import add_key_maps, clipping_map
+from jitattn.families.sm90.tensor_maps import add_key_maps, clipping_map, tail_bytes
 from jitattn.runtime.launch import Launch
 
 _BARRIER_BYTES = 2048
@@ -69,6 +78,8 @@ def tiling_for(variant: Variant) -> Tiling:
         return _extended_tiling(variant)
     if max(variant.head_dim, variant.head_dim_v) <= 64 and variant.kv_dtype != FP8:
         return Tiling(3, 128, 32 if variant.mask == "local" else 64, 3, 2, 0, producer_registers=32)
+    if max(variant.head_dim, variant.head_dim_v) <= 96 and variant.kv_dtype != FP8:
+        return Tiling(3, 96, 48, 2, 2, 0, producer_registers=32)
     if variant.softcap and max(variant.head_dim, variant.head_dim_v) <= 128 and variant.kv_dtype != FP8:
         return Tiling(3, 80, 32, 2, 2, 0, producer_registers=32)
     tilings = (tiling for width, some in _TILINGS.items() if variant.head_dim_v <= width for tiling in some)
@@ -93,6 +104,14 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
     if not variant.page_size:
         return ("tma",)
     return ("paged_tma", "gather") if box_keys(variant) % 8 == 0 else ("gather",)
+
+
+def _has_tail_boxes(variant: Variant) -> bool:
+    """A row of one subtile gains nothing by a narrow box."""
+    sizes = [
+        size for size in (variant.head_dim, variant.head_dim_v) if row_bytes(size, variant.kv_dtype) > SWIZZLE_BYTES
+    ]
+    return any(tail_bytes(size, variant.kv_dtype) < SWIZZLE_BYTES for size in sizes)
 
 
 def forms(variant: Variant) -> tuple[bool, ...]:
@@ -130,7 +149,9 @@ def recipe(variant: Variant, loader: Loader, can_split: bool, pack: int) -> Reci
     if producers == 2:
         tiling = _beside_two_producers(variant, tiling, loader, pack)
     columns = round_up(variant.head_dim_v, 16)
-    suffix, constants, keys_and_values = recipes.loading(loader, variant.page_size, box_keys(variant))
+    suffix, constants, keys_and_values = recipes.loading(
+        loader, variant.page_size, box_keys(variant), tail_boxes=_has_tail_boxes(variant)
+    )
     constants |= asdict(tiling) | split_kv.constants(variant, tiling.consumers * GROUP_ROWS)
     constants |= {
         "consumer_registers": (512 - producers * tiling.producer_registers) // tiling.consumers // 8 * 8,
@@ -168,12 +189,14 @@ def _query_maps(
 
 
 @functools.lru_cache(maxsize=256)
-def _choices(variant: Variant, is_left_padded: bool, pack: int) -> tuple[tiles.Shape, int, Recipe, Recipe]:
-    """What no shape changes: the tile, a box's keys if TMA loads, and the kernel without and with splits."""
+def _choices(
+    variant: Variant, is_left_padded: bool, pack: int
+) -> tuple[tiles.Shape, tuple[int, bool] | None, Recipe, Recipe]:
+    """What no shape changes: the tile, the boxes if TMA loads, and the kernel without and with splits."""
     tiling, loader = tiling_for(variant), loaders(variant)[-is_left_padded]
     shape = tiles.Shape(pack, tiling.consumers * GROUP_ROWS, tiling.consumers * (GROUP_ROWS // pack), tiling.block_keys)
     whole, split = (recipe(variant, loader, forms(variant)[end], pack) for end in (0, -1))
-    return shape, 0 if loader == "gather" else box_keys(variant), whole, split
+    return shape, None if loader == "gather" else (box_keys(variant), _has_tail_boxes(variant)), whole, split
 
 
 def _pack_for(problem: Problem, decode_tokens: int) -> int:
@@ -197,12 +220,12 @@ def _all_recipes(variant: Variant, _: str) -> list[Recipe]:
 
 def launch(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> Launch:
     pack = _pack_for(problem, decode_tokens)
-    shape, box, whole, split = _choices(problem.variant, problem.layouts.cache_leftpad is not None, pack)
+    shape, boxes, whole, split = _choices(problem.variant, problem.layouts.cache_leftpad is not None, pack)
     values = common_values(problem, decode_tokens)
     values |= _query_maps(problem.variant, pack, problem.heads, _Q_STRIDES(values), _OUT_STRIDES(values))
     grid, scratch_bytes = tiles.schedule(problem, values, shape, decode_tokens, scratch_start)
-    if box:
-        add_key_maps(values, problem, box)
+    if boxes:
+        add_key_maps(values, problem, *boxes)
     early = decode_tokens > 0 or may_start_early(problem)
     return Launch(split if scratch_bytes else whole, grid, values, scratch_start + scratch_bytes, early)
 

@@ -22,15 +22,18 @@ def packed_heads(variant: Variant) -> int:
     return 1 if variant.blocks == "per_head" else math.gcd(variant.group_size, GROUP_ROWS)
 
 
-def loading(loader: Loader, page_size: int, box_keys: int) -> tuple[str, dict[str, Constant], tuple[Parameter, ...]]:
+def loading(
+    loader: Loader, page_size: int, box_keys: int, *, tail_boxes: bool = False
+) -> tuple[str, dict[str, Constant], tuple[Parameter, ...]]:
     """The end of a recipe's name, its constants and its parameters, for a way of loading keys and values."""
     gather = "-page1" if page_size == 1 else "-gather"
     suffix = {"tma": "", "paged_tma": f"-box{box_keys}", "gather": gather}[loader]
-    maps = (Parameter("k", "tensor_map"), Parameter("v", "tensor_map"))
+    maps = tuple(Parameter(name, "tensor_map") for name in ("k", "v", *("k_tail", "v_tail") * tail_boxes))
     constants: dict[str, Constant] = {
         "loader": f"Loader::{loader}",
         "box_keys": 8 if loader == "gather" else box_keys,
         "one_slot_pages": page_size == 1,
+        "tail_boxes": tail_boxes and loader != "gather",
     }
     return suffix, constants, by_address("k", "v") if loader == "gather" else maps
 

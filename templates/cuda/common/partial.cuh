@@ -8,6 +8,10 @@ struct alignas(QV || INDICES ? 128 : 16) PartialRow {
   float4 max_and_sum;             // two words spare, which also spread the rows over the banks of shared memory
 };
 
+DEVICE void add_scaled(float4& to, float factor, float4 x) {
+  to = {fmaf(factor, x.x, to.x), fmaf(factor, x.y, to.y), fmaf(factor, x.z, to.z), fmaf(factor, x.w, to.w)};
+}
+
 // A slice is the four columns of a row that one thread merges.
 struct PartialSlice {
   float4 output = {};
@@ -26,8 +30,7 @@ struct PartialSlice {
   // `part` must not have a higher row max.
   DEVICE void add(const PartialSlice& part) {
     const float rescale = exp2_approx(part.row_max - row_max);
-    output = {fmaf(rescale, part.output.x, output.x), fmaf(rescale, part.output.y, output.y),
-              fmaf(rescale, part.output.z, output.z), fmaf(rescale, part.output.w, output.w)};
+    add_scaled(output, rescale, part.output);
     row_sum = fmaf(rescale, part.row_sum, row_sum);
   }
 

@@ -2,6 +2,14 @@
 #pragma once
 #include "ptx/memory.cuh"
 
+// The first read of each 64 bytes of the parameters misses a cache. This has them all miss at once, and before the
+// predecessor ends. The batch is never negative, but the compiler cannot know.
+DEVICE void fetch_parameters(const Params& p) {
+  u32 sum = 0;
+  UNROLL for (int i = 0; i < sizeof(Params) / 4; i += 16) sum += reinterpret_cast<const u32*>(&p)[i];
+  if (sum & p.batch >> 31) asm volatile("trap;");
+}
+
 struct Request {
   int q_start, q_length;
   int k_start, k_length;  // with pages, the start is a slot in the request's row of the page table

@@ -41,17 +41,30 @@ template <Type P_TYPE> class OnlineSoftmax {
     }
   }
 
+  // These two may come before `update`. They spare it a failed speculation, and give the same bits. The first is for
+  // rows whose window starts after the first block.
+  template <int KEYS> DEVICE void start_late_rows(const float* scores) {
+    if (!any_lane(fminf(row_max_[0], row_max_[1]) == INITIAL_MAX)) return;
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float largest = block_max<KEYS>(scores, half);
+      if (row_max_[half] == INITIAL_MAX) raise_max(half, largest);
+    }
+    note_huge_max();
+  }
+
+  // The second is for float16, while `wary_blocks` is above 0. That count is the warp's, and lasts from tile to tile.
+  template <int KEYS> DEVICE void look_first(const float* scores, int& wary_blocks) {
+    wary_blocks--;
+    if (!any_lane(is_outgrown_by<KEYS>(scores, MAX_EXPONENT))) return;
+    pending_rescale_ = follow<KEYS>(scores, MAX_EXPONENT), wary_blocks = WARY_BLOCKS;
+    note_huge_max();
+  }
+
   // `wait_pv` must end the product that reads `probs` and writes `output`. The first OVERLAPPED exponentials of a
-  // thread are computed while it runs, at a register each. `wary_blocks` is the warp's, and lasts from tile to tile.
+  // thread are computed while it runs, at a register each.
   template <int KEYS, int OVERLAPPED, int OUTPUTS, class Wait>
   DEVICE void update(u32* probs, float* scores, float (&output)[OUTPUTS], int& wary_blocks, Wait wait_pv) {
-    if constexpr (MASK == Mask::local) start_late_rows<KEYS>(scores);
     float added[2];
-    float2 rescale = {1, 1};
-    if (!WIDE && __builtin_expect(wary_blocks > 0, 0) && any_lane(is_outgrown_by<KEYS>(scores, MAX_EXPONENT))) {
-      rescale = follow<KEYS>(scores, MAX_EXPONENT), wary_blocks = WARY_BLOCKS;
-      note_huge_max();
-    }
     if constexpr (OVERLAPPED > 0) {
       exponentiate_overlapped<KEYS, OVERLAPPED>(probs, scores, added, wait_pv);
     } else {
@@ -61,7 +74,7 @@ template <Type P_TYPE> class OnlineSoftmax {
     fence_operands<KEYS / 4>(probs);
     const auto rescale_output = [&](float2 factors) { scale_rows(output, factors); };
     if constexpr (WIDE) accept_sums<KEYS>(probs, scores, added, MAX_SUM, rescale_output);
-    else accept_exponents<KEYS>(probs, scores, added, rescale, wary_blocks, rescale_output);
+    else accept_exponents<KEYS>(probs, scores, added, wary_blocks, rescale_output);
   }
 
   // With no registers to keep the scores in, every block computes a maximum, and the row max follows it only beyond
@@ -118,7 +131,7 @@ template <Type P_TYPE> class OnlineSoftmax {
   // In float16, the row max follows an exponent beyond the first. A thread whose block sums to the second has none.
   static constexpr float MAX_EXPONENT = 15.5f, SAFE_SUM = 0x1p15f;
   // For so many blocks after that, a warp looks at the maximum first. That gives the same bits as a second pass.
-  static constexpr int WARY_BLOCKS = 32;
+  static constexpr int WARY_BLOCKS = 64;
   // With range to spare, even the first block speculates, on its first keys. A window or a hook would often mask those.
   static constexpr int SAMPLED_KEYS = 8;
   static constexpr bool SAMPLES_FIRST_BLOCK = WIDE && MASK != Mask::local && !SCALES_EARLY && !MASK_MOD && !BLOCK_MASK;
@@ -126,16 +139,6 @@ template <Type P_TYPE> class OnlineSoftmax {
   // The row max is a rounded logit, but the fused multiply-add subtracts it from exact ones. From this size on, that
   // rounding error could take a probability out of range.
   static constexpr float HUGE_MAX = 0x1p22f;
-
-  // Spares a row whose window starts after the first block a failed speculation, and gives the same bits.
-  template <int KEYS> DEVICE void start_late_rows(const float* scores) {
-    if (__builtin_expect(!any_lane(fminf(row_max_[0], row_max_[1]) == INITIAL_MAX), 1)) return;
-    UNROLL for (int half = 0; half < 2; half++) {
-      const float largest = block_max<KEYS>(scores, half);
-      if (row_max_[half] == INITIAL_MAX) raise_max(half, largest);
-    }
-    note_huge_max();
-  }
 
   // Adds a block of bfloat16 whose probabilities were made with the old row max, and mends the rows that outgrew it.
   template <int KEYS, class Rescale>
@@ -179,11 +182,11 @@ template <Type P_TYPE> class OnlineSoftmax {
     UNROLL for (int n = 0; n < KEYS / 4; n++) probs[n] = multiply_bf16(probs[n], packed[n % 2]);
   }
 
-  // The same for float16. `rescale` is from a wary look at this block.
-  template <int KEYS, class Rescale> DEVICE void accept_exponents(u32* probs, float* scores, float (&added)[2],
-                                                                  float2 rescale, int& wary_blocks,
-                                                                  Rescale rescale_output) {
-    const bool is_doubtful = (wary_blocks == 0 && fmaxf(added[0], added[1]) > SAFE_SUM) || huge_;
+  // The same for float16.
+  template <int KEYS, class Rescale>
+  DEVICE void accept_exponents(u32* probs, float* scores, float (&added)[2], int& wary_blocks, Rescale rescale_output) {
+    float2& rescale = pending_rescale_;
+    const bool is_doubtful = (wary_blocks == 0) & (fmaxf(added[0], added[1]) > SAFE_SUM) | huge_;
     if (__builtin_expect(any_lane(is_doubtful | (fminf(rescale.x, rescale.y) < 1)), 0)) {
       if (any_lane(is_doubtful)) {
         const float2 more = follow<KEYS>(scores, MAX_EXPONENT);
@@ -191,8 +194,8 @@ template <Type P_TYPE> class OnlineSoftmax {
         exponentiate_at_new_max<KEYS>(probs, scores, added);
       }
       rescale_output(rescale);
+      rescale = {1, 1};
     }
-    wary_blocks = max(wary_blocks - 1, 0);
     UNROLL for (int half = 0; half < 2; half++) row_sum_[half] += added[half];
   }
 
@@ -309,8 +312,9 @@ template <Type P_TYPE> class OnlineSoftmax {
   const float to_log2_;
   float row_max_[2] = {INITIAL_MAX, INITIAL_MAX};
   float largest_[2] = {minus_infinity(), minus_infinity()};
-  float row_sum_[2] = {};  // of this thread's columns alone
-  bool huge_ = false;      // whether either row max is beyond HUGE_MAX
+  float row_sum_[2] = {};            // of this thread's columns alone
+  float2 pending_rescale_ = {1, 1};  // of the output, from `look_first`
+  bool huge_ = false;                // whether either row max is beyond HUGE_MAX
 };
 
 // Without a softmax, P is the scores themselves.
@@ -323,6 +327,9 @@ template <Type P_TYPE> class NoSoftmax {
       probs[i / 2] = pack<P_TYPE>(masked_as_zero(scores[i]), masked_as_zero(scores[i + 1]));
     }
   }
+
+  template <int KEYS> DEVICE void start_late_rows(const float*) {}
+  template <int KEYS> DEVICE void look_first(const float*, int&) {}
 
   template <int KEYS, int OVERLAPPED, int OUTPUTS, class Wait>
   DEVICE void update(u32* probs, const float* scores, float (&)[OUTPUTS], int&, Wait wait_pv) {

@@ -8,14 +8,6 @@
 #include "common/request.cuh"
 #include "ptx/warp.cuh"
 
-// The first read of each 64 bytes of the parameters misses a cache. This has them all miss at once, and before the
-// predecessor ends. The batch is never negative, but the compiler cannot know.
-DEVICE void fetch_parameters(const Params& p) {
-  u32 sum = 0;
-  UNROLL for (int i = 0; i < sizeof(Params) / 4; i += 16) sum += reinterpret_cast<const u32*>(&p)[i];
-  if (sum & p.batch >> 31) asm volatile("trap;");
-}
-
 // In a mixed batch, longer queries are the prefill kernel's.
 DEVICE bool is_served(const Params& p, const Request& request) {
   return request.q_length > 0 && request.q_length <= p.decode_tokens;

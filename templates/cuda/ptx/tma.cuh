@@ -14,12 +14,12 @@ DEVICE void prefetch_tensor_map(const TensorMap& map) {
 DEVICE void prefetch_tensor_map(const char*) {}  // an operand that has no map
 
 // What lies outside the map arrives as zeros, and counts towards the barrier's bytes all the same.
-template <bool ONCE> DEVICE void tma_load(u32 to, const TensorMap& map, const Coordinates& from, Barrier& full) {
+DEVICE void tma_load(u32 to, const TensorMap& map, const Coordinates& from, Barrier& full, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
       "l"(&map), "r"(full.address()), "r"(from.at[0]), "r"(from.at[1]), "r"(from.at[2]), "r"(from.at[3]),
-      "r"(from.at[4]), "l"(l2_policy<ONCE>())
+      "r"(from.at[4]), "l"(policy)
       : "memory");
 }
 

@@ -12,16 +12,22 @@
 struct BlockSource {
   int cache_row, kv_head;
   Range slots;
+  bool is_read_once = READS_KEYS_ONCE;  // only TMA gains by knowing that at run time
 
+  DEVICE u64 policy() const { return is_read_once ? l2_policy<true>() : l2_policy<false>(); }
   DEVICE int keys_left() const { return slots.end - slots.begin; }
 };
 
 // A kernel's parameters `k` and `v` are tensor maps for the first two loaders, and addresses for the third.
-DEVICE MappedTensor keys_in(const Params& p, const TensorMap& k) {
-  return {k, LOADER == Loader::paged_tma ? p.k_head_stride : p.k_batch_stride, p.k_row_stride};
+template <class AnyParams> DEVICE MappedTensor keys_in(const AnyParams& p, const TensorMap& k) {
+  MappedTensor keys{k, LOADER == Loader::paged_tma ? p.k_head_stride : p.k_batch_stride, p.k_row_stride};
+  if constexpr (TAIL_BOXES) keys.tail_map = &p.k_tail;
+  return keys;
 }
-DEVICE MappedTensor values_in(const Params& p, const TensorMap& v) {
-  return {v, LOADER == Loader::paged_tma ? p.v_head_stride : p.v_batch_stride, p.v_row_stride};
+template <class AnyParams> DEVICE MappedTensor values_in(const AnyParams& p, const TensorMap& v) {
+  MappedTensor values{v, LOADER == Loader::paged_tma ? p.v_head_stride : p.v_batch_stride, p.v_row_stride};
+  if constexpr (TAIL_BOXES) values.tail_map = &p.v_tail;
+  return values;
 }
 
 // What a lane knows of a block's pages: where its first slot lies, and the pages of that and every 32nd slot after it.
@@ -33,6 +39,10 @@ template <int COUNT> struct LanePages {
 template <Loader KIND, int COLUMNS> class BlockLoader;
 template <int COLUMNS> using CachedBlock = SmemTile<BLOCK_KEYS, COLUMNS * bytes_of(KV_TYPE)>;
 
+// TMA is slow to fill in zeros. So a tail box stops at the last step that a product reads.
+template <int COLUMNS> constexpr int BOXED_BYTES =
+    BLOCK_KEYS * round_up(COLUMNS * bytes_of(KV_TYPE), TAIL_BOXES ? STEP_BYTES : SWIZZLE_BYTES);
+
 template <int COLUMNS> class BlockLoader<Loader::tma, COLUMNS> {
  public:
   struct Pages {};
@@ -40,16 +50,17 @@ template <int COLUMNS> class BlockLoader<Loader::tma, COLUMNS> {
   DEVICE static Pages look_up_next(const Params&, const BlockSource&, Pages) { return {}; }
 
   DEVICE BlockLoader(const Params&, const MappedTensor& cache, const BlockSource& from, Pages)
-      : box_(cache, from.cache_row, from.kv_head, from.slots) {}
+      : box_(cache, from.cache_row, from.kv_head, from.slots), policy_(from.policy()) {}
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
     if (!elect_one()) return;
-    full.arrive_and_expect(to.BYTES);
-    box_.load<KV_TYPE, COLUMNS, READS_KEYS_ONCE>(to, 0, full);
+    full.arrive_and_expect(BOXED_BYTES<COLUMNS>);
+    box_.load<KV_TYPE, COLUMNS, TAIL_BOXES>(to, 0, full, policy_);
   }
 
  private:
   const Box box_;
+  const u64 policy_;
 };
 
 // A lane finds each box of BOX_KEYS rows, which lies within one page.
@@ -64,12 +75,17 @@ template <int COLUMNS> class BlockLoader<Loader::paged_tma, COLUMNS> {
   }
 
   DEVICE BlockLoader(const Params&, const MappedTensor& pool, const BlockSource& from, const Pages& pages)
-      : pool_(pool), head_(from.kv_head), keys_(from.keys_left()), page_(pages.numbers[0]), row_(pages.cursor.row()) {}
+      : pool_(pool),
+        head_(from.kv_head),
+        keys_(from.keys_left()),
+        page_(pages.numbers[0]),
+        row_(pages.cursor.row()),
+        policy_(from.policy()) {}
 
   DEVICE void into(CachedBlock<COLUMNS>& to, Barrier& full) const {
-    full.arrive_and_expect_if(lane() == 0, to.BYTES);
+    full.arrive_and_expect_if(lane() == 0, BOXED_BYTES<COLUMNS>);
     const auto copy = [&](const Box& box, int to_row) {
-      box.load<KV_TYPE, COLUMNS, READS_KEYS_ONCE>(to, to_row, full);
+      box.load<KV_TYPE, COLUMNS, TAIL_BOXES>(to, to_row, full, policy_);
     };
     if (keys_ < BLOCK_KEYS) {
       const Range rows{row_, row_ + max(keys_ - first_row(), 0)};
@@ -93,6 +109,7 @@ template <int COLUMNS> class BlockLoader<Loader::paged_tma, COLUMNS> {
 
   const MappedTensor pool_;
   const int head_, keys_, page_, row_;
+  const u64 policy_;
 };
 
 // cp.async, for any page size. GATHER_WARPS warps divide a block, and each lane finds one in 32 of its warp's rows.

@@ -18,6 +18,7 @@ constexpr int AXIS_BITS = 30, AXIS_SIZE = 1 << AXIS_BITS, FINE_BITS = 4;
 struct MappedTensor {
   const TensorMap& map;
   i64 unmapped_stride, row_stride;
+  const TensorMap* tail_map = nullptr;  // for the last subtile, if that has a narrower box
 };
 
 class Box {
@@ -25,17 +26,30 @@ class Box {
   // One that starts at `rows.begin`, and takes nothing from `rows.end` on.
   DEVICE Box(const MappedTensor& tensor, int unmapped, int mapped, Range rows)
       : map_(tensor.map),
+        tail_map_(tensor.tail_map),
         mapped_(mapped),
         row_(AXIS_SIZE - (rows.end - rows.begin)),
         offset_(unmapped * tensor.unmapped_stride + (rows.end - AXIS_SIZE) * tensor.row_stride) {}
 
   // One that needs no clipping.
   DEVICE Box(const MappedTensor& tensor, int unmapped, int mapped, int first_row)
-      : map_(tensor.map), mapped_(mapped), row_(first_row), offset_(unmapped * tensor.unmapped_stride) {}
+      : map_(tensor.map),
+        tail_map_(tensor.tail_map),
+        mapped_(mapped),
+        row_(first_row),
+        offset_(unmapped * tensor.unmapped_stride) {}
 
   template <Type TYPE, int COLUMNS, bool ONCE = false, class Buffer>
   DEVICE void load(Buffer& to, int first_row, Barrier& full) const {
-    UNROLL for (int i = 0; i < subtiles<TYPE, COLUMNS>(); i++) load_subtile<TYPE, ONCE>(to, i, first_row, full);
+    load<TYPE, COLUMNS>(to, first_row, full, l2_policy<ONCE>());
+  }
+
+  template <Type TYPE, int COLUMNS, bool HAS_TAIL = false, class Buffer>
+  DEVICE void load(Buffer& to, int first_row, Barrier& full, u64 policy) const {
+    UNROLL for (int i = 0; i < subtiles<TYPE, COLUMNS>(); i++) {
+      const TensorMap& map = HAS_TAIL && i + 1 == subtiles<TYPE, COLUMNS>() ? *tail_map_ : map_;
+      tma_load(to.subtile(i) + first_row * SWIZZLE_BYTES, map, subtile<TYPE>(i), full, policy);
+    }
   }
 
   // Into every CTA of the cluster.
@@ -43,7 +57,7 @@ class Box {
   DEVICE void load_subtile(Buffer& to, int index, int first_row, Barrier& full) const {
     const u32 address = to.subtile(index) + first_row * SWIZZLE_BYTES;
     if constexpr (CLUSTER_CTAS > 1) tma_multicast<CLUSTER_CTAS>(address, map_, subtile<TYPE>(index), full);
-    else tma_load<ONCE>(address, map_, subtile<TYPE>(index), full);
+    else tma_load(address, map_, subtile<TYPE>(index), full, l2_policy<ONCE>());
   }
 
   template <Type TYPE, int COLUMNS, class Buffer> DEVICE void store(const Buffer& from) const {
@@ -73,6 +87,7 @@ class Box {
   }
 
   const TensorMap& map_;
+  const TensorMap* tail_map_;
   int mapped_, row_;
   u64 offset_;
 };

@@ -33,7 +33,8 @@ DEVICE void narrow(const Params& p, Splitting& splitting, Tile& tile, u32 split_
     if (first == end) tile.request.k_length = 0;  // or its rows would see the block that every tile has
     tile.split_id = split_id;
     partial.split = split, partial.splits = splits;
-    splitting.claimed_here++;
+    partial.claimed_before = splitting.last_claimed;
+    splitting.claimed_here++, splitting.last_claimed = split_id;
   }
   __syncwarp();
   // One lane has too few registers to copy it.

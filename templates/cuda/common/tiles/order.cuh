@@ -70,7 +70,7 @@ class TileOrder {
     float work = 0;
     // A lane's requests are neighbours, so that few of its reads miss L1.
     ROLLED for (int per_lane = ceil_div(p.batch, WARP), i = 0; i < per_lane; i++) {
-      const RequestTiles mine(p, Request::read(p, lane() * per_lane + i));
+      const RequestTiles mine(p, Request::read_at_once(p, lane() * per_lane + i));
       if (mine.count == 0) continue;
       tiles += mine.count;
       work += mine.count * (BLOCK_KEYS + 0.5f * (mine.cost(0) + mine.cost(mine.count - 1)));
@@ -84,21 +84,21 @@ class TileOrder {
     // Hold back enough to keep everyone busy for as long as the longest tile takes.
     work = lanes_sum<1, WARP>(work), mean_load = __fdividef(work * p.head_packs, ctas);
     const float needed = __fdividef(float(ctas) * (BLOCK_KEYS + max_cost_left_), work + 1);
-    heads_ = {0, p.head_packs - uniform(min(int(needed) + 1, p.head_packs))};
+    heads_ = {0, p.head_packs - (is_one_wave(total, ctas) ? 0 : uniform(min(int(needed) + 1, p.head_packs)))};
     if (heads_.end == 0) start_next_band(p);
-    request_ = Request::read(p, lane());
   }
 
   int total, min_cost = MAX_INT, max_cost = 0;
   float mean_load;  // the cost of all tiles, with a block each for starting and ending it, over the CTAs
 
   // Before any `find`. All heads are then held back, as no tile is short beside the load.
-  DEVICE void leave_out_costs_above(const Params& p, int cost) {
+  DEVICE void leave_out_costs_above(const Params& p, int cost, int claims) {
     heads_ = {0, 0}, costs_.end = MAX_INT, max_cost_left_ = cost;
     start_next_band(p);
+    if (is_one_wave(claims, cluster_count())) costs_.begin = 0;
   }
 
-  // Lanes differ only in their requests. So one lane's copy of the order can be kept for all to resume from.
+  // Before `find`. Lanes differ only in their requests, so one lane's copy of the order can be kept for all.
   DEVICE TileOrder resumed(const Params& p) const {
     TileOrder mine = *this;
     mine.heads_ = {uniform(heads_.begin), uniform(heads_.end)},
@@ -132,6 +132,9 @@ class TileOrder {
   }
 
  private:
+  // Its order is then of no account, and one pass finds a tile soonest. Elsewhere an SM has several CTAs to even out.
+  DEVICE static bool is_one_wave(int claims, int ctas) { return HOPPER && claims <= ctas; }
+
   DEVICE void start_next_band(const Params& p) {
     if (costs_.end == MAX_INT) heads_ = {heads_.end, p.head_packs};
     costs_ = {max(max_cost_left_ + 1 - max(max_cost_left_ / 8, BLOCK_KEYS), 0), max_cost_left_ + 1};

@@ -9,7 +9,8 @@ struct alignas(128) PartialTile {
   float4 output[OUTPUT_COLUMNS / 8][TILE_ROWS][2];  // not yet divided by the sum
   float2 max_and_sum[TILE_ROWS];
   Tile tile;
-  int split, splits;  // the splits of a tile lie side by side
+  int split, splits;   // the splits of a tile lie side by side
+  int claimed_before;  // the split that the same cluster had before, if any
 
   // `fragment` is this thread's part of an accumulator of COUNT columns, from the row's first number on.
   template <int FIRST, int COUNT> DEVICE void store_columns(int row, const float* fragment) {
@@ -23,9 +24,10 @@ struct alignas(128) PartialTile {
     if (first_column() == 0) max_and_sum[row] = {row_max, row_sum};
   }
 
-  DEVICE PartialSlice read(int row, u32 slice) const {
-    const float2 stats = max_and_sum[row];
-    return {output[slice / 2][row][slice % 2], stats.x, stats.y};
+  // The slice `first + 4 * n`, or some other if that lies past the row's end.
+  DEVICE float4 slice(int row, u32 first, int n) const {
+    const u32 columns = first / 2 + 2 * n;
+    return output[OUTPUT_COLUMNS % 64 ? min(columns, OUTPUT_COLUMNS / 8 - 1) : columns][row][first % 2];
   }
 };
 static_assert(sizeof(PartialTile) == PARTIAL_TILE_BYTES, "the host must give scratch of the right size");

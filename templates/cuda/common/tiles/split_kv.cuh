@@ -44,25 +44,29 @@ struct LongTiles {
 // wave. The small tiles, which come last, even out the rest.
 DEVICE Splitting split_long_tiles(const Params& p, TileOrder& order) {
   int blocks = uniform(max(int(order.mean_load / BLOCK_KEYS) + 1, MIN_SPLIT_BLOCKS));
+  const RequestTiles of_first(p, Request::read(p, lane()));
   ROLLED for (; blocks * BLOCK_KEYS < order.max_cost; blocks += max(blocks / 16, 1)) {
     const int limit = blocks * BLOCK_KEYS;
     int long_tiles = 0, splits = 0, large = 0;
+    RequestTiles mine = of_first;
     ROLLED for (int first = 0; first < p.batch; first += WARP) {
-      const RequestTiles mine(p, Request::read(p, first + lane()));
+      if (first > 0) mine = RequestTiles(p, Request::read(p, first + lane()));
       const LongTiles longs(mine, limit);
       long_tiles += longs.count, splits += longs.count * longs.splits;
       large += mine.count - mine.count_cheaper_than(limit / 2 + 1) + longs.count * (longs.splits - 1);
     }
     if (warp_sum(large) * p.head_packs > cluster_count()) continue;
-    order.leave_out_costs_above(p, limit);
-    return {order.total - warp_sum(long_tiles) * p.head_packs, warp_sum(splits) * p.head_packs, 0, limit};
+    const Splitting splitting{order.total - warp_sum(long_tiles) * p.head_packs, warp_sum(splits) * p.head_packs, 0,
+                              limit};
+    order.leave_out_costs_above(p, limit, splitting.claims());
+    return splitting;
   }
   return {order.total};
 }
 
 // A whole warp calls it, with a new order.
 DEVICE Splitting choose_splits(const Params& p, TileOrder& order) {
-  if (!p.max_splits) return {order.total};
+  if (!CAN_SPLIT || !p.max_splits) return {order.total};
   if (order.max_cost - order.min_cost <= order.max_cost / 4) return split_tail(p, order);
   // A long tile runs faster once the others have ended, so it must outlast them by far.
   const float unsplit_limit = 1.4f * order.mean_load + (MAX_UNSPLIT_BLOCKS + 1) * BLOCK_KEYS;

@@ -31,6 +31,10 @@ struct alignas(16) Tile {
   DEVICE bool is_split() const { return CAN_SPLIT && split_id >= 0; }
   DEVICE int token_in(u32 row) const { return first_token_of(row / GROUP_ROWS) + row % GROUP_ROWS / PACKED_HEADS; }
   DEVICE int head_in(u32 row) const { return head + row % GROUP_ROWS % PACKED_HEADS; }
+  DEVICE int rows_before(int token) const {
+    const u32 tokens = clamp(token - first_token, 0, TILE_TOKENS);
+    return tokens / GROUP_TOKENS * GROUP_ROWS + tokens % GROUP_TOKENS * PACKED_HEADS;
+  }
   DEVICE int first_token_of(int consumer) const { return first_token + consumer * GROUP_TOKENS; }
   DEVICE bool has_work_for(int consumer) const {
     return BLOCK_MASK || ANCHORS_BLOCKS ? u32(first_token_of(consumer)) < end_token() : first_token_of(consumer) >= 0;
@@ -41,9 +45,9 @@ struct alignas(16) Tile {
 // then for whole ones, or else for whole tiles and then for the splits of the last wave's.
 struct Splitting {
   int whole_tiles, splits;
-  int tail_splits;     // of each tile in the last wave, or 0 if it is the long tiles that are split
-  int max_whole_cost;  // of a tile that is not long
-  int claimed_here;    // the splits that this CTA has claimed
+  int tail_splits;                 // of each tile in the last wave, or 0 if it is the long tiles that are split
+  int max_whole_cost;              // of a tile that is not long
+  int claimed_here, last_claimed;  // of the splits that this CTA has claimed
 
   DEVICE int claims() const { return whole_tiles + splits; }
   DEVICE bool is_long(int claim) const { return CAN_SPLIT && !tail_splits && claim < splits; }

@@ -78,7 +78,7 @@ class TileAttention {
     pingpong_.release();
     UNROLL for (float& x : output_) x = 0;
     wait_qk<BLOCK_KEYS, 0>();
-    modify_scores<BLOCK_KEYS>();
+    modify_scores<BLOCK_KEYS, true>();
     softmax_.start<BLOCK_KEYS>(probs_, scores_);
     next_block();
   }
@@ -92,7 +92,7 @@ class TileAttention {
     pingpong_.release();  // the next consumer has the tensor cores during our softmax
 
     wait_qk<KEYS, 1>();
-    modify_scores<KEYS>();
+    modify_scores<KEYS, false>();
     softmax_.update<KEYS, smaller(OVERLAPPED_EXPS, KEYS / 2)>(probs_, scores_, output_, wary_blocks_, [&] {
       if constexpr (SOFTCAP) scheduling_barrier();  // or ptxas hoists the wait above the cap
       wait_pv();
@@ -169,7 +169,7 @@ class TileAttention {
   }
 
   // The soft cap, ALiBi and the hooks, and last the mask, which drops whatever those made of padding.
-  template <int KEYS> DEVICE void modify_scores() {
+  template <int KEYS, bool IS_FIRST> DEVICE void modify_scores() {
     UNROLL for (int i = 0; i < KEYS / 2; i++) scores_[i] = score_scale_.capped(scores_[i]);
     if constexpr (HOOKED) {
       if (biased()) bias_scores<KEYS>();
@@ -177,9 +177,18 @@ class TileAttention {
       if constexpr (SCALES_EARLY) apply_hook<Hook::score, KEYS>(p_, scores_, early_scale, rows_, block_.key());
       if (MASK_MOD && block_.needs_mask_hook()) apply_hook<Hook::mask, KEYS>(p_, scores_, 1, rows_, block_.key());
     }
-    if ((MASK != Mask::local || block_.key() >= unmasked_.begin) && block_.key() + KEYS <= unmasked_.end) return;
-    if (!HOOKED && biased()) bias_scores<KEYS>();
-    apply_mask<KEYS>(scores_, visible_, block_.key());
+    // The usual block jumps over all the rest at once: each further branch would cost it about 1%.
+    const bool is_masked =
+        (MASK == Mask::local && block_.key() < unmasked_.begin) || block_.key() + KEYS > unmasked_.end;
+    const bool may_start_rows = !IS_FIRST && MASK == Mask::local && block_.key() <= unmasked_.begin;
+    const bool is_wary = !IS_FIRST && wary_blocks_ > 0;
+    if (!(is_masked | may_start_rows | is_wary)) return;
+    if (is_masked) {
+      if (!HOOKED && biased()) bias_scores<KEYS>();
+      apply_mask<KEYS>(scores_, visible_, block_.key());
+    }
+    if (may_start_rows) softmax_.start_late_rows<KEYS>(scores_);
+    if (is_wary) softmax_.look_first<KEYS>(scores_, wary_blocks_);
   }
 
   // ALiBi and a negative scale are rare enough to share one path, which the usual block jumps over.
@@ -214,7 +223,10 @@ class TileAttention {
   DEVICE void store_partial_rows() const {
     UNROLL for (int half = 0; half < 2; half++) {
       const int row = pingpong_.consumer * WGMMA_ROWS + fragment_row(half);
-      partial_tile(p_, tile_.split_id).store(row, output_ + 2 * half, softmax_.row_max(half), softmax_.row_sum(half));
+      const float row_max = softmax_.row_max(half), row_sum = softmax_.row_sum(half);
+      if (token(half) < tile_.request.q_length) {
+        partial_tile(p_, tile_.split_id).store(row, output_ + 2 * half, row_max, row_sum);
+      }
     }
   }
 

@@ -26,6 +26,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
     prefetch_tensor_map(p.v);
     prefetch_tensor_map(p.out_map);
   }
+  fetch_parameters(p);
+  if (warp == 2) prefetch_page_table(p);
   __syncthreads();
   // In a mixed batch the predecessor is the decode kernel, which started us only once the inputs were ready. We run
   // beside it, and must only not end before it. The launcher lets no other kernel of ours come between the two.
@@ -33,10 +35,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
   pdl_launch_dependents();
 
   if (warp < 4) {
-    const int claim = CAN_SPLIT && warp == 0 ? claim_early(p) : 0;
-    if (CAN_SPLIT && warp == 0) start_order(p, shared.order, shared.splitting);  // while it still has the registers
+    const int claim = warp == 0 ? claim_early(p) : 0;
+    if (warp == 0) start_order(p, shared.order, shared.splitting);  // while it still has the registers
     setmaxnreg_dec<PRODUCER_REGISTERS>();
-    if (warp == 0) schedule_tiles(p, shared, CAN_SPLIT ? claim : claim_tile(p)), pdl_wait();
+    if (warp == 0) schedule_tiles(p, shared, claim), pdl_wait();
     else if (warp == 1 && GATHER_WARPS == 1) produce_keys(p, shared);
     else if (warp == 2 && GATHER_WARPS == 1) produce_values(p, shared);
     else if (warp == 3 && elect_one()) load_queries_and_store_outputs(p, shared);

@@ -7,6 +7,12 @@
 // may be started late, but soon enough for its first loads to arrive in time.
 constexpr int LOOKAHEAD_BLOCKS = 2;
 
+// The CTAs bring its start into L2 together, while they work out their first tiles.
+DEVICE void prefetch_page_table(const Params& p) {
+  const int entry = (lane() * gridDim.x + blockIdx.x) * 32;
+  if (LOADER != Loader::tma && entry < p.batch * p.page_table_stride) prefetch_to_l2(p.page_table + entry);
+}
+
 template <class Kind, bool REQUESTS_TILES, class Source>
 DEVICE void produce_blocks(const Params& p, TileQueue& tiles, const Source& source, typename Kind::Buffers& buffers,
                            typename Kind::Pipe& pipe) {
@@ -16,7 +22,8 @@ DEVICE void produce_blocks(const Params& p, TileQueue& tiles, const Source& sour
     const int blocks = uniform(tile.blocks), start = uniform(tile.request.k_start);
     BlockSource from{uniform(tile.cache_row),
                      uniform(tile.kv_head),
-                     {start + uniform(tile.keys.begin), start + uniform(tile.keys.end)}};
+                     {start + uniform(tile.keys.begin), start + uniform(tile.keys.end)},
+                     p.group_size == PACKED_HEADS && uniform(tile.request.q_length) <= TILE_TOKENS};
     BlockIterator<Params> iterator(p, tile, tile.keys.begin);
     if constexpr (BLOCK_MASK) from.slots.begin = start + iterator.key();
     auto pages = Kind::Load::look_up(p, from, uniform(tile.request.first_seen_key(p)) - iterator.key());

@@ -21,13 +21,13 @@ DEVICE void schedule_tiles(const Params& p, Shared& shared, int claim) {
     iter = uniform(iter + 1);  // or it takes a register that this warp lacks
   };
   // A loop of their own leaves them the order's registers.
-  if constexpr (CAN_SPLIT) claim = uniform(claim);
+  claim = uniform(claim);
   for (; CAN_SPLIT && uniform(shared.splitting.is_long(claim)); claim = uniform(claim_tile(p))) {
     find_long_split(p, shared.splitting, claim, shared.tiles.draft(iter));
     publish();
   }
-  TileOrder order = CAN_SPLIT ? shared.order.resumed(p) : TileOrder(p, gridDim.x);
-  const auto claims = [&] { return CAN_SPLIT ? uniform(shared.splitting.claims()) : order.total; };
+  TileOrder order = shared.order.resumed(p);
+  const auto claims = [&] { return uniform(shared.splitting.claims()); };
   for (; (claim = uniform(claim)) < claims(); claim = claim_tile(p)) {
     Tile& draft = shared.tiles.draft(iter);
     find_in_order(p, order, shared.splitting, claim, draft);
