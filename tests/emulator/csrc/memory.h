@@ -16,8 +16,9 @@ template <class Move>
 void for_each_chunk(Thread& t, Cta& cta, const TensorMap& map, std::array<int, 5> corner, u32 shared, Move move) {
   require(map.rank == 5 && map.box[3] * map.box[4] == 1, "boxes of more than three axes are not emulated");
   require(shared % 128 == 0, "a box is misaligned in shared memory");
-  for (u32 row = 0; row < map.box[1] * map.box[2]; row++) {
-    for (u32 column = 0; column < map.box[0]; column += 16 / map.item_bytes, shared += 16) {
+  // A box that is narrower than the swizzle leaves the rest of each row alone.
+  for (u32 row = 0; row < map.box[1] * map.box[2]; row++, shared += map.swizzle_bytes) {
+    for (u32 column = 0; column < map.box[0]; column += 16 / map.item_bytes) {
       const i64 at[5] = {corner[0] + i64(column), corner[1] + i64(row % map.box[1]), corner[2] + i64(row / map.box[1]),
                          corner[3], corner[4]};
       u64 address = map.address;
@@ -26,7 +27,8 @@ void for_each_chunk(Thread& t, Cta& cta, const TensorMap& map, std::array<int, 5
         inside &= u64(at[axis]) < map.sizes[axis];
         address += at[axis] * (axis ? map.byte_strides[axis - 1] : map.item_bytes);
       }
-      move(cta.at(swizzled(shared, map.swizzle_bytes), 16), inside ? t.device->checked(address, 16) : nullptr);
+      move(cta.at(swizzled(shared + column * map.item_bytes, map.swizzle_bytes), 16),
+           inside ? t.device->checked(address, 16) : nullptr);
     }
   }
 }
@@ -164,6 +166,15 @@ inline Step memory_step(const Opcode& op) {
       u32 &word = *reinterpret_cast<u32*>(t.device->checked(t.r[base] + t.r[offset], 4)), operand = t.r[amount];
       t.r[result] = word;
       word = adds ? word + operand : word >= operand ? 0 : word + 1;
+    }};
+  }
+  if (op.name() == "atom" && op.has("f32") && op.has("add")) {
+    return {[=, base = op.slot(1), offset = op.slot(2), amount = op.slot(3)](Thread& t) {
+      u32& word = *reinterpret_cast<u32*>(t.device->checked(t.r[base] + t.r[offset], 4));
+      constexpr Type F32{Type::F32, 32};
+      const u32 sum = bits_of(value_of(word, F32) + value_of(t.r[amount], F32), F32);
+      t.r[d] = word;
+      word = sum;
     }};
   }
   if (op.name() == "cvta" && !op.has("local")) {
