@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from jitattn.api import sdpa
@@ -71,8 +70,7 @@ def flex_attention(
     if block_mask is not None:
         from jitattn.hooks.flex_masks import converted
 
-        convert = torch.compiler.disable(converted) if torch.compiler.is_compiling() else converted  # type: ignore[no-untyped-call]
-        block_mask = convert(block_mask, query.shape[-2], key.shape[-2])
+        block_mask = converted(block_mask, query.shape[-2], key.shape[-2])
     wants_lse = return_lse or (return_aux is not None and return_aux.lse)
     out, lse = sdpa.attend(
         query, key, value, scale, enable_gqa, score_mod=score_mod, block_mask=block_mask, return_lse=wants_lse

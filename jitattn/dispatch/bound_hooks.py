@@ -12,6 +12,8 @@ from jitattn.core.variant import Blocks
 if TYPE_CHECKING:
     from jitattn.hooks.trace.tracer import Bound
 
+_READ_OF_BLOCK_MASKS = ("mask_mod", "_states", "_grid", "_made_from")
+
 
 class GivenHooks(NamedTuple):
     """A call's `hooks`, which it has only if one of these is given."""
@@ -19,6 +21,25 @@ class GivenHooks(NamedTuple):
     score_mod: Callable[..., Any] | None = None
     mask_mods: tuple[Callable[..., Any], ...] = ()  # a key is visible if all of them say so
     block_mask: object = None  # a BlockMask, unless the caller erred
+
+
+def take_apart(hooks: GivenHooks) -> tuple[Any, ...] | None:
+    """As arguments of an operator. None if a graph cannot hold them, or their gradients."""
+    from jitattn.hooks.compiling import parts
+
+    if (found := parts.take_apart(hooks, _READ_OF_BLOCK_MASKS if hooks.block_mask is not None else ())) is None:
+        return None
+    key, leaves = found
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in leaves.tensors):
+        return None
+    return key, *[each or None for each in leaves]
+
+
+def put_together(key: str, *leaves: Any) -> GivenHooks:
+    from jitattn.hooks.compiling import skeletons
+
+    hooks: GivenHooks = skeletons.rebuilt(key, skeletons.Leaves(*leaves))
+    return hooks
 
 
 def bind_into(call: Call) -> "Bound":

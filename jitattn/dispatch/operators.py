@@ -8,15 +8,19 @@ from torch import Tensor
 
 from jitattn.core.options import GRADIENTS, LEAVES, OPTIONS, SPARSE
 from jitattn.core.problem import Call
-from jitattn.dispatch import autocast, autograd, written_views
+from jitattn.dispatch import autocast, autograd, bound_hooks, written_views
 from jitattn.dispatch.describe import has_backward, lse_shape, needs_gradients
 from jitattn.dispatch.lookup import dispatch, run_bound
 from jitattn.dispatch.sparse import dispatch_sparse
 
+# The arguments that stand for a call's hooks, and their types.
+_HOOKS = {"skeleton": "str?", "tensors": "Tensor[]?", "integers": "SymInt[]?", "reals": "float[]?"}
+_TYPES = {name: option.kind.schema for name, option in OPTIONS.items()} | _HOOKS
+
 # The operators' arguments, and their defaults.
 _DEFAULTS = {
     name: option.default for name, option in OPTIONS.items() if option.kind.schema and option not in SPARSE + GRADIENTS
-}
+} | dict.fromkeys(_HOOKS)
 _NAMES = tuple(_DEFAULTS)
 _SHARED = ("entry", "q", "k", "out", "softmax_scale", "sinks", "num_splits", "return_softmax_lse")
 _SPARSE_NAMES = (*_SHARED, *(option.name for option in SPARSE))
@@ -30,9 +34,7 @@ _library: Any = torch.library.Library("jitattn", "DEF")  # type: ignore[no-untyp
 
 
 def _define(name: str, names: Iterable[str], written: tuple[str, ...], *more: str, returns: str = "()") -> None:
-    arguments = [
-        f"Tensor({each}!)? {each}" if each in written else f"{OPTIONS[each].kind.schema} {each}" for each in names
-    ]
+    arguments = [f"Tensor({each}!)? {each}" if each in written else f"{_TYPES[each]} {each}" for each in names]
     _library.define(f"{name}({', '.join([*arguments, *more])}) -> {returns}")
 
 
@@ -40,8 +42,20 @@ def _call_of(arguments: Iterable[Any]) -> Call:
     return {name: value for name, value in zip(_NAMES, arguments, strict=False) if value is not None}
 
 
+def _with_hooks(call: Call) -> Call:
+    if "skeleton" in call:
+        call["hooks"] = bound_hooks.put_together(*[call.pop(name, ()) for name in _HOOKS])
+    return call
+
+
+def _bound(call: Call) -> Call:
+    if "hooks" in _with_hooks(call):
+        call["hooks"] = bound_hooks.bind_into(call)
+    return call
+
+
 def _run(*arguments: Any) -> None:
-    call = _call_of(arguments)
+    call = _with_hooks(_call_of(arguments))
     for name, cut in zip(_WRITTEN, arguments[len(_NAMES) :], strict=False):
         if cut:
             call[name] = written_views.recut(call[name], cut)
@@ -50,7 +64,7 @@ def _run(*arguments: Any) -> None:
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """An operator with gradients writes to no argument, and gives an empty tensor in place of None."""
-    out, lse = autograd.forward(run_bound, _call_of(arguments))
+    out, lse = autograd.forward(run_bound, _bound(_call_of(arguments)))
     return out, _statistic(out, False) if lse is None else lse
 
 
@@ -61,7 +75,8 @@ def _forward_results(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
-    return [each for each in autograd.backward(run_bound, _call_of(arguments), *arguments[-2:]) if each is not None]
+    gradients = autograd.backward(run_bound, _bound(_call_of(arguments)), *arguments[-2:])
+    return [each for each in gradients if each is not None]
 
 
 def _backward_results(*arguments: Any) -> list[Tensor]:
@@ -71,13 +86,17 @@ def _backward_results(*arguments: Any) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     call = dict(zip(_NAMES, inputs, strict=True))
-    autograd.save(ctx, call, output[0], output[1] if call["softmax"] else None)
+    captured = {f"captured{index}": tensor for index, tensor in enumerate(call["tensors"] or ())}
+    ctx.captured, call["tensors"] = tuple(captured), None
+    autograd.save(ctx, call | captured, output[0], output[1] if call["softmax"] else None)
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
     call = autograd.saved(ctx)
+    call["tensors"] = [call.pop(name) for name in ctx.captured] or None
     gradients = torch.ops.jitattn.backward.default(*call.values(), dout, dlse if call["softmax"] else None)
-    return tuple(map(dict(zip(LEAVES, gradients, strict=False)).get, _NAMES))
+    by_name = dict(zip(LEAVES, gradients, strict=False)) | {"tensors": [None] * len(ctx.captured) or None}
+    return tuple(map(by_name.get, _NAMES))
 
 
 def _run_sparse(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -171,12 +190,20 @@ def trace(call: Call) -> tuple[Tensor, Tensor | None]:
     head_dim_v = call["v"].shape[-1]
     if autocast.may_apply(call):
         autocast.apply(call)
-    if "hooks" not in call and (followed := _followed(call)) and has_backward(call, followed):
+    followed = _followed(call)
+    has_kernels = bool(followed) and has_backward(call, followed)
+    stays_whole = has_kernels or not _breaks_the_graph(call)
+    # An exported program could not take hooks to another process.
+    if "hooks" in call and stays_whole and not is_exporting() and (parts := bound_hooks.take_apart(call["hooks"])):
+        del call["hooks"]
+        call.update(zip(_HOOKS, parts, strict=True))
+    if "hooks" in call or not stays_whole:
+        from jitattn.dispatch import outside_graph
+
+        return outside_graph.dispatch(call)  # type: ignore[no-any-return]
+    if has_kernels:
         autograd.deliver(call, *torch.ops.jitattn.forward.default(*{**_DEFAULTS, **call}.values()))
         return call["out"], call.get("lse")
-    if "hooks" in call or _breaks_the_graph(call):
-        reason = "jitattn's operators take no hooks, and have gradients only for q, k, v and sinks"
-        return torch.compiler.disable(dispatch, reason=reason)(call)  # type: ignore[no-any-return, no-untyped-call]
     call = {**_DEFAULTS, **call}
     q = call["qv"] if call["q"] is None else call["q"]
     shape = (*q.shape[:-1], head_dim_v)
@@ -193,8 +220,9 @@ def trace(call: Call) -> tuple[Tensor, Tensor | None]:
 def trace_sparse(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Likewise for `sparse_attention`. Gives out, lse and the largest logits."""
     if _breaks_the_graph(call):
-        reason = "the operator of sparse attention has no gradients"
-        return torch.compiler.disable(dispatch_sparse, reason=reason)(call)  # type: ignore[no-any-return, no-untyped-call]
+        from jitattn.dispatch import outside_graph
+
+        return outside_graph.dispatch_sparse(call)  # type: ignore[no-any-return]
     if call["out"] is None:
         call["out"] = call["q"].new_empty(*call["q"].shape[:-1], call["head_dim_v"])
     digest = torch.ops.jitattn.guard_shared_inputs.default([call["out"]]).shape[-1]

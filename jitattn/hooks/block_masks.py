@@ -105,7 +105,7 @@ def _fingerprint(mask_mod: Callable[..., Any]) -> tuple[object, tuple[Tensor, ..
     tensors = [
         (each.data_ptr(), each.shape, each.stride(), each.is_inference() or each._version) for each in bound.tensors
     ]
-    return (bound.hooks, bound.numbers, tensors), bound.tensors
+    return (bound.number, bound.numbers, tensors), bound.tensors
 
 
 def check_sharing(mask_mod: Callable[..., Any], made_for: Sequence[int], batch: int, heads: int) -> None:

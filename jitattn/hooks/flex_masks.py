@@ -31,19 +31,25 @@ def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
     return marks.scatter_(-1, indices.long().where(used, columns).clamp(max=columns), True)[..., :columns]
 
 
+def _states_from(lists: list[Tensor], columns: int) -> Tensor:
+    states = torch.where(_listed(lists[0], lists[1], columns), SOME_VISIBLE | SOME_HIDDEN, SOME_HIDDEN)
+    if lists[2:]:
+        states = states.masked_fill(_listed(lists[2], lists[3], columns), SOME_VISIBLE)
+    return states.to(torch.uint8)[(None,) * (4 - states.ndim)]
+
+
 def _states(mask: Any, columns: int) -> Tensor:
     lists = [
         each
         for each in (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
         if each is not None
     ]
+    if torch.compiler.is_compiling():
+        return _states_from(lists, columns)
     made_from = columns, [(id(each), each.is_inference() or each._version) for each in lists]
     if (known := _tables.get(mask)) and known[0] == made_from:
         return known[1]
-    states = torch.where(_listed(lists[0], lists[1], columns), SOME_VISIBLE | SOME_HIDDEN, SOME_HIDDEN)
-    if lists[2:]:
-        states = states.masked_fill(_listed(lists[2], lists[3], columns), SOME_VISIBLE)
-    states = states.to(torch.uint8)[(None,) * (4 - states.ndim)]
+    states = _states_from(lists, columns)
     if not (states.is_cuda and torch.cuda.is_current_stream_capturing()):  # it would be filled only by a replay
         _tables[mask] = made_from, states
     return states

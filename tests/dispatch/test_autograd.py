@@ -66,6 +66,13 @@ def test_which_tensors_need_gradients_is_part_of_the_key(pretend):
     assert torch.autograd.grad(dense(q=q, alibi_slopes=slopes.requires_grad_())().sum(), slopes)[0].all()
 
 
+def test_the_forward_pass_has_the_callers_num_splits(pretend):
+    prepared, q = pretend(), randn(2, 5, 4, 64).requires_grad_()
+    for num_splits in (1, 0, 3):
+        dense(q=q, num_splits=num_splits)()
+    assert [problem.num_splits for _, problem in prepared] == [1, 0, 3]
+
+
 def test_both_ways_of_asking_for_determinism_reach_the_family(pretend):
     prepared, q = pretend(), randn(2, 5, 4, 64).requires_grad_()
     for keywords, by_torch in (({}, False), ({"deterministic": True}, False), ({"causal": True}, True)):

@@ -35,7 +35,7 @@ _TRANSPARENT = (
 )
 
 _TORCH_OPERATIONS = ("torch", "torch._C._nn", "torch._C._special", "torch.functional", "torch.nn.functional")
-_TORCH_FOLLOWED = ("torch.nn.modules.", "torch.nn.attention.")
+TORCH_FOLLOWED = ("torch.nn.modules.", "torch.nn.attention.")
 
 
 class ComparesIdentity(BaseException):
@@ -64,7 +64,7 @@ class Follower(Watcher):
         if module == "torch.utils._contextlib":  # decorated with no_grad or the like, which changes no value
             result = callee.__wrapped__(*args, **kwargs)
             return tree_map(_detached, result) if _stops_gradients(function) else result
-        if module.partition(".")[0] != "torch" or module.startswith(_TORCH_FOLLOWED):
+        if module.partition(".")[0] != "torch" or module.startswith(TORCH_FOLLOWED):
             if isinstance(function, FunctionType):
                 return self._copy_of(callee)(*args, **kwargs)
             if isinstance(type(function).__call__, FunctionType):
