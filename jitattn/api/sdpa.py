@@ -93,13 +93,8 @@ def attend(
     queries, keys = q_shape[-2], k_shape[-2]
     if attn_mask is not None:
         attn_mask = _flattened(_expanded(attn_mask, (*(q_shape[:2] if leading is None else leading), queries, keys)))
-    call: Call = {
-        "q": query,
-        "k": key,
-        "v": value,
-        "softmax_scale": scale,
-        "num_splits": 1 if queries > FEW_QUERIES else 0,
-    }
+    decodes = queries <= FEW_QUERIES and queries < keys and not torch.are_deterministic_algorithms_enabled()
+    call: Call = {"q": query, "k": key, "v": value, "softmax_scale": scale, "num_splits": 0 if decodes else 1}
     if is_causal:
         if queries < keys and not faces_last_key:  # no query sees the others
             call["k"], call["v"], keys = key[:, :, :queries], value[:, :, :queries], queries

@@ -194,15 +194,15 @@ def test_hooks_do_not_break_a_compiled_decode_step(case):
         model, inputs = with_images(case)
     else:
         model, inputs = t5() if case == "t5" else decoder("llama", num_hidden_layers=1), batch("xxxxxx", ".x..xx")
-    graphs, is_whole = [], case != "t5"  # which makes its mask for cross-attention within the step
+    graphs = []
     config = transformers.CompileConfig(
-        fullgraph=is_whole, backend=lambda graph, _: graphs.append(graph) or graph, mode=None
+        fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None
     )
     config._compile_all_devices = True
     torch.compiler.reset()
     got = generated(model, inputs, 4, cache_implementation="static", compile_config=config)
-    assert len(graphs) == 1 or not is_whole
-    assert any("jitattn.transformers_attend" in graph.code for graph in graphs)
+    assert len(graphs) == 1
+    assert "jitattn.attend" in graphs[0].code
     assert_close(got, generated(eager_twin(model), inputs, 4), **CLOSE)
 
 

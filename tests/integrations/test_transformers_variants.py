@@ -70,7 +70,7 @@ def test_other_ways_to_generate(options, falls_back):
 
 @pytest.mark.exhaustive
 def test_compiled_generation():
-    config = transformers.CompileConfig(backend="eager", mode=None)
+    config = transformers.CompileConfig(fullgraph=True, backend="eager", mode=None)
     config._compile_all_devices = True
     torch.compiler.reset()
     model = decoder("llama", num_hidden_layers=1)

@@ -184,7 +184,8 @@ def _refusal(
     if dropout and is_exporting():
         return "an exported model has attention dropout beside a mask or a bias to look up"
     # The torch backend has gradients too, but is slow with hooks. No export can hold a kernel's, with hooks.
-    has_kernels = operands[0].is_cuda and operands[0].dtype != torch.float32 and not is_exporting()
-    if not has_kernels and kernels.needs_gradients(*operands):
+    # Falling back would break a compiled graph.
+    has_kernels = operands[0].is_cuda and operands[0].dtype != torch.float32
+    if (is_exporting() or not (has_kernels or torch.compiler.is_compiling())) and kernels.needs_gradients(*operands):
         return "the call needs gradients; for inference, call under torch.no_grad()"
     return None

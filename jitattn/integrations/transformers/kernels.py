@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
+from jitattn.api.sdpa import FEW_QUERIES
+from jitattn.dispatch.operators import is_exporting
 from jitattn.integrations.transformers.mask import Mask
 from jitattn.integrations.transformers.packing import Packing
 from jitattn.integrations.transformers.terms import Terms
@@ -30,8 +32,19 @@ def needs_gradients(*operands: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
 
 
+def num_splits(has_earlier_keys: bool, *operands: object) -> int:
+    """0 lets a step divide its keys among SMs. 1 gives a token the same bits in a rollout and in the trainer."""
+    return (
+        0
+        if has_earlier_keys and not (torch.are_deterministic_algorithms_enabled() or needs_gradients(*operands))
+        else 1
+    )
+
+
 def run(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, packing: Packing | None, options: dict[str, Any]) -> Any:
-    options["num_splits"] = 0  # only then may a decode step split its keys among SMs
+    # Only the device knows how full a static cache is. Many queries are taken for the first that it gets.
+    is_later = q.shape[1] < k.shape[1] and (lengths.key_ends is None or q.shape[1] <= FEW_QUERIES)
+    options["num_splits"] = num_splits(is_later, q, k, v, options["sinks"])
     if packing:
         offsets = packing.cu_seqlens_q.to(q.device), packing.cu_seqlens_k.to(q.device)
         bounds = packing.max_seqlen_q, packing.max_seqlen_k
@@ -49,8 +62,8 @@ def run(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, packing: Packing | No
 def run_with_terms(
     q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, packing: Packing | None, options: dict[str, Any], terms: Terms
 ) -> Any:
-    """Hooks would break a compiled graph, so there they are made inside an operator. Training takes the break."""
-    if not torch.compiler.is_compiling() or "dropout_p" in options or needs_gradients(q, k, v, options["sinks"]):
+    """An exported program cannot hold hooks, so there they are made inside an operator."""
+    if not is_exporting():
         return run(q, k, v, lengths, packing, options | terms.hooks())
     packed = (None,) * len(Packing._fields) if packing is None else packing
     return torch.ops.jitattn.transformers_attend(q, k, v, *lengths, *packed, *terms, **options)

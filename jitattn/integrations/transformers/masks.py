@@ -13,10 +13,8 @@ from jitattn.api.sdpa import FEW_QUERIES
 from jitattn.dispatch.operators import is_exporting
 from jitattn.integrations.transformers import reach, reading, sparse
 from jitattn.integrations.transformers.mask import Mask, Question
-from jitattn.integrations.transformers.packing import starts_by_ids
+from jitattn.integrations.transformers.packing import packing_in_a_graph, starts_by_ids
 from jitattn.integrations.transformers.rules import Rule, rule_of
-
-_PLAIN = (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function)
 
 
 def make_mask(**arguments: Any) -> Mask | Tensor | None:
@@ -34,9 +32,20 @@ def make_mask(**arguments: Any) -> Mask | Tensor | None:
         if (mask := _make(arguments)).question:  # an exported graph cannot read the answer on the host
             return Mask(arguments, mask.window, is_dense=True, key_ends=mask.key_ends)
         return mask
-    if made is None and arguments["mask_function"] in _PLAIN:
-        return _make(arguments)
-    return _make_outside_graph(arguments, for_a_graph=True)  # type: ignore[no-any-return]
+    return _make_for_a_graph(arguments)
+
+
+def _make_for_a_graph(arguments: dict[str, Any]) -> Mask:
+    """One break before the layers costs less than looking every key up in each, if the caller allows it."""
+    from jitattn.hooks.compiling.dynamo import forbids_breaks
+
+    is_plain = arguments.get("attention_mask") is None and rule_of(arguments["mask_function"]).is_whole
+    if not (is_plain or forbids_breaks()):
+        return _make_outside_graph(arguments, for_a_graph=True)  # type: ignore[no-any-return]
+    mask = _make(arguments)
+    if mask.question:  # of padding
+        mask.question, mask.real_keys = None, _as_flags(_real_keys(mask), mask)
+    return mask
 
 
 def _from_cache_position(cache_position: Tensor, kv_length: int, kv_offset: int = 0, **_: Any) -> dict[str, Any]:
@@ -54,9 +63,19 @@ def _make(arguments: dict[str, Any]) -> Mask:
     if rule.sequence_ids is None:
         mask.may_be_packed = _may_be_packed(mask, real is not None)
     if real is not None and (mask.may_be_packed or not mask.is_dense):
-        first, (rows, _, _, keys) = arguments.get("kv_offset", 0), mask.shape
-        mask.question = _padding_question(real[:, first : first + keys], rows, keys)
+        mask.question = _padding_question(_real_keys(mask), mask.shape[3])
     return mask
+
+
+def _real_keys(mask: Mask) -> Tensor:
+    """(batch, keys), or shorter if the last keys are all padding."""
+    first, (rows, _, _, keys) = mask.arguments.get("kv_offset", 0), mask.shape
+    real: Tensor = mask.arguments["attention_mask"]
+    return real[:, first : first + keys].bool().expand(rows, -1)
+
+
+def _as_flags(real: Tensor, mask: Mask) -> Tensor:
+    return functional.pad(real, (0, mask.shape[3] - real.shape[1]))[:, None, None]
 
 
 def _may_be_packed(mask: Mask, has_attention_mask: bool) -> bool:
@@ -109,7 +128,11 @@ def _describe(
         left = rule.chunk - 1 if rule.left < 0 else rule.left
         mask = Mask(arguments, (left, rule.right), is_dense=True)
     if rule.sequence_ids is not None:
-        mask.question = reading.packing_question(starts_by_ids(rule.sequence_ids))
+        starts = starts_by_ids(rule.sequence_ids)
+        if torch.compiler.is_compiling() and not is_exporting():
+            mask.packing = packing_in_a_graph(starts)
+        else:
+            mask.question = reading.packing_question(starts)
         return mask
 
     # Kernels align the last query with the last key, so the keys must end there. A static cache has more.
@@ -123,9 +146,7 @@ def _describe(
     return mask
 
 
-def _padding_question(real: Tensor, batch: int, keys: int) -> Question:
-    """`real` is (batch, keys), or shorter if the last keys are all padding."""
-    real = real.bool().expand(batch, -1)
+def _padding_question(real: Tensor, keys: int) -> Question:
     seen = real.cumsum(1)
     starts = (seen == 0).sum(1, dtype=torch.int32)
     ends = starts + real.sum(1, dtype=torch.int32)
@@ -145,7 +166,7 @@ def _cut_padding(
     cuts_right = on_right and mask.window[1] != 0  # under a causal mask, no real token sees the padding on its right
     has_window = mask.window != (-1, -1)
     if has_gaps or (cuts_right and has_window and on_left):  # no kernel takes both key_starts and query_ends
-        mask.real_keys = functional.pad(real, (0, mask.shape[3] - real.shape[1]))[:, None, None]
+        mask.real_keys = _as_flags(real, mask)
     elif cuts_right:
         mask.key_ends = ends
         if has_window:

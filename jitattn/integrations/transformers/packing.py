@@ -25,17 +25,43 @@ def packing_at(starts: Tensor, sequences: int) -> Packing | None:
     rows, tokens = starts.shape
     if sequences == rows:
         return None
-    numbers = torch.arange(1, sequences + 2, device=starts.device)  # `nonzero` would wait for the GPU
-    offsets = torch.searchsorted(starts.flatten().cumsum(0), numbers, out_int32=True)
+    offsets = _offsets(starts, sequences)
     return Packing(offsets, offsets, tokens, tokens)
+
+
+def packing_in_a_graph(starts: Tensor) -> Packing:
+    """An operator counts the sequences on the host. The graph never learns whether any row has a second."""
+    offsets = _counted_offsets(starts)
+    return Packing(offsets, offsets, starts.shape[1], starts.shape[1])
+
+
+def _offsets(starts: Tensor, sequences: int) -> Tensor:
+    numbers = torch.arange(1, sequences + 2, device=starts.device)  # `nonzero` would wait for the GPU
+    return torch.searchsorted(starts.flatten().cumsum(0), numbers, out_int32=True)
+
+
+@torch.library.custom_op("jitattn::sequence_offsets", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _counted_offsets(starts: Tensor) -> Tensor:
+    return _offsets(starts, int(starts.sum()))
+
+
+@_counted_offsets.register_fake
+def _offsets_of_any_number(starts: Any) -> Any:
+    """`new_dynamic_size` would break the graph, unless that is forbidden."""
+    size = starts.fake_mode.shape_env.create_unbacked_symint()
+    torch._check(size >= 2)  # type: ignore[no-untyped-call]
+    return starts.new_empty(size, dtype=torch.int32)
 
 
 def starts_by_ids(sequence_ids: Tensor) -> Tensor:
     return sequence_ids.diff(prepend=sequence_ids[:, :1] - 1) != 0
 
 
-def starts_by_positions(positions: Tensor | None, rows: int, tokens: int) -> Tensor | None:
-    """A sequence starts at each of a row's least positions. A graph cannot count them, so it asserts there is one."""
+def starts_by_positions(positions: Tensor | None, rows: int, tokens: int, real: Tensor | None = None) -> Tensor | None:
+    """A sequence starts at each of a row's least positions. A graph cannot count them, so it asserts there is one.
+
+    `real` is a padding mask that the host has not read. Any padding in it rules packing out.
+    """
     if positions is None or positions.shape[-2:] not in ((1, tokens), (rows, tokens)):
         return None
     if positions.shape[:-2] in ((3,), (4,)):  # M-RoPE: an image's tokens repeat a position on some axes, never on all
@@ -45,7 +71,8 @@ def starts_by_positions(positions: Tensor | None, rows: int, tokens: int) -> Ten
     starts = positions == positions.amin(1, keepdim=True)
     if torch.compiler.is_compiling() or (positions.is_cuda and torch.cuda.is_current_stream_capturing()):
         message = "position_ids restart in a compiled or captured model. Pass cu_seq_lens_q and cu_seq_lens_k too."
-        torch._assert_async(~starts[:, 1:].any(), message)
+        restarts = starts[:, 1:].any()
+        torch._assert_async(~(restarts if real is None else restarts & real.all()), message)
         return None
     return (starts | (torch.arange(tokens, device=positions.device) == 0)).expand(rows, -1)
 

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
+from jitattn.integrations.transformers.kernels import num_splits
 
 # Earlier releases pad a batch with a request that has queries but no keys, and so no place in the cache.
 READS_IN_PLACE = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 17)
@@ -116,7 +117,8 @@ def attend(
 
 def _run(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: Any, step: Step, options: dict[str, Any]) -> Tensor:
     out = q.new_zeros(*q.shape[:-1], v.shape[-1])  # tokens that only pad the batch are not written
-    options = options | {"window_size": (step.window - 1 if step.window else -1, 0), "num_splits": 0, "out": out}
+    options = options | {"window_size": (step.window - 1 if step.window else -1, 0), "out": out}
+    options["num_splits"] = num_splits(step.pages is not None or len(q) < len(k), q, k, v)
     if step.pages is None:
         flash_attn_varlen_func(q, k, v, offsets, step.cu_seqlens_k, longest, step.max_seqlen_k, **options)
     else:

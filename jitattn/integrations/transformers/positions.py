@@ -19,7 +19,7 @@ def places(mask: Mask | None, packing: Packing | None, query: Tensor, key: Tenso
     """For each sequence of a kernel's call: its row, what to add to q_idx and to kv_idx, and its last position."""
     rows, queries, keys = query.shape[0], query.shape[2], key.shape[2]
     row = packing.cu_seqlens_q[:-1] // queries if packing else torch.arange(rows, device=query.device)
-    table = torch.zeros(len(row), 4, dtype=torch.int32, device=query.device)
+    table = torch.zeros(row.shape[0], 4, dtype=torch.int32, device=query.device)
     table[:, ROW], table[:, LAST] = row, torch.iinfo(torch.int32).max
     if mask is None or packing:
         return table

@@ -84,7 +84,7 @@ def complete(mask: Mask, positions: Tensor | None) -> None:
         if mask.question:
             _complete_outside_graph(mask, None)
         if mask.may_be_packed:
-            starts_by_positions(positions, mask.shape[0], mask.shape[2])
+            starts_by_positions(positions, mask.shape[0], mask.shape[2], mask.real_keys)
             mask.packing = None
     else:
         _complete(mask, positions)

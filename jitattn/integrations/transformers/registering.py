@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -41,9 +40,7 @@ def register(name: str, *, score_mod: Hook | None = None, mask_mod: Hook | None 
         return
     _refuse_models_that_would_drop_hooks()
     _variants.add(name)
-    hooked = functools.partial(attend, _variant=UserVariant(name, score_mod, mask_mod))
-    hooked = torch.compiler.disable(hooked, reason="jitattn traces hooks itself")  # type: ignore[no-untyped-call]
-    install(name, hooked, has_hooks=True)
+    install(name, functools.partial(attend, _variant=UserVariant(name, score_mod, mask_mod)), has_hooks=True)
 
 
 def _check_name(name: object) -> None:

@@ -5,8 +5,10 @@ closures, which are recognised here by name. Anything else is not guessed at, bu
 """
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import masking_utils
 
@@ -25,6 +27,12 @@ def rule_of(function: Callable[..., Any]) -> Rule:
 
 def _parts_of(function: Any) -> tuple[str | None, Any]:
     """The function that made one of transformers' closures, and the first thing that the closure holds."""
+    if torch.compiler.is_compiling() and type(function) is FunctionType:
+        from jitattn.hooks.compiling import dynamo
+
+        home, name = dynamo.home_of(function)
+        cells = dynamo.contents_of(function).cells if home == masking_utils.__name__ else ()
+        return (name.partition(".")[0], cells[0]) if cells else (None, None)
     if getattr(function, "__module__", None) != masking_utils.__name__ or not function.__closure__:
         return None, None
     return function.__qualname__.partition(".")[0], function.__closure__[0].cell_contents

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from jitattn.aot.indexed_models import has_sparse_layers
+from jitattn.api.sdpa import FEW_QUERIES
 from jitattn.api.sparse import sparse_attention
+from jitattn.integrations.transformers.kernels import num_splits
 from jitattn.integrations.transformers.rules import rule_of
 
 _MOVES = ("contiguous", "to")
@@ -64,4 +66,5 @@ def attend(module: Any, query: Tensor, key: Tensor, mask: Tensor, scale: float |
     first_slots = torch.arange(rows, device=query.device)[:, None, None] * keys
     indices = (places + first_slots).int().where(biases == 0, -1)
     q, kv = query.transpose(1, 2), key.transpose(1, 2)
-    return sparse_attention(q, kv, indices, head_dim_v=dim, softmax_scale=scale, sinks=sinks)
+    splits = num_splits(query.shape[2] <= FEW_QUERIES, q, kv, sinks)
+    return sparse_attention(q, kv, indices, head_dim_v=dim, softmax_scale=scale, sinks=sinks, num_splits=splits)
