@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from jitattn.api.decode_shapes import one_token
 from jitattn.core import settings
 from jitattn.core.errors import JitAttnError
 from jitattn.core.scalars import count
@@ -85,14 +86,6 @@ def paged_decode_refusal(
 def can_use_paged_decode(**step: Any) -> bool:
     """Whether `paged_decode` serves this step. Takes the arguments of `paged_decode_refusal`, which says why not."""
     return paged_decode_refusal(**step) is None
-
-
-def one_token(name: str, tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} has type {type(tensor).__name__}, but must be a torch.Tensor.")
-    if tensor.ndim != 3:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be (batch, heads, dim).")
-    return tensor.unsqueeze(1)
 
 
 def prewarm_paged_decode(query: Tensor, max_seq_len: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from jitattn.api.decode_gate import one_token
+from jitattn.api.decode_shapes import one_token
 from jitattn.core.errors import JitAttnError
 from jitattn.core.problem import Call
 from jitattn.core.scalars import count

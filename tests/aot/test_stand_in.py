@@ -12,7 +12,6 @@ from jitattn.core import devices, targets
 from jitattn.core.variant import Variant
 from jitattn.dispatch import describe
 from jitattn.families.registry import recipes_for
-from jitattn.runtime import kernel
 from tests.store.host import WARMUP_FILE
 from tests.support.small_calls import dense
 
@@ -21,16 +20,13 @@ PLAIN = Variant("bfloat16", "bfloat16", 64, 64)
 
 
 @pytest.fixture
-def hopper(monkeypatch):
+def hopper(monkeypatch, loaded):
     """CPU tensors count as those of a Hopper. Gives the list of the recipes that calls then load."""
-    loaded, device_of = [], describe.device_of
+    device_of = describe.device_of
     properties = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(devices, "device_archs", lambda: ("sm_90a",))
     monkeypatch.setattr(describe, "device_of", lambda _: device_of(torch.device("cuda", 0)))
-    monkeypatch.setattr(
-        kernel, "load", lambda each, _: loaded.append(each) or types.SimpleNamespace(pack=lambda *_: b"")
-    )
     monkeypatch.delenv("JITATTN_ARCH", raising=False)
     jitattn.configure()
     return loaded

@@ -3,7 +3,6 @@
 import itertools
 import subprocess
 import sys
-import types
 
 import pytest
 import torch
@@ -11,28 +10,12 @@ import torch
 import jitattn
 from jitattn.aot import build_list, locking, training, warmup_file
 from jitattn.aot.layer import Entry, Layer
-from jitattn.core.problem import Device
-from jitattn.dispatch import describe
 from jitattn.runtime import kernel
 from jitattn.store.bundle import Bundle
+from tests.aot.test_completeness import pretend_gpu  # noqa: F401
 from tests.support.small_calls import ints
 
 LAYER = "heads = 4\nkv_heads = 2\nhead_dim = 64\n"
-
-
-@pytest.fixture
-def asked(monkeypatch):
-    """Gives a function of a target, which gives the set of the recipes that calls load from then on."""
-
-    def on(arch):
-        recipes, loaded = set(), types.SimpleNamespace(pack=lambda *_: b"")
-        monkeypatch.setattr(describe, "device_of", lambda _: Device("cuda", 0, arch, 132))
-        monkeypatch.setattr(kernel, "load", lambda recipe, _: recipes.add(recipe) or loaded)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-        jitattn.configure()
-        return recipes
-
-    return on
 
 
 def train(head_dim, rates):
@@ -48,19 +31,19 @@ def train(head_dim, rates):
 
 
 @pytest.mark.parametrize(("arch", "head_dim"), [("sm_90a", 256), ("sm_80", 64)])
-def test_training_asks_for_no_kernel_outside_the_warm_up(arch, head_dim, asked):
-    recipes = asked(arch)
+def test_training_asks_for_no_kernel_outside_the_warm_up(arch, head_dim, pretend_gpu, loaded):  # noqa: F811
+    pretend_gpu(arch, kernel.load)
     train(head_dim, (0.0, 0.1))
     entry = Entry(Layer(4, 2, head_dim, head_dim, train=True, dropout=0.1), (arch,), "bfloat16", "bfloat16", ())
-    assert any("backward" in recipe.name for recipe in recipes)
-    assert recipes <= set(build_list.recipes([entry]))
+    assert any("backward" in recipe.name for recipe in loaded)
+    assert set(loaded) <= set(build_list.recipes([entry]))
 
 
-def test_a_recording_covers_training(asked, tmp_path):
-    recipes = asked("sm_90a")
+def test_a_recording_covers_training(pretend_gpu, loaded, tmp_path):  # noqa: F811
+    pretend_gpu("sm_90a", kernel.load)
     jitattn.configure(record=tmp_path / "run.toml")
     train(64, (0.1,))
-    assert recipes <= set(build_list.recipes(build_list.read([str(tmp_path / "run.toml")], {})))
+    assert set(loaded) <= set(build_list.recipes(build_list.read([str(tmp_path / "run.toml")], {})))
 
 
 def test_only_train_adds_backward_kernels_and_a_lockfiles_layers_keep_it(tmp_path):
