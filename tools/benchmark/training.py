@@ -21,7 +21,11 @@ from jitattn.bench import contenders, timing
 from jitattn.bench.building import build_ahead
 from jitattn.bench.cases import Case
 from jitattn.bench.inputs import Inputs, Layout, hidden
+from jitattn.compiler import compile_recipe
+from jitattn.core.options import Op
+from jitattn.core.targets import HOPPER, target_of
 from jitattn.dispatch.selection import BACKENDS
+from jitattn.families import registry
 from tools.benchmark import kernels, peers, variants
 from tools.benchmark.run import Figure, Run
 
@@ -29,10 +33,11 @@ from tools.benchmark.run import Figure, Run
 Attend: TypeAlias = Callable[[Case, Tensor, Tensor, Tensor, Tensor], Any]
 
 NAMES = ("full-d128-8k", "causal-d128-8k", "causal-d128-1k", "causal-d64-8k", "causal-d256-8k", "ragged-gqa")
-CASES = [case for case in kernels.CASES if case.name in NAMES]
+BEYOND_THE_MEAN = ("causal-d192v128-8k",)
+CASES = [case for case in kernels.CASES if case.name in NAMES + BEYOND_THE_MEAN]
 SCORE_MODS = ("linear_bias", "table_bias")
 PEERS = ("fa4", "cudnn", "fa2")
-STEPS, MOST_ERROR = 2, 0.02
+STEPS, MOST_ERROR, MOST_COMPILE_SECONDS = 2, 0.02, 5
 
 
 def ours(case: Case, offsets: Tensor, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
@@ -124,7 +129,7 @@ def _side_stream(device: str) -> Iterator[None]:
 def backward_times(run: Run, case: Case, names: Sequence[str]) -> dict[str, float]:
     layout, replays = Layout(case, run.device), {}
     x = Inputs(case, layout)
-    dout = torch.randn_like(x.q)
+    dout = x.q.new_empty(*x.q.shape[:-1], case.dim_v).normal_()
     want = _expected(case, x, dout)
     with _side_stream(run.device):
         for name in names:
@@ -168,9 +173,28 @@ def against_flex(name: str, tokens: int, heads: int, device: str) -> Figure:
     return Figure(f"{name}, both passes against FlexAttention", us["ours"], baseline=us["other"], limit=1 / 1.3)
 
 
+def compile_times(cases: Sequence[Case], arch: str) -> Iterator[Figure]:
+    """Of each backend's slowest backward kernel, one at a time and past the cache."""
+    for backend in registry.COMPILED:
+        recipes = {
+            recipe
+            for case in cases
+            for family in registry.candidates(backend, Op.BACKWARD, case.variant, arch)
+            for recipe in family.recipes(case.variant, arch)
+        }
+        seconds = {
+            each.name: timing.recorded([functools.partial(compile_recipe, each)], "cpu")() / 1e6 for each in recipes
+        }
+        if slowest := max(seconds, key=seconds.__getitem__, default=""):
+            yield Figure(f"compiling {slowest}", seconds[slowest], "s", limit=MOST_COMPILE_SECONDS)
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cases", default="", metavar="REGEX", help="only those whose names match")
     parser.add_argument("--who", default=",".join(CONTENDERS), metavar="LIST", help="default: %(default)s")
+    parser.add_argument(
+        "--compile-times", action="store_true", help="time the backward kernels' builds, and nothing else"
+    )
 
 
 def main(run: Run) -> None:
@@ -182,14 +206,17 @@ def main(run: Run) -> None:
             print(f"{name} was not run: {reason}")
             names.remove(name)
     cases = [case for case in CASES if re.search(run.options.cases, case.name)]
-    build_ahead(cases, arch, train=True)
+    if run.options.compile_times:
+        run.report(compile_times(cases, target_of(arch or HOPPER)))
+        return
+    build_ahead(cases, arch, train=True, also=[Backend.TRITON] * ("triton" in names))
     speeds = []
     for case in cases:
         run.keep(case.name, times := backward_times(run, case, names))
         cells = (f"{name}={us:.0f} ({2.5 * case.flops / us / 1e6:.0f} TFLOP/s)" for name, us in times.items())
         print(f"{case.name:16}", *cells)
         run.report(figures_of(case, times))
-        if "jitattn" in times and (others := [times[name] for name in PEERS if name in times]):
+        if case.name in NAMES and "jitattn" in times and (others := [times[name] for name in PEERS if name in times]):
             speeds.append(min(others) / times["jitattn"])
     if speeds:
         mean = statistics.geometric_mean(speeds)
