@@ -110,7 +110,7 @@ def test_triton(backend, case):
         ),
         ("sm90/prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
         ("common/tiles/claims.cuh", "*p.counters = 0;", ";", "counters"),
-        ("common/tiles/merge.cuh", "partials[min(split, splits_ - 1)]", "partials[0]", "error"),
+        ("common/tiles/merge.cuh", "partials[split].slice", "partials[0].slice", "error"),
     ],
 )
 @for_cases([Case(SPLIT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))

@@ -72,9 +72,25 @@ def test_drafts(backend, case):
 
 @for_cases(
     [
+        *(Case(decodes(*[700] * batch, queries=2), **MLA | {"group": 128}) for batch in (8, 16, 64, 65)),
+        Case(decodes(*[1500] * 32), **MLA | {"group": 16}),
+        Case(decodes(*[900] * 128, queries=8), kv_heads=2, group=16, **PAGED),
+        Case(decodes(640, 1280, 1920, 1280, queries=2), **MLA | {"group": 128}),  # their mean is a whole number too
+    ],
+    (CUDA,),
+)
+def test_requests_of_one_length_are_divided_evenly(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    [
         Case(LONG, head_dim=size, head_dim_v=size_v, **dtypes, **PAGED)
         for size, size_v, dtypes in [
             (88, 88, {}),
+            (104, 128, {}),
+            (128, 72, {}),
+            (160, 176, {"dtype": FP8}),
             (192, 192, {}),
             (64, 256, {}),
             (80, 80, {"dtype": FP8}),

@@ -115,7 +115,10 @@ def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Part
     tiles = 1
     while tiles < _MAX_TILES_PER_CTA and q_tiles % (2 * tiles) == 0 and 16 * whole >= 15 * 2 * tiles * ctas:
         tiles *= 2
-    return stream_k.balanced(ctas, q_tiles // tiles, problem.batch), tiles
+    # A few idle SMs cost no bandwidth, and then requests of like lengths are split in fewer places.
+    ranges = stream_k.balanced(ctas, q_tiles // tiles).ranges
+    spare = ranges % problem.batch
+    return stream_k.Partition(ranges - spare if 16 * spare <= ranges else ranges, is_stream_k=True), tiles
 
 
 def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = False) -> Launch:

@@ -12,7 +12,7 @@ LINE_BYTES = 128
 PARAMETERS = Parameter("partials", "pointer", "char"), Parameter("partials_at", "i64"), Parameter("max_splits", "i32")
 
 # In blocks of keys: a tile that is too short to split, and what it costs to leave and merge a wave of splits.
-_MAX_UNSPLIT_BLOCKS, _WAVE_OVERHEAD_BLOCKS = 7, 7
+_MAX_UNSPLIT_BLOCKS, _WAVE_OVERHEAD_BLOCKS = 4, 7
 _SHORTEST_TILE_BLOCKS = 3
 _MAX_SPLIT_WAVES = 3
 _MAX_WHOLE_WAVES = 7  # behind more, the last one counts for too little

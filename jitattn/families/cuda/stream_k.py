@@ -1,5 +1,6 @@
 """The host's part in the stream-K partition of keys among CTAs, for the decode and the MLA kernel."""
 
+import functools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ PARAMETERS = (
     Parameter("partials", "pointer", "void"),
     *(Parameter(name, "i64") for name in ("partial_bytes", "by_ranges", "by_tiles_per_head", "by_group_size")),
     *(Parameter(name, "i32") for name in ("stream_k", "min_range_blocks", "overhead_blocks", "q_tiles")),
-    *(Parameter(name, "i32") for name in ("tiles_per_head", "scratch_rows", "expected_rows")),
+    *(Parameter(name, "i64") for name in ("by_batch", "by_even_splits")),
+    *(Parameter(name, "i32") for name in ("even_requests", "tiles_per_head", "scratch_rows", "expected_rows")),
 )
 
 
@@ -30,11 +32,20 @@ class Partition(NamedTuple):
 UNSPLIT = Partition(1, is_stream_k=False)
 
 
-def balanced(ctas: int, ctas_per_range: int, batch: int) -> Partition:
-    ranges = max(ctas // ctas_per_range, 1)
-    # For a few idle SMs, requests of like lengths are split in fewer places, or in none.
-    spare = ranges % batch
-    return Partition(ranges - spare if 16 * spare <= ranges else ranges, is_stream_k=True)
+def balanced(ctas: int, ctas_per_range: int) -> Partition:
+    return Partition(max(ctas // ctas_per_range, 1), is_stream_k=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dividing(ranges: int, batch: int) -> Values:
+    """Of requests of one length, a range takes so many whole, or each has so many splits, if few SMs then idle."""
+    requests, splits = -(-batch // ranges), max(ranges // batch, 1)
+    return {
+        "by_ranges": divisor(ranges),
+        "by_batch": divisor(batch),
+        "by_even_splits": divisor(splits),
+        "even_requests": requests if 16 * batch * splits >= 15 * ranges * requests else 0,
+    }
 
 
 def generic(variant: Variant, mask: Mask = "local") -> tuple[Variant, str]:
@@ -58,8 +69,8 @@ def values_for(problem: Problem, tokens: int, tile_rows: int, partition: Partiti
     partial_bytes = splits * q_tiles * scratch_rows * partial_row_bytes(problem.variant)
     values = common_values(problem, NO_LIMIT)
     values.update(
+        _dividing(partition.ranges, problem.batch),
         stream_k=partition.is_stream_k,
-        by_ranges=divisor(partition.ranges),
         q_tiles=q_tiles,
         tiles_per_head=q_tiles // problem.kv_heads,
         by_tiles_per_head=divisor(q_tiles // problem.kv_heads),

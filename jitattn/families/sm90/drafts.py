@@ -76,7 +76,7 @@ def _suits(problem: Problem) -> bool:
 def _launches(problem: Problem) -> tuple[Launch, ...]:
     variant = problem.variant
     rows = next(each for each in tile_rows(variant) if each >= problem.max_seqlen_q * variant.group_size)
-    partition = stream_k.balanced(problem.usable_sms * _ctas_per_sm(variant, rows), problem.kv_heads, problem.batch)
+    partition = stream_k.balanced(problem.usable_sms * _ctas_per_sm(variant, rows), problem.kv_heads)
     return merged.launches_over_cache(problem, recipes_of, rows, partition, problem.kv_heads)
 
 

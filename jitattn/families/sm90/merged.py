@@ -8,7 +8,7 @@ from jitattn.compiler.recipe import Constant, Parameter, Recipe
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import stream_k
-from jitattn.families.cuda.parameters import Values
+from jitattn.families.cuda.parameters import Values, divisor
 from jitattn.families.sm90 import recipes, swapped, wide
 from jitattn.families.sm90.recipes import Loader
 from jitattn.families.sm90.tensor_maps import add_key_maps
@@ -17,7 +17,7 @@ from jitattn.runtime.launch import Launch
 
 _REQUEST_BYTES = 8  # of scratch, for the work ranges that hold its splits
 _MERGE_COLUMNS = 512  # that a CTA takes at a time
-_MERGE_LANES = Parameter("log2_merge_lanes", "i32")
+_MERGE_PARAMETERS = Parameter("log2_merge_lanes", "i32"), Parameter("by_scratch_rows", "i64")
 
 
 class Kernels(NamedTuple):
@@ -59,12 +59,13 @@ def latent_kernels(
 
 
 def merge_recipe(name: str, variant: Variant, sizes: Mapping[str, int], parameters: tuple[Parameter, ...]) -> Recipe:
-    return recipes.recipe("merge", name, variant, sizes, (*parameters, _MERGE_LANES), threads=128, shared_bytes=0)
+    return recipes.recipe("merge", name, variant, sizes, (*parameters, *_MERGE_PARAMETERS), threads=128, shared_bytes=0)
 
 
 def values_for(problem: Problem, rows: int, partition: stream_k.Partition) -> Values:
+    """Starting a split and storing its rows take about 5 us together, and a block of keys from 1 to 2."""
     values, _ = stream_k.values_for(problem, problem.max_seqlen_q, rows, partition)
-    values.update(min_range_blocks=2, overhead_blocks=1)
+    values.update(min_range_blocks=2, overhead_blocks=1 if problem.variant.indices else 2 + (rows > wide.TILE_ROWS))
     return values
 
 
@@ -75,13 +76,11 @@ def launches(
     if not partition.is_stream_k:
         return (attend,)
     # A lane merges four splits at a time. More lanes gain nothing once the merge's CTAs fill the GPU.
-    ctas, sms = (
-        -(-problem.max_seqlen_q * problem.heads * problem.variant.head_dim_v // _MERGE_COLUMNS),
-        problem.usable_sms,
-    )
-    gaining = min(partition.ranges // 5, 4 * sms // ctas) // problem.batch
-    values[_MERGE_LANES.name] = log2_lanes = min(gaining.bit_length(), 3)
-    ctas = min(ctas << log2_lanes, 16 * sms // min(problem.batch, partition.ranges))  # of each request that is split
+    ctas = -(-problem.max_seqlen_q * problem.heads * problem.variant.head_dim_v // _MERGE_COLUMNS)  # of each request
+    sms, split_requests = problem.usable_sms, min(problem.batch, partition.ranges)
+    log2_lanes = min((min(partition.ranges // 5, 4 * sms // ctas) // problem.batch).bit_length(), 3)
+    ctas = min(ctas << log2_lanes, 16 * sms // split_requests)
+    values.update(log2_merge_lanes=log2_lanes, by_scratch_rows=divisor(cast("int", values["scratch_rows"])))
     scratch_bytes = cast("int", values["partial_bytes"]) + _REQUEST_BYTES * problem.batch
     return attend, attend._replace(
         recipe=kernels.merge, grid=(problem.batch, ctas or 1, 1), scratch_bytes=scratch_bytes

@@ -33,7 +33,7 @@ def _launches(problem: Problem) -> tuple[Launch, ...]:
     rows = swapped.tile_rows(variant, problem.max_seqlen_q)[0]
     q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, rows)
     splits = problem.num_splits != 1 and 8 * q_tiles <= ctas  # longer queries fill the device by themselves
-    partition = stream_k.balanced(ctas, q_tiles, problem.batch) if splits else stream_k.UNSPLIT
+    partition = stream_k.balanced(ctas, q_tiles) if splits else stream_k.UNSPLIT
     return merged.launches_over_cache(problem, recipes_of, rows, partition, q_tiles)
 
 

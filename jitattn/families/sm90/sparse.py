@@ -47,7 +47,7 @@ def _launches(problem: Problem) -> tuple[Launch, ...]:
     q_tiles = stream_k.q_tile_count(problem, 1, rows)
     ranges = max(problem.usable_sms // q_tiles, 1)
     splits = problem.num_splits != 1 and not problem.return_max_logits and _gains_by_splitting(problem, ranges)
-    partition = stream_k.balanced(problem.usable_sms, q_tiles, problem.batch) if splits else stream_k.UNSPLIT
+    partition = stream_k.balanced(problem.usable_sms, q_tiles) if splits else stream_k.UNSPLIT
     lists = index_lists.values(problem)
     lists |= {f"{prefix}by_{name}": divisor(lists[prefix + name]) for prefix, name in _DIVISORS}
     # Unsplit, a CTA stays for many tokens, and loads the next one's keys while it finishes the last.

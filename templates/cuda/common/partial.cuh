@@ -1,11 +1,34 @@
 // A query row's result over some of its keys, and the merging of such results.
 #pragma once
 #include "common/logits.cuh"
+#include "ptx/warp.cuh"
 
 // The rows of MLA and of sparse attention go straight from registers to L2, which is slow to take part of a sector.
 struct alignas(QV || INDICES ? 128 : 16) PartialRow {
   float4 output[HEAD_DIM_V / 4];  // not yet divided by the sum
   float4 max_and_sum;             // two words spare, which also spread the rows over the banks of shared memory
+
+  // From a row of an accumulator of COUNT columns.
+  template <int FIRST, int COUNT> DEVICE void store_pairs(const float* fragment) {
+    float2* const to = reinterpret_cast<float2*>(output) + FIRST / 2 + lane() % 4;
+    UNROLL for (int i = 0; i < smaller(COUNT, HEAD_DIM_V - FIRST) / 2; i += 4) to[i] = {fragment[i], fragment[i + 1]};
+  }
+
+  // The same for a whole warp, whose lanes first trade pairs. That takes more instructions, and half the requests to
+  // L2.
+  template <int FIRST, int COUNT> DEVICE void store_slices_if(bool exists, const float* fragment) {
+    const bool is_odd = lane() % 2;
+    const int first_slice = FIRST / 4 + lane() % 2 * 2 + lane() / 2 % 2;
+    UNROLL for (int i = 0; i < COUNT / 16; i++) {
+      const float* const x = fragment + 8 * i;
+      const float a = __shfl_xor_sync(ALL_LANES, is_odd ? x[0] : x[4], 1);
+      const float b = __shfl_xor_sync(ALL_LANES, is_odd ? x[1] : x[5], 1);
+      const int slice = first_slice + 4 * i;
+      if (exists && (FIRST + 16 * (i + 1) <= HEAD_DIM_V || slice < HEAD_DIM_V / 4)) {
+        output[slice] = {is_odd ? a : x[0], is_odd ? b : x[1], is_odd ? x[4] : a, is_odd ? x[5] : b};
+      }
+    }
+  }
 };
 
 DEVICE void add_scaled(float4& to, float factor, float4 x) {

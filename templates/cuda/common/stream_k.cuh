@@ -78,7 +78,7 @@ class WorkRange {
 
     const int warp_end = prefix_sum<WARPS>(lane() < WARPS ? scratch[lane()][WARP - 1] : 0);
     const int total = shuffle(warp_end, WARPS - 1);
-    length_ = max(Divisor{u64(p_.by_ranges)}.quotient(total + gridDim.y - 1), p_.min_range_blocks);
+    length_ = max(length_for(total), p_.min_range_blocks);
     begin_ = blockIdx.y * length_;
     const int warps = pass_over(lane() < WARPS - 1 ? warp_end : MAX_INT);
     index_ = (warps * WARP + pass_over(start_ + scratch[warps][lane()])) * per_thread;
@@ -108,6 +108,14 @@ class WorkRange {
   }
 
  private:
+  // For a few idle SMs, requests of one length are split in fewer places, or in none. Others seldom divide the line.
+  DEVICE int length_for(int total) const {
+    const int each = Divisor{u64(p_.by_batch)}.quotient(total);
+    const int even = Divisor{u64(p_.by_even_splits)}.quotient(each * p_.even_requests - 1) + 1;
+    const int shortest = Divisor{u64(p_.by_ranges)}.quotient(total + gridDim.y - 1);
+    return p_.even_requests && each && each * p_.batch == total ? even : shortest;
+  }
+
   DEVICE int blocks_of(const Split& whole) const { return is_served(p_, whole.request) ? whole.blocks() : 0; }
   DEVICE int cost_of(int blocks) const { return blocks ? blocks + 2 * p_.overhead_blocks : 0; }
 

@@ -1,6 +1,6 @@
 // Once the tiles have run out, the consumers of the CTAs that had splits merge them together.
 #pragma once
-#include "common/epilogue.cuh"
+#include "common/merged_slices.cuh"
 #include "common/tiles/partial_tile.cuh"
 #include "ptx/atomics.cuh"
 
@@ -26,68 +26,31 @@ DEVICE void wait_for_splits(const Params& p, const Splitting& splitting, bool is
   sync_consumers();
 }
 
-// This code runs once, so its length is its time. A thread has four slices of four splits in flight, and more splits go
-// to further lanes: a warp has eight rows and one group of splits, or four rows and two groups, and so on.
+// A thread has four slices of four splits in flight, and more splits go to further lanes. So a warp's task has eight
+// rows and one group of splits, or four rows and two groups, and so on.
 class RowMerge {
  public:
-  static constexpr int SLICES = 4, AT_ONCE = 4, COLUMN_GROUPS = ceil_div(OUTPUT_COLUMNS, 16 * SLICES);
-
   DEVICE explicit RowMerge(int splits)
       : splits_(splits), log2_rows_((splits < 2 * AT_ONCE) + (splits < 4 * AT_ONCE) + (splits < 8 * AT_ONCE)) {}
 
-  // Each is a warp's.
   DEVICE int tasks(Range rows) const { return ((rows.end - rows.begin - 1 >> log2_rows_) + 1) * COLUMN_GROUPS; }
 
-  // The order is fixed, so the bits never depend on timing.
   DEVICE void run(const Params& p, const Tile& tile, const PartialTile* partials, Range rows, u32 task) const {
     const int wanted_row = rows.begin + (task / COLUMN_GROUPS << log2_rows_) + (lane() / 4 & low_bits(log2_rows_));
-    const int row = min(wanted_row, rows.end - 1), group = lane() / 4 >> log2_rows_;
-    const int first_slice = task % COLUMN_GROUPS * 4 * SLICES + lane() % 4;
-    float4 output[SLICES] = {};
-    float row_max = INITIAL_MAX, row_sum = 0;
-    ROLLED for (int first = 0; first < splits_; first += AT_ONCE * 8 >> log2_rows_) {
-      float4 parts[AT_ONCE][SLICES];
-      float2 stats[AT_ONCE];
-      float new_max = row_max;
-      UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        const int split = first + AT_ONCE * group + i;
-        const PartialTile& partial = partials[min(split, splits_ - 1)];
-        stats[i] = partial.max_and_sum[row];
-        UNROLL for (int n = 0; n < SLICES; n++) parts[i][n] = partial.slice(row, first_slice, n);
-        if (split >= splits_) stats[i].x = minus_infinity();  // a branch would delay the loads
-        new_max = fmaxf(new_max, stats[i].x);
-      }
-      across_groups([&](int bit) { new_max = fmaxf(new_max, __shfl_xor_sync(ALL_LANES, new_max, bit)); });
-      const float rescale = exp2_approx(row_max - new_max);
-      row_max = new_max, row_sum *= rescale;
-      UNROLL for (float4& total : output)
-          total = {total.x * rescale, total.y * rescale, total.z * rescale, total.w * rescale};
-      UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        const float weight = exp2_approx(stats[i].x - row_max);
-        row_sum = fmaf(weight, stats[i].y, row_sum);
-        UNROLL for (int n = 0; n < SLICES; n++) add_scaled(output[n], weight, parts[i][n]);
-      }
-    }
-    across_groups([&](int bit) {
-      const auto add = [&](float& x) { x += __shfl_xor_sync(ALL_LANES, x, bit); };
-      add(row_sum);
-      UNROLL for (float4& total : output) add(total.x), add(total.y), add(total.z), add(total.w);
+    const int row = min(wanted_row, rows.end - 1), first_slice = task % COLUMN_GROUPS * 4 * SLICES + lane() % 4;
+    const LaneGroups groups{2 + log2_rows_, 3 - log2_rows_};
+    const MergedSlices<SLICES, AT_ONCE> merged(splits_, groups, [&](int split, float4* slices) {
+      UNROLL for (int n = 0; n < SLICES; n++) slices[n] = partials[split].slice(row, first_slice, n);
+      return partials[split].max_and_sum[row];
     });
-    if (group > 0 || wanted_row > row || is_spare(row)) return;
+    if (groups.mine() > 0 || wanted_row > row || is_spare(row)) return;
     const int token = tile.token_in(row);
-    const RowEpilogue epilogue(
-        p, {tile.request_index, token, tile.request.q_start + token, tile.head_in(row), tile.kv_head});
-    UNROLL for (int n = 0; n < SLICES; n++) {
-      const int slice = first_slice + 4 * n;
-      if (HEAD_DIM_V % (16 * SLICES) == 0 || slice < HEAD_DIM_V / 4)
-        epilogue.store(p, slice, {output[n], row_max, row_sum});
-    }
+    const QueryRow query{tile.request_index, token, tile.request.q_start + token, tile.head_in(row), tile.kv_head};
+    merged.store<4>(p, query, first_slice);
   }
 
  private:
-  template <class F> DEVICE void across_groups(F f) const {
-    ROLLED for (int bit = 4 << log2_rows_; bit < WARP; bit *= 2) f(bit);
-  }
+  static constexpr int SLICES = 4, AT_ONCE = 4, COLUMN_GROUPS = ceil_div(OUTPUT_COLUMNS, 16 * SLICES);
 
   const int splits_, log2_rows_;
 };

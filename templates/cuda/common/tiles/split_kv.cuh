@@ -6,7 +6,7 @@
 #include "common/tiles/order.cuh"
 #include "common/tiles/partial_tile.cuh"
 
-constexpr int MIN_SPLIT_BLOCKS = 3;  // of a long tile
+constexpr int MIN_SPLIT_BLOCKS = 3, MIN_SAVED_BLOCKS = 6;  // of a long tile
 
 // For each of the tail's tiles, if they have this many blocks of keys.
 DEVICE int splits_for(const Params& p, u32 tail_tiles, int blocks) {
@@ -69,7 +69,7 @@ DEVICE Splitting choose_splits(const Params& p, TileOrder& order) {
   if (!CAN_SPLIT || !p.max_splits) return {order.total};
   if (order.max_cost - order.min_cost <= order.max_cost / 4) return split_tail(p, order);
   // A long tile runs faster once the others have ended, so it must outlast them by far.
-  const float unsplit_limit = 1.4f * order.mean_load + (MAX_UNSPLIT_BLOCKS + 1) * BLOCK_KEYS;
+  const float unsplit_limit = 1.4f * order.mean_load + MIN_SAVED_BLOCKS * BLOCK_KEYS;
   if (any_lane(order.max_cost < unsplit_limit)) return {order.total};
   return split_long_tiles(p, order);
 }

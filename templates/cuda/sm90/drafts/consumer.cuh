@@ -98,12 +98,10 @@ class TileAttention {
   DEVICE void store(int half) const {
     const float row_max = softmax_.row_max(half), row_sum = softmax_.row_sum(half);
     const float* const fragment = output_ + 2 * half;
+    if (uniform(work_.is_split())) work_.store_partial<0, OUTPUT_COLUMNS>(p_, row_of(half), fragment);
     if (row_of(half) < tile_.rows) {
       if (work_.is_split()) {
-        PartialRow& partial = work_.partial(p_, row_of(half));
-        float2* const to = reinterpret_cast<float2*>(partial.output) + first_column() / 2;
-        UNROLL for (int i = 0; i < HEAD_DIM_V / 2; i += 4) to[i] = {fragment[i], fragment[i + 1]};
-        if (first_column() == 0) partial.max_and_sum = {row_max, row_sum};
+        if (first_column() == 0) work_.partial(p_, row_of(half)).max_and_sum = {row_max, row_sum};
       } else {
         const QueryRow row = tile_.row(row_of(half));
         const auto [factor, lse] = FinalScale::of(row_max, row_sum, sink_of(p_, row.head));

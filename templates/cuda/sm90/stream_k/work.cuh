@@ -20,9 +20,12 @@ struct WorkTile {
   DEVICE QTile tile(const Params& p) const { return QTile(p, split, blockIdx.x); }
   DEVICE bool is_split() const { return split.ranges.end - split.ranges.begin > 1; }
 
-  template <int FIRST, int COUNT> DEVICE void store_partial(const Params& p, int half, const float* fragment) const {
-    float2* const to = reinterpret_cast<float2*>(partial(p, fragment_row(half)).output) + (FIRST + first_column()) / 2;
-    UNROLL for (int i = 0; i < COUNT / 2; i += 4) to[fragment_column(i) / 2] = {fragment[i], fragment[i + 1]};
+  // The whole warp calls it, for the row `row` of the Q tile.
+  template <int FIRST, int COUNT> DEVICE void store_partial(const Params& p, int row, const float* fragment) const {
+    const int rows = uniform(tile(p).rows);
+    if (rows > WGMMA_ROWS / 2) partial(p, row).store_slices_if<FIRST, COUNT>(row < rows, fragment);
+    else if (row < rows) partial(p, row).store_pairs<FIRST, COUNT>(fragment);
+    __syncwarp();
   }
   DEVICE void store_max_and_sum(const Params& p, int half, float row_max, float row_sum) const {
     partial(p, fragment_row(half)).max_and_sum = {row_max, row_sum};

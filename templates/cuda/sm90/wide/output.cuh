@@ -39,9 +39,8 @@ template <int FIRST, int COUNT> struct OutputColumns {
 
  private:
   DEVICE void store_partial(const Params& p, const WorkTile& work) const {
-    UNROLL for (int half = 0; half < 2; half++) {
-      if (fragment_row(half) < work.tile(p).rows) work.store_partial<FIRST, COUNT>(p, half, acc + 2 * half);
-    }
+    if (uniform(matrix_row() / 16 * 16 >= work.tile(p).rows)) return;
+    UNROLL for (int half = 0; half < 2; half++) work.store_partial<FIRST, COUNT>(p, fragment_row(half), acc + 2 * half);
   }
 
   // Through shared memory, so that a warp stores runs of 16 bytes.

@@ -1,4 +1,4 @@
-// The wide kernel's shared memory. `WorkTile` and `Scheduler` are those of stream_k/work.cuh or of tiles/work.cuh.
+// The wide kernel's shared memory. `WorkTile` and `Scheduler` are those of stream_k/work.cuh or of tile_work.cuh.
 //
 // One pipeline carries everything. A work tile takes one item for its queries, and then one for each block of keys.
 // Values that are not the keys have items of their own, in the order of their use: K0, K1, V0, K2, V1 and so on.

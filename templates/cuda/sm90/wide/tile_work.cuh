@@ -43,17 +43,17 @@ struct WorkTile {
   DEVICE PackedRows tile(const Params&) const { return PackedRows(claimed); }
   DEVICE bool is_split() const { return claimed.is_split(); }
 
-  template <int FIRST, int COUNT> DEVICE void store_partial(const Params& p, int half, const float* fragment) const {
-    partial_tile(p, claimed.split_id).store_columns<FIRST, COUNT>(row_in_tile(half), fragment);
+  template <int FIRST, int COUNT> DEVICE void store_partial(const Params& p, int row, const float* fragment) const {
+    if (row < tile(p).rows) partial_tile(p, claimed.split_id).store_columns<FIRST, COUNT>(in_tile(row), fragment);
   }
   DEVICE void store_max_and_sum(const Params& p, int half, float row_max, float row_sum) const {
-    partial_tile(p, claimed.split_id).max_and_sum[row_in_tile(half)] = {row_max, row_sum};
+    partial_tile(p, claimed.split_id).max_and_sum[in_tile(fragment_row(half))] = {row_max, row_sum};
   }
 
   DEVICE void finish(const Params&) const {}
 
  private:
-  DEVICE static int row_in_tile(int half) { return cluster_rank() * WGMMA_ROWS + fragment_row(half); }
+  DEVICE static int in_tile(int row) { return cluster_rank() * WGMMA_ROWS + row; }
 };
 
 // All four warps of the PV warpgroup use this together, but only the first finds tiles.
