@@ -106,7 +106,7 @@ def test_scratch_is_little_more_than_dq_in_float32(launches_of):
     assert 1 <= launches_of(2, 4096, 32, 8).scratch_bytes / (2 * 4096 * 32 * 128 * 4) < 1.02
 
 
-@for_cases([Case(LONG, head_dim=size, head_dim_v=size_v, group=2) for size, size_v in SIZES], (CUDA,))
+@for_cases([Case(LONG, head_dim=size, head_dim_v=size_v, group=2, sinks="float32") for size, size_v in SIZES], (CUDA,))
 @pytest.mark.parametrize("sm_margin", [0, 1000])
 def test_each_tiling(backend, case, sm_margin):
     """On one SM, a CTA takes many tiles, each with a whole group of heads."""

@@ -28,9 +28,10 @@ from jitattn.runtime.launch import Launch
 # Under a causal mask the longest tile takes twice the mean, so about that many tiles for each SM can end together.
 _BALANCED_TILES, _FEWEST_TILES = 2, 1.75
 _ROW_THREADS = 256  # of the first and the last kernel
-_SIZES = ("heads", "tile_heads", "parts", "query_blocks")
+_SIZES = ("heads", "tile_heads", "parts", "query_blocks", "sink_groups")
 _ORDER = ("section_tiles", "last_section_tiles", "deterministic", "clears_sums", "looks_early")
 _COMMON = (
+    Parameter("dsinks", "pointer", "float"),
     *backward_scratch.PARAMETERS,
     *(Parameter(name, "i32") for name in _SIZES + _ORDER),
     *(Parameter(name, "i64") for names in stride_names("dout", "dk", "dv").values() for name in names),
@@ -38,7 +39,6 @@ _COMMON = (
 _PREPROCESS = (
     *(Parameter(name, "pointer", "const char") for name in ("out", "dout")),
     Parameter("dlse", "pointer", "const float"),
-    Parameter("dsinks", "pointer", "float"),
 )
 _MAPPED = stride_names("q", "dout", "k", "v", "dk", "dv")
 _MAIN = tuple(Parameter(name, "tensor_map") for name in _MAPPED)
@@ -61,10 +61,10 @@ def kernels(variant: Variant) -> Kernels:
     tile: dict[str, Constant] = {name: getattr(tiling, name) for name in ("tile_keys", "block_queries", "dq_columns")}
     tile["tile_bytes"] = backward_scratch.TILE_BYTES
 
-    def by_rows(role: str, own: Variant, parameters: tuple[Parameter, ...]) -> Recipe:
+    def by_rows(role: str, own: Variant, parameters: tuple[Parameter, ...], shared: int = 0) -> Recipe:
         name = f"{own.formats}{own.tags}-{tiling.tile_keys}x{tiling.block_queries}"
-        constants = tile | {"threads": _ROW_THREADS}
-        return recipes.recipe(role, name, own, constants, parameters + _COMMON, threads=_ROW_THREADS, shared_bytes=0)
+        constants, parameters = tile | {"threads": _ROW_THREADS}, parameters + _COMMON
+        return recipes.recipe(role, name, own, constants, parameters, threads=_ROW_THREADS, shared_bytes=shared)
 
     columns = {"dk_columns": round_up(variant.head_dim, 16), "dv_columns": round_up(variant.head_dim_v, 16)}
     return Kernels(
@@ -78,7 +78,7 @@ def kernels(variant: Variant) -> Kernels:
             threads=128 * (1 + CONSUMERS),
             shared_bytes=shared_bytes(variant, tiling),
         ),
-        by_rows("backward_postprocess", plain, _POSTPROCESS),
+        by_rows("backward_postprocess", plain, _POSTPROCESS, 4 * _ROW_THREADS // 32),
     )
 
 
@@ -124,7 +124,7 @@ def launches(problem: Problem) -> tuple[Launch, ...]:
     scratch = backward_scratch.place(problem, tiling, parts)
     values = common_values(problem, 0) | _tensor_values(problem, tiling) | _order_values(problem, tiling, heads)
     values |= scratch.offsets
-    values.update(zip(_SIZES, (problem.heads, heads, parts, scratch.query_blocks), strict=True))
+    values.update(zip(_SIZES, (problem.heads, heads, parts, scratch.query_blocks, scratch.sink_groups), strict=True))
     blocks = scratch.query_blocks * problem.heads
     grids = blocks, min(problem.usable_sms, scratch.tiles), blocks + scratch.key_groups * problem.kv_heads
     return tuple(

@@ -13,7 +13,7 @@ CHUNK_SIDE = 64
 CHUNK_BYTES = 4 * CHUNK_SIDE**2
 _OPERAND_REGISTERS = 208  # of a consumer's 240, the most that ptxas gives to wgmma's operands without a spill
 _HOOK_REGISTERS = 16
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ def hooks_load_by_query(variant: Variant) -> bool:
 
 def statistics_bytes(variant: Variant, tiling: Tiling) -> int:
     """Of a block's `RowStatistics`."""
-    return 4 * (3 if variant.hooks else 2) * tiling.block_queries
+    return (4 * (3 if variant.hooks else 2) + 2) * tiling.block_queries
 
 
 def shared_bytes(variant: Variant, tiling: Tiling) -> int:

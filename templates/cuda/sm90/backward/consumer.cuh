@@ -4,6 +4,7 @@
 #include "sm90/backward/gemm.cuh"
 #include "sm90/backward/outbox.cuh"
 #include "sm90/backward/scores.cuh"
+#include "sm90/backward/sinks.cuh"
 
 template <Role ROLE> class Consumer {
  public:
@@ -37,7 +38,7 @@ template <Role ROLE> class Consumer {
     shared_.key_pipe.wait_full(loaded_);
     for_each_step(p_, blocks, uniform(tile.part), [&](int block, int head) {
       if constexpr (ROLE == Role::values) step_of_values(tile, block, head);
-      else if constexpr (ROLE == Role::keys) step_of_keys();
+      else if constexpr (ROLE == Role::keys) step_of_keys(tile, head);
       else if (!contains(seen, block)) hidden_step();
       else if constexpr (DP_AFTER_S) step_with_dp_after_s(tile, block, head);
       else step(tile, block, head);
@@ -59,6 +60,7 @@ template <Role ROLE> class Consumer {
     wait_for<1>(scores_);
     find_p(tile, block, head, lse);
     wait_for<0>(dp_);
+    sum_for_sinks(tile, head);
     find_ds(ds_, scores_, dp_);
     store_ds();
     round_p(probs_, scores_);
@@ -97,6 +99,7 @@ template <Role ROLE> class Consumer {
     end_dv();
     release_after_last_step(shared_.value_pipe);
     widen_p(scores_, probs_);
+    sum_for_sinks(tile, head);
     find_ds(ds_, scores_, dp_);
     store_ds();
 
@@ -130,6 +133,7 @@ template <Role ROLE> class Consumer {
   DEVICE void step_of_values(const Tile& tile, int block, int head) {
     shared_.query_pipe.wait_full(step_);
     gemm_s(scores_, shared_.keys[0], queries());
+    if constexpr (SOFTCAP) send_late_dq();  // the cap needs its registers
     const RowLse lse(statistics());
     wait_for<0>(scores_);
     release_after_last_step(shared_.value_pipe);
@@ -140,7 +144,7 @@ template <Role ROLE> class Consumer {
 
     shared_.dout_pipe.wait_full(step_);
     gemm_sum<DV_COLUMNS>(dv_, probs_, douts());
-    send_late_dq();
+    if constexpr (!SOFTCAP) send_late_dq();
     wgmma_wait<0>();
     end_dv();
     release(shared_.query_pipe);
@@ -148,7 +152,7 @@ template <Role ROLE> class Consumer {
     finish_dq();
   }
 
-  DEVICE void step_of_keys() {
+  DEVICE void step_of_keys(const Tile& tile, int head) {
     shared_.query_pipe.wait_full(step_);
     start_from_delta(dp_, statistics());
     shared_.dout_pipe.wait_full(step_);
@@ -158,6 +162,7 @@ template <Role ROLE> class Consumer {
     release_after_last_step(shared_.value_pipe);
     shared_.p_stored.wait(step_ % 2);
     load_fragment<SCORES>(scores_, shared_.passed_p);
+    sum_for_sinks(tile, head);
     find_ds(ds_, scores_, dp_);
     store_ds();
 
@@ -171,6 +176,11 @@ template <Role ROLE> class Consumer {
 
   DEVICE void find_p(const Tile& tile, int block, int head, const RowLse& lse) {
     scores_to_p(p_, scores_, probs_, lse, {tile, group_, block, head}, contains(plain_, block));
+  }
+
+  DEVICE void sum_for_sinks(const Tile& tile, int head) {
+    if (!SOFTCAP && p_.sink_groups)
+      add_to_sink_sums(p_, tile, group_, head, weigh_by_sinks(scores_, dp_, statistics()));
   }
 
   // dQ needs dS with a query to a row, and for both groups of keys.

@@ -2,7 +2,7 @@
 // head. Where parts of the heads share a KV head, further CTAs take one group of keys and one KV head each.
 #pragma once
 #include "ptx/math.cuh"
-#include "sm90/backward/scratch.cuh"
+#include "sm90/backward/sinks.cuh"
 
 // Eight columns of two rows of a chunk, which four adjacent threads of the accumulator held.
 class Strip {
@@ -92,6 +92,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void backward_postprocess(const
   const Gradient<HEAD_DIM> dq{p.dq, p.cu_seqlens_q, p.q_rows, p.heads}, dk{p.dk, p.cu_seqlens_k, p.k_rows, kv_heads};
   const Gradient<HEAD_DIM_V> dv{p.dv, p.cu_seqlens_k, p.k_rows, kv_heads};
 
+  if (p.sink_groups && blockIdx.x < p.heads) gather_sink_sums<THREADS>(p, blockIdx.x);
   const int index = blockIdx.x - p.query_blocks * p.heads;
   if (index < 0) store_queries(p, dq, blockIdx.x / p.heads, blockIdx.x % p.heads);
   else store_keys(p, dk, dv, index / kv_heads, index % kv_heads);

@@ -4,6 +4,7 @@
 #include "common/logits.cuh"
 #include "sm90/backward/hooks.cuh"
 #include "sm90/backward/order.cuh"
+#include "sm90/backward/sinks.cuh"
 
 constexpr int ROW_LANES = 8, ROWS_AT_ONCE = THREADS / ROW_LANES;
 
@@ -45,8 +46,11 @@ DEVICE void write_statistics(const Params& p, const LocatedBlock& block, int hea
   const i64 at = block.request_index * p.lse_batch_stride + head * p.lse_head_stride + block.first_row + index;
   float lse = index < block.rows ? p.lse[at] * LOG2_E : minus_infinity();
   const bool counts = lse != minus_infinity();
-  if (counts && p.dlse) delta -= p.dlse[at];
-  if (counts && p.sinks) p.dsinks[at] = -exp2_approx(sink_of(p, head) - lse) * delta;
+  const float dlse = counts && p.dlse ? p.dlse[at] : 0;
+  delta -= dlse;
+  u16 sink_weight = 0;
+  if (counts && p.sinks) p.dsinks[at] = sink_share(p, exp2_approx(sink_of(p, head) - lse), delta, dlse, sink_weight);
+  statistics.sink_weights[index] = sink_weight;
   if constexpr (HOOKED) {
     const int token = block.index * BLOCK_QUERIES + index;
     statistics.at(CEILING, index) = counts ? find_ceiling(p, block, token, head, lse) : minus_infinity();
@@ -55,10 +59,12 @@ DEVICE void write_statistics(const Params& p, const LocatedBlock& block, int hea
   statistics.at(MINUS_DELTA, index) = counts ? -delta : 0;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void backward_preprocess(const __grid_constant__ Params p) {
+// Unless it is told how many CTAs should fit, ptxas spills to fit one more.
+extern "C" __global__ __launch_bounds__(THREADS, 3) void backward_preprocess(const __grid_constant__ Params p) {
   pdl_wait();
   pdl_launch_dependents();
   if (blockIdx.x < p.batch && threadIdx.x < WARP) list_tiles(p, blockIdx.x);
+  clear_sink_sums<THREADS>(p);
 
   const Scratch scratch{p};
   const int number = blockIdx.x / p.heads, head = blockIdx.x % p.heads;

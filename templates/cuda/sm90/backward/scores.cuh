@@ -163,3 +163,15 @@ DEVICE void start_from_delta(float* dp, const RowStatistics& rows) {
 DEVICE void find_ds(u32* ds, const float* probs, const float* dp) {
   UNROLL for (int i = 0; i < SCORES; i += 2) ds[i / 2] = pack<Q_TYPE>(probs[i] * dp[i], probs[i + 1] * dp[i + 1]);
 }
+
+// The sum of a thread's dS, each times its query's weight.
+DEVICE float weigh_by_sinks(const float* probs, const float* dp, const RowStatistics& rows) {
+  const auto column = [&](int i) { return fmaf(probs[i], dp[i], probs[i + 2] * dp[i + 2]); };
+  float2 sums{};
+  UNROLL for (int i = 0; i < SCORES; i += 4) {
+    const float2 weights =
+        unpack_bf16(*reinterpret_cast<const u32*>(&rows.sink_weights[fragment_column(i) + first_column()]));
+    sums = {fmaf(column(i), weights.x, sums.x), fmaf(column(i + 1), weights.y, sums.y)};
+  }
+  return sums.x + sums.y;
+}

@@ -23,6 +23,7 @@ enum Statistic {
 // Of one block of queries and one head.
 struct alignas(16) RowStatistics {
   float values[CEILING + HOOKED][BLOCK_QUERIES];
+  u16 sink_weights[BLOCK_QUERIES];  // bfloat16, and only with sinks: see sinks.cuh
 
   DEVICE float& at(Statistic statistic, int row) { return values[statistic][row]; }
   DEVICE const float& at(Statistic statistic, int row) const { return values[statistic][row]; }
@@ -38,6 +39,11 @@ struct Semaphores {
 // Of one group of keys and one part of the heads, where several parts share a KV head.
 struct KeySums {
   Chunk dv[DV_CHUNKS], dk[DK_CHUNKS];
+};
+
+// Of one group of keys and one head, with a word for each thread of the consumer.
+struct alignas(16) SinkSums {
+  float of[WARPGROUP];
 };
 
 struct alignas(16) TileList {
@@ -82,6 +88,9 @@ struct Scratch {
   }
   DEVICE QuerySums& query_sums(int block, int head) const { return at<QuerySums>(0)[block * p.heads + head]; }
   DEVICE KeySums& key_sums(int group, int part) const { return at<KeySums>(p.key_sums_at)[group * p.parts + part]; }
+  DEVICE SinkSums& sink_sums(int group, int head) const {
+    return at<SinkSums>(p.sink_sums_at)[i64(head) * p.sink_groups + group];
+  }
 
   template <class T> DEVICE T* at(i64 offset) const {
     return reinterpret_cast<T*>(static_cast<char*>(p.partials) + offset);
