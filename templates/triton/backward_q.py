@@ -44,7 +44,10 @@ def backward_q(
     dout = row_address(Strided(dout, dout_batch_stride, dout_token_stride, dout_head_stride), request, tokens, heads)
     queries, douts = load_rows(q, valid, HEAD_DIM, PADDED_DIM), load_rows(dout, valid, HEAD_DIM_V, PADDED_DIM_V)
 
+    # `delta` comes of the rounded `out`. A row's dS, with that of its sink, should add up to dLSE, and `delta_error` is
+    # what is left over. That is known too late for dQ, but not for dK and the sinks.
     row_lse, delta = tl.full([BLOCK_ROWS], 0.0, tl.float32), tl.full([BLOCK_ROWS], 0.0, tl.float32)
+    delta_error = tl.full([BLOCK_ROWS], 0.0, tl.float32)
     row_sum, is_huge = tl.full([BLOCK_ROWS], 0.0, tl.float32), tl.full([BLOCK_ROWS], 0, tl.int1)
     logs = Strided(lse, lse_batch_stride, lse_token_stride, lse_head_stride)
     if SOFTMAX:
@@ -53,16 +56,16 @@ def backward_q(
         row_lse = tl.load(row_address(logs, request, tokens, heads))
         if present(dlse):
             dlogs = Strided(dlse, lse_batch_stride, lse_token_stride, lse_head_stride)
-            delta -= tl.load(row_address(dlogs, request, tokens, heads))
+            delta_error = -tl.load(row_address(dlogs, request, tokens, heads))
+            delta += delta_error
         # A row that sees nothing gets a P of 0, and whatever flows into it goes no further.
         delta, row_lse = tl.where(row_lse == -INF, 0.0, delta), tl.where(row_lse == -INF, INF, row_lse)
+        if present(sinks):
+            delta_error -= tl.exp(load_sinks(sinks, sink_format, heads) - row_lse) * delta
         if SCORE_MOD:  # the keys near such a row's LSE meet the ceiling, and the loop counts them
             is_huge = (tl.abs(row_lse) > HUGE_LSE) & (row_lse != INF)
             row_lse -= tl.where(is_huge, tl.abs(row_lse) * 2.0**-21 + 16, 0.0)
         row_lse *= LOG2_E
-        records = statistics_address(partials, logs, request, tokens, heads)
-        tl.store(records, row_lse, valid)
-        tl.store(records + 1, delta, valid)
     has_huge_rows = tl.max(is_huge.to(tl.int32)) > 0 if SCORE_MOD else False
     statistics = Statistics(row_lse[:, None], delta[:, None], tl.full([], 0.0, tl.float32))
     queries, douts = as_operand(queries, OPERAND), as_operand(douts, OPERAND)
@@ -93,7 +96,7 @@ def backward_q(
     k = Strided(k, k_batch_stride, k_token_stride, k_head_stride)
     v = Strided(v, v_batch_stride, v_token_stride, v_head_stride)
     dqueries = tl.full([BLOCK_ROWS, PADDED_DIM], 0.0, tl.float32)
-    sink_delta = tl.full([BLOCK_ROWS], 0.0, tl.float32)  # a sum of `delta` would pile up the rounding of `out`
+    dscore_sum = tl.full([BLOCK_ROWS], 0.0, tl.float32)  # `delta_error` has a layout that each step would convert to
     for segment in range((end - start + SEGMENT_KEYS - 1) // SEGMENT_KEYS if BLOCK_MASK else 1):
         stop = end
         if BLOCK_MASK:
@@ -124,24 +127,26 @@ def backward_q(
                 row_sum += tl.sum(probs, 1)
             if DROPOUT_P:
                 dprobs = tl.where(is_kept(dropout, block.h, block.q_idx, block.kv_idx), dprobs * dropout_scale, 0.0)
-            if SOFTMAX and present(sinks):
-                sink_delta += tl.sum(probs * dprobs, 1)
-            dscores = score_gradients(probs, dprobs - statistics.delta, derivative)
+            dprobs -= statistics.delta
+            if SOFTMAX:
+                dscore_sum += tl.sum(probs * dprobs, 1)
+            dscores = score_gradients(probs, dprobs, derivative)
             dqueries = tl.dot(as_operand(downcast(dscores, OPERAND), OPERAND), keys, dqueries)
 
     rows = first_row + tl.arange(0, BLOCK_ROWS)  # anew, or every row's indices would hold registers through the loop
     tokens, heads = first_query + rows // group, head_pack * group + rows % group
-    if SOFTMAX and present(sinks):
-        if present(dlse):
-            dlogs = Strided(dlse, lse_batch_stride, lse_token_stride, lse_head_stride)
-            sink_delta -= tl.load(row_address(dlogs, request, tokens, heads), valid, 0.0)
-        row_lse = tl.load(row_address(logs, request, tokens, heads), valid, 0.0)
-        shares = -tl.exp(load_sinks(sinks, sink_format, heads) - row_lse) * sink_delta
-        dlogits = Strided(dsinks, lse_batch_stride, lse_token_stride, lse_head_stride)
-        tl.store(row_address(dlogits, request, tokens, heads), tl.where(row_lse == -INF, 0.0, shares), valid)
+    if SOFTMAX:
+        delta += tl.where(is_huge | (row_lse == INF), 0.0, delta_error + dscore_sum)
+        records = statistics_address(partials, logs, request, tokens, heads)
+        tl.store(records, row_lse, valid)
+        tl.store(records + 1, delta, valid)
+        if present(sinks):
+            shares = -tl.exp2(load_sinks(sinks, sink_format, heads) * LOG2_E - row_lse) * delta
+            dlogits = Strided(dsinks, lse_batch_stride, lse_token_stride, lse_head_stride)
+            tl.store(row_address(dlogits, request, tokens, heads), shares, valid)
     if SCORE_MOD and SOFTMAX:
         row_sum = tl.where(is_huge, tl.maximum(row_sum, 1.0), 1.0)
-        tl.store(statistics_address(partials, logs, request, tokens, heads) + 2, -tl.log2(row_sum), valid)
+        tl.store(records + 2, -tl.log2(row_sum), valid)
         dqueries *= (scale / row_sum)[:, None]
     else:
         dqueries *= scale

@@ -56,10 +56,15 @@ def probabilities(scores, derivative, statistics, scoring, slopes, block, *captu
         scores = scores * (scoring.scale * LOG2_E) - statistics.lse
     if MASK_MOD and block.is_partial:
         scores = mask_mod(scores, block.request, block.h, block.q_idx, block.kv_idx, *captures)
-    if block.needs_mask:  # last, to drop whatever the hooks made of padding
+    if ALWAYS_MASKS or block.needs_mask:  # last, to drop whatever the hooks made of padding
         if SOFTMAX and not SCORE_MOD:
             scores -= alibi_bias(slopes * LOG2_E, block.indices, block.first)
-        scores = tl.where(within(block.starts, block.ends, block.first), scores, -INF)
+        if ALWAYS_MASKS:  # one comparison, as predicates would spill too
+            past_start = ((block.first - block.starts)[:, None] + tl.arange(0, BLOCK_KEYS)).to(tl.uint32)
+            is_visible = past_start < tl.maximum(block.ends - block.starts, 0).to(tl.uint32)[:, None]
+        else:
+            is_visible = within(block.starts, block.ends, block.first)
+        scores = tl.where(is_visible, scores, -INF)
     if SOFTMAX:
         probs = tl.exp2(scores)
     else:

@@ -84,7 +84,7 @@ BACKWARD = [
     for recipe in backward.all_recipes(Variant("bfloat16", "bfloat16", size, size), arch)
 ]
 MAY_SPILL |= {recipe: 64 for recipe in BACKWARD if recipe.arch == "sm_90a" and "d64" not in recipe.name}
-MAY_SPILL |= dict.fromkeys(backward.for_keys(Variant("bfloat16", "bfloat16", 256, 256), "sm_80"), 4)
+MAY_SPILL |= {recipe: 16 for recipe in BACKWARD if recipe.arch in ("sm_80", "sm_86") and "d256" not in recipe.name}
 BENT = bind(lambda score, b, h, q_idx, kv_idx: score.tanh() * TABLE[h, q_idx - kv_idx], ()).hooks
 EXTENDED = [
     recipe

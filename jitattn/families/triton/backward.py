@@ -12,7 +12,7 @@ from jitattn.families import hook_parameters
 from jitattn.families.triton import recipes, split_kv
 from jitattn.families.triton.arguments import count_tiles, scoring, strided, target_of
 from jitattn.families.triton.recipes import indices, scalars
-from jitattn.families.triton.tiles import Tile, backward_tiles_for
+from jitattn.families.triton.tiles import Tile, backward_tiles_for, has_mma_sync
 from jitattn.runtime.launch import Launch
 
 # Under a causal mask the longest tile takes twice the mean, so fewer CTAs than these leave SMs idle.
@@ -69,6 +69,8 @@ def _recipe(
         **recipes.head_sizes(variant),
         **variant.switches,
         "score_mod_bends": bends,
+        # Triton loads the last product's operands before any branch in the loop, and they would spill.
+        "always_masks": has_mma_sync(arch) and not variant.hooks,
         "block_rows": tile.rows,
         "block_keys": tile.keys,
         "hook_parameters": len(captures),

@@ -71,17 +71,18 @@ class BackwardTiles(NamedTuple):
 
 
 # By width, as above. Hopper's are the fastest of 2 to 9 candidates on an H200, or within 3% of it, and some spill a few
-# registers. The others are large tiles that fit, and spill one at most.
+# registers. Ampere's and Ada's were timed on an H200 too, with their own instructions.
+# Blackwell's are large tiles that fit.
 _BACKWARD: dict[Generation, dict[int, BackwardTiles]] = {
     "ampere": {
-        128: BackwardTiles(Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
-        256: BackwardTiles(Tile(128, 32, 8, 3), Tile(128, 16, 8, 3)),
-        512: BackwardTiles(Tile(64, 32, 8, 2), Tile(64, 32, 8, 2)),
+        128: BackwardTiles(Tile(128, 32, 4, 3), Tile(64, 64, 4, 3)),
+        256: BackwardTiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)),
+        512: BackwardTiles(Tile(64, 64, 8, 2), Tile(64, 64, 8, 2)),
     },
     "ada": {
-        128: BackwardTiles(Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
-        256: BackwardTiles(Tile(128, 32, 8, 2), Tile(128, 16, 8, 3)),
-        512: BackwardTiles(Tile(64, 16, 8, 2), Tile(64, 16, 8, 2)),
+        128: BackwardTiles(Tile(128, 32, 4, 3), Tile(128, 64, 8, 3)),
+        256: BackwardTiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3)),
+        512: BackwardTiles(Tile(32, 32, 4, 2), Tile(32, 32, 4, 2)),
     },
     "hopper": {
         128: BackwardTiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
@@ -110,9 +111,17 @@ def tile_for(role: Role, variant: Variant, arch: str) -> Tile:
     return next(tile for widest, tile in tiles.items() if width <= widest)
 
 
+def has_mma_sync(arch: str) -> bool:
+    """Whether both operands of a matrix product pass through registers."""
+    return GENERATIONS[arch] in ("ampere", "ada")
+
+
 def backward_tiles_for(variant: Variant, arch: str) -> BackwardTiles:
     width = padded(variant.head_dim) + padded(variant.head_dim_v)
-    return next(tiles for widest, tiles in _BACKWARD[GENERATIONS[arch]].items() if width <= widest)
+    tiles = next(tiles for widest, tiles in _BACKWARD[GENERATIONS[arch]].items() if width <= widest)
+    if has_mma_sync(arch) and width <= 256 and (variant.hooks or variant.dropout_p):  # which take registers too
+        return BackwardTiles(*(tile._replace(keys=tile.keys // 2) for tile in (tiles.q, tiles.kv)))
+    return tiles
 
 
 def sparse_tile_for(variant: Variant, arch: str) -> Tile:
