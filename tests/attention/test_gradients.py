@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.backends import COMPILED, ON_GPU, OURS, for_cases, on
+from tests.support.backends import COMPILED, EMULATED_CUDA, INTERPRETER, ON_GPU, OURS, for_cases, on
 from tests.support.call import prepare
 from tests.support.case import LONG, SHORT, Case
-from tests.support.gradients import check_gradients, run_backward, verify_gradients
+from tests.support.gradients import check_gradients, reference_gradients, run_backward, verify_gradients
 from tests.support.graphs import refilled
 from tests.support.memory import bits
 
@@ -92,6 +92,20 @@ def random_case(seed):
 @pytest.mark.sampled(every=48)
 def test_random_mixes(backend, case):
     check_gradients(case, backend.device)
+
+
+@for_cases(
+    [
+        Case(lengths, kv_heads=1, group=2, head_dim=size, sinks="float32", options=(("sm_margin", margin),))
+        for lengths, size, margin in ((SHORT, 64, 0), (LONG, 64, 1000), (LONG, 128, 0), (LONG, 256, 1000))
+    ],
+    (INTERPRETER, EMULATED_CUDA, *COMPILED),
+)
+@pytest.mark.sampled(every=4)
+def test_no_rounding_to_16_bits_reaches_the_gradient_of_the_sinks(backend, case):
+    call = prepare(replace(case, out=False), backend.device)
+    exact, plain = (reference_gradients(call, dtype)["sinks"][0] for dtype in ("float32", case.dtype))
+    assert (run_backward(call)[1]["sinks"] - exact).abs().max() < (plain - exact).abs().max() / 20
 
 
 @for_cases([Case(lengths, sinks="float32") for lengths in (((3, 0),), ((0, 3),), ((0, 0), (0, 0)))], OURS)

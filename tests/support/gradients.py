@@ -1,19 +1,16 @@
 """`check_gradients(Case(...), "cuda")` runs a forward and a backward pass on hostile inputs, and verifies both."""
 
-import functools
 from dataclasses import replace
 
 import torch
 
 import jitattn
-from tests.support.bounds import FLOAT32_TOLERANCE, slack
+from tests.support.bounds import FLOAT32_TOLERANCE
 from tests.support.call import prepare
 from tests.support.check import verify_rows, within
 from tests.support.memory import poisoned, put
 from tests.support.reference import attend
 from tests.support.requests import rounded
-
-SINK_SAMPLES = 16
 
 
 def leaves_of(call):
@@ -45,33 +42,21 @@ def run_backward(call, **changes):
 
 
 def reference_gradients(call, dtype):
-    """By name, with the rows of all requests joined. In a 16-bit `dtype`, autograd rounds after every operation.
-
-    The few values of the sinks say little of an error's size. So they get further rows, for other draws of dout.
-    """
+    """By name, with the rows of all requests joined. In a 16-bit `dtype`, autograd rounds after every operation."""
     case, lengths = call.case, [len(request.q) for request in call.requests]
     found = {name: [] for name in ("q", "k", "v", "sinks") if name != "sinks" or case.sinks}
     for request, dout, dlse in zip(call.requests, *(each.split(lengths) for each in upstream(call)), strict=True):
         leaves = {name: getattr(request, name).detach().clone().requires_grad_() for name in found}
         out, lse = attend(case, replace(request, **leaves), dtype)
-        differentiate = functools.partial(_differentiate, (out, lse.masked_fill(lse == -torch.inf, 0)), dlse)
-        own = dict(zip(leaves, differentiate(dout, [*leaves.values()]), strict=True))
-        if case.sinks:
-            draws = range(1, -(-SINK_SAMPLES // case.heads))
-            others = (differentiate(dout.roll(draw, -1), [leaves["sinks"]])[0] for draw in draws)
-            own["sinks"] = torch.stack([own["sinks"], *others])
-        for name, gradient in own.items():
+        loss = (out * dout).sum() + (lse.masked_fill(lse == -torch.inf, 0) * dlse).sum()
+        own = torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)
+        for name, gradient in zip(leaves, own, strict=True):
             found[name].append(gradient)
-    return {name: sum(parts) if name == "sinks" else torch.cat(parts) for name, parts in found.items()}
-
-
-def _differentiate(results, dlse, dout, leaves):
-    loss = (results[0] * dout).sum() + (results[1] * dlse).sum()
-    return torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
+    return {name: sum(parts)[None] if name == "sinks" else torch.cat(parts) for name, parts in found.items()}
 
 
 def verify_gradients(call, gradients):
-    """They have the bound of `out`: twice the error of plain PyTorch. Rows of no request must get zeros."""
+    """Each is within twice the largest error of plain PyTorch. Rows of no request must get zeros."""
     case = call.case
     exact, plain = reference_gradients(call, "float32"), reference_gradients(call, case.dtype)
     for name, got in gradients.items():
@@ -87,8 +72,7 @@ def verify_gradients(call, gradients):
         if want.numel():
             error = (plain[name].to(leaf.dtype).float() - want).abs().max().item()
             assert error < torch.inf, "plain PyTorch overflows on this case, which therefore has no bound"
-            bound = 2 * error + max(slack(want.to(leaf.dtype)), FLOAT32_TOLERANCE)
-            within(call, f"d{name}", got.float(), want[: len(got)], bound, lengths)
+            within(call, f"d{name}", got.float(), want, max(2 * error, FLOAT32_TOLERANCE), lengths)
 
 
 def backward_family(case, device):
