@@ -5,6 +5,9 @@
 // The row max of a row that has seen no key. It is finite, so that no subtraction gives NaN.
 constexpr float INITIAL_MAX = -0x1.fffffep127f;
 
+// How far a logit may exceed a row max that follows it lazily. A probability of 2^8 fits every type.
+constexpr float RESCALE_THRESHOLD = 8;
+
 // Scores stay as the dot product or the cap's tanh leaves them. The factor that makes them base-2 logits goes into the
 // multiply-add that subtracts the row max.
 struct ScoreScale {

@@ -135,7 +135,6 @@ template <Type P_TYPE> class OnlineSoftmax {
   // With range to spare, even the first block speculates, on its first keys. A window or a hook would often mask those.
   static constexpr int SAMPLED_KEYS = 8;
   static constexpr bool SAMPLES_FIRST_BLOCK = WIDE && MASK != Mask::local && !SCALES_EARLY && !MASK_MOD && !BLOCK_MASK;
-  static constexpr float RESCALE_THRESHOLD = 8;  // a probability of 2^8 fits every type
   // The row max is a rounded logit, but the fused multiply-add subtracts it from exact ones. From this size on, that
   // rounding error could take a probability out of range.
   static constexpr float HUGE_MAX = 0x1p22f;
@@ -220,10 +219,6 @@ template <Type P_TYPE> class OnlineSoftmax {
       row_sum_[half] = __fmul_rn(row_sum_[half], rescale[half]);
     }
     return {rescale[0], rescale[1]};
-  }
-
-  template <int OUTPUTS> DEVICE static void scale_rows(float (&output)[OUTPUTS], float2 factors) {
-    UNROLL for (int i = 0; i < OUTPUTS; i++) output[i] *= half_of(i) ? factors.y : factors.x;
   }
 
   // Beside a huge row max, logits are rounded as it was. The other rows' scores then become their exponents.

@@ -27,7 +27,8 @@ DEVICE void end_claims(const Params& p, int claim, int claims) {
 DEVICE void narrow(const Params& p, Splitting& splitting, Tile& tile, u32 split_id, u32 split, u32 splits) {
   PartialTile& partial = partial_tile(p, split_id);
   if (lane() == 0) {
-    const int first = tile.blocks * split / splits, end = tile.blocks * (split + 1) / splits;
+    const u32 each = tile.blocks / splits, longer = tile.blocks - each * splits;
+    const int first = each * split + min(split, longer), end = first + each + (split < longer);
     tile.keys = {tile.keys.begin + first * BLOCK_KEYS, min(tile.keys.begin + end * BLOCK_KEYS, tile.keys.end)};
     tile.blocks = max(end - first, 1);
     if (first == end) tile.request.k_length = 0;  // or its rows would see the block that every tile has
@@ -54,8 +55,8 @@ DEVICE void find_long_split(const Params& p, Splitting& splitting, int split_id,
   const Request request = Request::read(p, index);
   const RequestTiles tiles(p, request);
   const LongTiles longs(tiles, splitting.max_whole_cost);
-  const u32 rank = split_id - before, tile = rank / longs.splits, splits = uniform(longs.splits);
-  const int split = uniform(rank - tile * splits), head_pack = uniform(tile / longs.count);
+  const u32 rank = split_id - before, tile = small_quotient(rank, longs.splits), splits = uniform(longs.splits);
+  const int split = uniform(rank - tile * splits), head_pack = uniform(small_quotient(tile, longs.count));
   const int first_token = tiles.first_token(tiles.count - 1 - (tile - head_pack * longs.count));
   if (lane() == 0) slot = describe_tile(p, request, index, head_pack, first_token);
   narrow(p, splitting, slot, split_id, split, splits);
@@ -64,8 +65,8 @@ DEVICE void find_long_split(const Params& p, Splitting& splitting, int split_id,
 DEVICE void find_in_order(const Params& p, TileOrder& order, Splitting& splitting, int claim, Tile& slot) {
   order.find(p, uniform(splitting.tile_of(claim)), [&](const Tile& tile) { slot = tile; });
   if (CAN_SPLIT && uniform(splitting.is_in_tail(claim))) {
-    const u32 split_id = claim - splitting.whole_tiles;
-    narrow(p, splitting, slot, split_id, split_id % splitting.tail_splits, splitting.tail_splits);
+    const int split_id = claim - splitting.whole_tiles, splits = splitting.tail_splits;
+    narrow(p, splitting, slot, split_id, split_id - small_quotient(split_id, splits) * splits, splits);
   }
 }
 

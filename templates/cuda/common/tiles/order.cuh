@@ -53,7 +53,7 @@ DEVICE Tile describe_tile(const Params& p, const Request& request, int index, in
   keys = {int(keys.begin - u32(keys.begin - origin) % BLOCK_KEYS), max(keys.end, keys.begin)};
   if (has_anchored_tiles(p)) first_token = max(first_token, 0);
   const int head = head_pack * PACKED_HEADS, blocks = max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1);
-  const int kv_head = u32(head) / p.group_size;
+  const int kv_head = small_quotient(head, p.group_size);
   return {request, index,
           head,    first_token,
           blocks,  keys,

@@ -13,19 +13,20 @@ DEVICE int splits_for(const Params& p, u32 tail_tiles, int blocks) {
   if (tail_tiles == 0 || blocks <= MAX_UNSPLIT_BLOCKS) return 1;
   if (2 * tail_tiles <= cluster_count()) {
     // Beyond this root, merging more splits takes longer than they save. Nor does it pay to shorten only some of them.
-    const int limit = min(cluster_count() / tail_tiles, int(4 * sqrtf(blocks)));
-    return ceil_div(blocks, ceil_div(blocks, limit));
+    const int limit = min(small_quotient(cluster_count(), tail_tiles), int(4 * sqrtf(blocks)));
+    const int longest = small_quotient(blocks + limit - 1, limit);
+    return small_quotient(blocks + longest - 1, longest);
   }
   // One more split than waves, which saves the time of one split.
-  const int waves = (cluster_count() - 1) / (cluster_count() - tail_tiles), splits = waves + 1;
+  const int waves = small_quotient(cluster_count() - 1, cluster_count() - tail_tiles), splits = waves + 1;
   return splits * tail_tiles <= p.max_splits && blocks >= splits * waves * WAVE_OVERHEAD_BLOCKS ? splits : 1;
 }
 
 // The order ends with the shortest tiles.
 DEVICE Splitting split_tail(const Params& p, const TileOrder& order) {
-  const int tail_tiles = order.total % cluster_count();
+  const int tail_tiles = order.total < cluster_count() ? order.total : order.total % cluster_count();
   const int cost = order.total > cluster_count() ? order.min_cost : order.max_cost;
-  const int each = splits_for(p, tail_tiles, ceil_div(cost, BLOCK_KEYS));
+  const int each = splits_for(p, tail_tiles, min(ceil_div(cost, BLOCK_KEYS), 1 << 19));
   // In the arms of a `?:`, NVRTC 13.0 would leave the omitted members undefined.
   if (each == 1) return {order.total};
   return {order.total - tail_tiles, tail_tiles * each, each};
@@ -37,7 +38,7 @@ struct LongTiles {
 
   DEVICE LongTiles(const RequestTiles& all, int limit)
       : count(all.count - all.count_cheaper_than(limit + 1)),
-        splits(u32(all.cost(all.count - 1) + limit - 1) / limit) {}
+        splits(small_quotient(all.cost(all.count - 1) - 1, limit) + 1) {}  // nearly right will do
 };
 
 // No CTA should get two pieces of more than half the limit. So the limit rises from the mean load until those fit one

@@ -12,6 +12,9 @@ constexpr int SPARE_ROWS = GROUP_ROWS % PACKED_HEADS;
 // Whether blocks start near the window's edge, at a multiple of ANCHOR_KEYS. Otherwise it is one of BLOCK_KEYS.
 constexpr bool ANCHORS_BLOCKS = ANCHOR_KEYS > 0;
 
+// Exact for dividends below 2^21. The first tile waits for a chain of divisions, and this takes a third of the time.
+DEVICE int small_quotient(int dividend, int divisor) { return __fdividef(dividend + 0.5f, divisor); }
+
 DEVICE bool is_spare(u32 row) { return SPARE_ROWS > 0 && row % GROUP_ROWS >= GROUP_ROWS - SPARE_ROWS; }
 
 // Some queries of one request, with all the keys that they see, or with one split of those.
@@ -55,7 +58,7 @@ struct Splitting {
 
   // Its place in the order, unless it is long.
   DEVICE int tile_of(int claim) const {
-    if (is_in_tail(claim)) return whole_tiles + u32(claim - whole_tiles) / tail_splits;
+    if (is_in_tail(claim)) return whole_tiles + small_quotient(claim - whole_tiles, tail_splits);
     return CAN_SPLIT && !tail_splits ? claim - splits : claim;
   }
 };

@@ -28,9 +28,7 @@ class TileAttention {
       UNROLL for (float& score : scores) score = scale_.capped(score);
       if (first_key < unmasked.begin || first_key + BLOCK_KEYS > unmasked.end) mask(scores, first_key);
       const float2 rescale = softmax_.update_in_place<BLOCK_KEYS>(probs, scores);
-      if (any_lane(rescale.x != 1 || rescale.y != 1)) {
-        UNROLL for (int i = 0; i < OUTPUT_COLUMNS / 2; i++) output_[i] *= half_of(i) ? rescale.y : rescale.x;
-      }
+      scale_rows_if_needed(output_, rescale);
       gemm_pv(probs, item);
     }
     UNROLL for (int half = 0; half < 2; half++) store(half);

@@ -57,8 +57,6 @@ class TransposedSoftmax {
   }
 
  private:
-  static constexpr float RESCALE_THRESHOLD = 8;  // a probability of 2^8 fits every type
-
   DEVICE static void read(float (&to)[MY_QUERIES], const float* of_all) {
     UNROLL for (int i = 0; i < FRAGMENT; i += 4) {
       const float2 both = *reinterpret_cast<const float2*>(of_all + query_of(i));

@@ -8,10 +8,7 @@ template <int FIRST, int COUNT> struct OutputColumns {
 
   DEVICE void clear() { UNROLL for (int i = 0; i < COUNT / 2; i++) acc[i] = 0; }
 
-  DEVICE void rescale(float2 by) {
-    if (!any_lane(by.x != 1 || by.y != 1)) return;
-    UNROLL for (int i = 0; i < COUNT / 2; i++) acc[i] *= half_of(i) ? by.y : by.x;
-  }
+  DEVICE void rescale(float2 by) { scale_rows_if_needed(acc, by); }
 
   // O += P V for a block whose P is ready, in wgmmas of WIDTH columns.
   template <int WIDTH> DEVICE void issue_pv(const decltype(Block::rope)& probs, const Block& block) {
