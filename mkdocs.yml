@@ -49,3 +49,4 @@ nav:
       - Softmax: design/softmax.md
       - TMA: design/tma.md
       - Triton: design/triton.md
+      - One token, one result: design/one-result.md
