@@ -42,6 +42,14 @@ class JitAttnBackend(FlashAttentionBackend):
         self._fa_kernels = {3: _FUNCTIONS}
         self._get_scheduler_metadata = self._get_fa_runtime_policy = None
 
+    def prepare_paged_mha_query(self, q: Any, q_rope: Any, k_rope: Any, layer: Any, **more: Any) -> Any:
+        """Also gives the descales. SGLang writes MLA's fp8 cache with no scale."""
+        if not self.use_mla:
+            return super().prepare_paged_mha_query(q, q_rope, k_rope, layer, **more)
+        if looks_absorbed(layer.head_dim, layer.v_head_dim):  # or each call would convert the whole cache to q's dtype
+            q, q_rope = q.to(self.kv_cache_dtype), q_rope if q_rope is None else q_rope.to(self.kv_cache_dtype)
+        return q, q_rope, k_rope, None, None
+
 
 class DraftSteps(FlashAttentionMultiStepBackend):
     def __init__(self, runner: Any, topk: int, steps: int) -> None:

@@ -14,6 +14,8 @@ from jitattn.integrations.preload import kernel_refusal
 
 # Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
 _IMAGE_MASKS = ("prepare_attn_masks", "_build_cross_attention_custom_mask")
+# By the model's dtype. Over an fp8 cache the queries are fp8 too, and the result is then bfloat16.
+_CACHE_DTYPES = {torch.bfloat16: (torch.bfloat16, torch.float8_e4m3fn), torch.float16: (torch.float16,)}
 
 
 def refuse(reasons: Iterable[str]) -> None:
@@ -29,7 +31,7 @@ def of_flags(flags: Any, config: Any) -> Iterator[str]:
         if flags.dcp_size > 1:
             yield "decode context parallelism under deterministic inference, as it merges the ranks' partial results"
     if config.attention_arch == AttentionArch.MLA:  # the sizes below are placeholders then
-        yield from _of_mla(config, flags.kv_cache_dtype not in ("auto", "bf16", "bfloat16"))
+        yield from _of_mla(config)
         if flags.dcp_size > 1:
             yield "MLA under context parallelism in SGLang"
     else:
@@ -40,13 +42,13 @@ def of_flags(flags: Any, config: Any) -> Iterator[str]:
 def of_model(runner: Any, layers: list[Any], is_deterministic: bool) -> Iterator[str]:
     config = runner.model_config
     if config.attention_arch == AttentionArch.MLA:
-        yield from _of_mla(config, runner.kv_cache_dtype != runner.dtype)
+        yield from _of_mla(config)
         layers = [layer for layer in layers if not looks_absorbed(layer.head_dim, layer.v_head_dim)]
     if config.is_multimodal and any(hasattr(each, name) for each in runner.model.modules() for name in _IMAGE_MASKS):
         yield "this model's own mask over image tokens"
-    if runner.dtype not in (torch.bfloat16, torch.float16):
+    if runner.dtype not in _CACHE_DTYPES:
         yield f"a model in {runner.dtype}"
-    elif runner.kv_cache_dtype not in (runner.dtype, torch.float8_e4m3fn) or runner.kv_cache_dtype_str == "mxfp8":
+    elif runner.kv_cache_dtype not in _CACHE_DTYPES[runner.dtype] or runner.kv_cache_dtype_str == "mxfp8":
         yield f"--kv-cache-dtype {runner.kv_cache_dtype_str} with a model in {runner.dtype}"
     else:
         yield from _of_heads({(each.head_dim, each.v_head_dim) for each in layers}, runner.dtype, runner.kv_cache_dtype)
@@ -63,10 +65,8 @@ def _of_heads(sizes: Iterable[tuple[int, int]], dtype: torch.dtype, kv_dtype: to
             yield f"this model's heads ({reason})"
 
 
-def _of_mla(config: Any, is_quantized: bool) -> Iterator[str]:
+def _of_mla(config: Any) -> Iterator[str]:
     if is_deepseek_dsa(config.hf_config):
         yield "sparse attention in SGLang"
     elif (size := config.kv_lora_rank + config.qk_rope_head_dim) not in SGLANG.latent_dims:
         yield f"MLA with keys of {size}"
-    elif is_quantized:
-        yield "MLA over a quantized cache, all of which SGLang would convert at each call"

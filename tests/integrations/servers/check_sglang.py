@@ -31,6 +31,7 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention as kit
+from sglang.test.kits.attention_unittest.attention_methods import mla_attention as mla_kit
 from sglang.test.kits.attention_unittest.runner_modes.speculative_target_verify_runner import run_dense_spec_verify_case
 
 from jitattn.core.errors import InputError, JitAttnError
@@ -116,6 +117,33 @@ def test_decode_from_the_buffers_of_a_graph(changes, preloading):
     torch.testing.assert_close(got, kit.expected_dense_fixture_output(made), atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.parametrize("case", mla_kit.make_mla_cases("jitattn"), ids=lambda case: case.name)
+def test_mla_reads_an_fp8_cache_in_place(case, preloading, monkeypatch):
+    """Against the same attention in float32, over the values that the cache and the queries hold in fp8."""
+    preloading(backend)
+    make_runner = mla_kit.MockMLAModelRunner.__init__
+
+    def with_model(runner, **options):
+        make_runner(runner, **options)
+        runner.model = kit.RadixAttention(case.num_heads, 576, 1.0, 1, 0, v_head_dim=512)
+
+    monkeypatch.setattr(mla_kit.MockMLAModelRunner, "__init__", with_model)
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "dtype": torch.bfloat16}
+    made = mla_kit.build_mla_attention_fixture(NoSkipping(), case, device="cpu", fp8_kv_cache=True, **sizes)
+    layer, calls = made.actual_module.attn_mqa, []
+    layer.register_forward_hook(lambda _, arguments, out: calls.append((arguments[0], out)))
+    mla_kit.run_mla_fixture_eager(made)
+
+    ((q, out),) = calls
+    q, cache = q.to(torch.float8_e4m3fn).float().unflatten(1, (-1, 576)), made.runner.token_to_kv_pool.get_key_buffer(0)
+    slots, want = made.runner.req_to_token_pool.req_to_token[made.forward_batch.req_pool_indices], []
+    for queries, own, length in zip(q.split(case.input_lens), slots, case.seq_lens, strict=True):
+        keys = cache.float()[own[:length], 0]
+        ahead = torch.full((len(queries), length), -torch.inf).triu(length - len(queries) + 1)
+        want.append((queries @ keys.T * layer.scaling + ahead[:, None]).softmax(-1) @ keys[:, :512])
+    torch.testing.assert_close(out, torch.cat(want).flatten(1).bfloat16())
+
+
 @pytest.mark.parametrize("topk", [1, 2])
 def test_verifying_draft_tokens(topk, preloading, monkeypatch):
     preloading(backend)
@@ -132,7 +160,12 @@ def test_verifying_draft_tokens(topk, preloading, monkeypatch):
     [
         ("layer", {"head_dim": 512}, "end at 256"),
         ("runner", {"kv_cache_dtype": torch.float8_e5m2, "kv_cache_dtype_str": "fp8_e5m2"}, "fp8_e5m2"),
-        ("runner", {"kv_cache_dtype": torch.float8_e4m3fn, "kv_cache_dtype_str": "mxfp8"}, "mxfp8"),
+        (
+            "runner",
+            {"kv_cache_dtype": torch.float8_e4m3fn, "kv_cache_dtype_str": "mxfp8", "dtype": torch.bfloat16},
+            "mxfp8",
+        ),
+        ("runner", {"kv_cache_dtype": torch.float8_e4m3fn, "dtype": torch.float16}, "a model in torch.float16"),
         ("runner", {"dtype": torch.float32}, "float32"),
         ("layer", {"head_dim": 100}, "multiples of 8"),
         ("layer", {"window_anchor_at_start": True}, "anchored"),
@@ -198,7 +231,7 @@ def test_a_head_size_is_refused_with_the_flags(head_dim, chosen, refusal, monkey
     [
         ("v3", {}, {}, None),
         ("v3", {"kv_lora_rank": 256}, {}, "keys of 320"),
-        ("v3", {}, {"kv_cache_dtype": "fp8_e4m3"}, "quantized cache"),
+        ("v3", {}, {"kv_cache_dtype": "fp8_e4m3"}, None),
         ("v3", {}, {"tp_size": 2, "dcp_size": 2}, "context parallelism"),
         ("v32", {}, {}, "sparse attention"),
     ],

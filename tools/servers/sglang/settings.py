@@ -26,6 +26,7 @@ CASES = (
     Case("gemma2", "eager"),
     Case("gptoss", extra="fa3"),
     Case("deepseek"),
+    Case("deepseek", cache="fp8_e4m3"),
 )
 BUDGETS = ()  # it is fixed at the start. Batch mates and a cached prefix still move the cuts.
 
