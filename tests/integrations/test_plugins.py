@@ -2,12 +2,14 @@
 of an environment that has that server, jitattn and pytest.
 """
 
+import math
 import os
 import subprocess
 import sys
 import tomllib
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +21,8 @@ from jitattn.core import log
 from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.problem import Device
 from jitattn.integrations import plugins, preload, releases
+from tools.servers import bits
+from tools.servers.case import Answer, Case, Prompt
 from tools.servers.process import ON_THIS_HOST
 
 ROOT = Path(__file__).parents[2]
@@ -83,6 +87,50 @@ def test_a_plugin_that_cannot_register_leaves_the_server_running(server, monkeyp
     monkeypatch.setattr(log, "_said", set())
     getattr(plugins, f"register_with_{server}")()
     assert f"It supports {server} {releases.RELEASES[server][0]}.x" in caplog.text
+
+
+class OffByOneBit:
+    """An engine whose log probabilities move by their last bit in one way of asking."""
+
+    def __init__(self, way):
+        self.way, self.budget, self.is_cached = way, None, False
+
+    def forget(self):
+        self.is_cached = False
+
+    def set_budget(self, tokens):
+        self.budget = tokens
+
+    def _steps(self, count, batch, is_prefill):
+        holds = {"prefill": is_prefill, "batch": len(batch) > 1, "prefix": self.is_cached, "budget": self.budget}
+        return [{3: math.nextafter(-1.0, 0) if holds.get(self.way) else -1.0}] * count
+
+    def answer(self, batch, count):
+        answers = [Answer(each.tokens, (), [3] * count, self._steps(count, batch, False), 1) for each in batch]
+        self.is_cached = True
+        return answers
+
+    def prefill(self, batch):
+        return [self._steps(len(each) - 1, batch, True) for each in batch]
+
+
+@pytest.mark.parametrize(
+    ("way", "missed"),
+    [
+        (None, []),
+        ("prefill", ["decoded and prefilled"]),
+        ("batch", ["in a batch", "after a cached prefix", "in steps of 7 tokens"]),
+        ("prefix", ["after a cached prefix"]),
+        ("budget", ["in steps of 7 tokens"]),
+    ],
+)
+def test_the_comparison_of_bits_finds_each_way_to_differ(way, missed):
+    process = SimpleNamespace(call=lambda function, *arguments: function(*arguments))
+    counts = bits.counts(process, OffByOneBit(way), [Prompt([4, 5, 6]), Prompt([7])], 2, [7])
+    figures = bits.figures(Case("llama", invariant=True), counts, on_gpu=True)
+    assert [each.name.partition(": ")[2] for each in figures if each.missed] == missed
+    control = bits.figures(Case("llama", extra="control", invariant=True), counts, on_gpu=True)
+    assert any(each.failure for each in control) == (not missed)
 
 
 def test_a_plugin_loads_no_kernel_code():

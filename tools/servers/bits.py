@@ -51,7 +51,7 @@ def counts(
 
     found = {"decoded and prefilled": _count(steps(alone), [rows[-new_tokens:] for rows in whole])}
     found["in a batch"] = together()
-    starts = [Prompt(each.tokens[: len(each.tokens) * 2 // 3 + 1]) for each in prompts]
+    starts = [Prompt(each.tokens[: len(each.tokens) * 3 // 4 + 1]) for each in prompts]
     found["after a cached prefix"] = _count(steps(alone), steps(decoded(prompts, starts)))
     for budget in budgets:
         process.call(engine.set_budget, budget)
@@ -59,9 +59,12 @@ def counts(
     return found
 
 
-def figures(case: Case, found: dict[str, Count]) -> Iterator[Figure]:
-    """The server's own backend is only reported. The control must differ, or the comparison would show nothing."""
-    is_held = not case.default and case.extra != "control"
+def figures(case: Case, found: dict[str, Count], on_gpu: bool) -> Iterator[Figure]:
+    """The control must differ, or the comparison would show nothing.
+
+    The server's own backend is only reported. So is `torch`, which serves a CPU and promises no such bits.
+    """
+    is_held = on_gpu and not case.default and case.extra != "control"
     for way, (differing, total) in found.items():
         figure = Figure(f"{case}: {way}", differing, f"of {total} tokens differ")
         yield dataclasses.replace(figure, limit=0) if is_held else figure

@@ -80,7 +80,7 @@ def _figures(cases: list[Case], settings: ModuleType, folder: Path, run: Run) ->
                 answers, note, counts = job.result()
                 errors[case] = _error(answers, exact[case.model], folder / case.model)
                 print(f"  {case}: {errors[case]:.4f} with {note}", flush=True)
-                yield from bits.figures(case, counts)
+                yield from bits.figures(case, counts, on_gpu)
             except (EngineError, jitattn.JitAttnError) as error:
                 errors[case] = str(error)
             for each in (each for each in cases if case in (each, each.baseline) and each in errors):
@@ -97,7 +97,10 @@ def _figures(cases: list[Case], settings: ModuleType, folder: Path, run: Run) ->
 def main(run: Run, folder: Path) -> None:
     settings = importlib.import_module(f"tools.servers.{run.options.server}.settings")
     cases = [case for case in settings.CASES if run.options.cases.search(str(case))]
-    if torch.cuda.device_count() == 1:
+    if run.device == "cpu" and run.options.server == "sglang":
+        print("Deterministic inference and fp8 caches are left out, as SGLang refuses them on a CPU.")
+        cases = [case for case in cases if not case.invariant and case.cache == "auto"]
+    if torch.cuda.device_count() == 1 and any(case.extra == "dcp" for case in cases):
         print("Context parallelism is left out, as it takes two GPUs.")
         cases = [case for case in cases if case.extra != "dcp"]
     run.report(_figures(cases, settings, folder, run))

@@ -7,6 +7,7 @@ import torch
 
 from tests.integrations.models import decoder
 from tests.integrations.servers import serving
+from tools.servers.__main__ import main
 
 COMMAND = [sys.executable, "-m", "sglang.launch_server", "--device", "cpu"]
 COMMAND += ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"]
@@ -69,6 +70,11 @@ def test_draft_steps(name, tmp_path, monkeypatch):
         while place < len(is_right):
             steps, place = steps + 1, place + [*is_right[place : place + 3], False].index(False) + 1
         assert result["meta_info"]["spec_verify_ct"] == steps < len(is_right)
+
+
+def test_a_case_that_a_gpu_runs(tmp_path):
+    """Shrunken."""
+    assert not main(["check", "--server", "sglang", "--cpu", "--cases", "^llama-draft$", "--logs", str(tmp_path)])
 
 
 def test_warm_up_covers_a_float32_model_whose_window_it_ignores(tmp_path):

@@ -20,7 +20,9 @@ MODES = {
 CASES = (
     Case("llama", "compiled", invariant=True),
     *(Case(model, invariant=True) for model in ("gptoss", "gemma2", "deepseek")),
-    *(Case("llama", extra=extra, invariant=True) for extra in ("control", "draft")),
+    Case("llama", extra="control", invariant=True),
+    # In graphs, vLLM pads a draft model's batch with a stale -1 from a step that had no drafts, and embeds it.
+    Case("llama", "eager", extra="draft", invariant=True),
     Case("llama", cache="fp8", invariant=True),
     *(Case(model, "compiled") for model in ("llama", "deepseek", "gemma3")),
     Case("llama", extra="http"),
@@ -80,4 +82,6 @@ def arguments_of(case: Case, path: Path, run: Run) -> dict[str, Any]:
 def environment_of(case: Case, folder: Path, run: Run) -> dict[str, str]:
     found = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(case.extra == "http"))}
     found |= {"VLLM_BATCH_INVARIANT": str(int(case.invariant)), "VLLM_CACHE_ROOT": str(folder / "vllm" / str(case))}
+    if case.invariant:  # vLLM's invariant bmm would round Llama's RoPE angles to TF32, for ten times the error
+        found["TRITON_F32_DEFAULT"] = "ieee"
     return found | ({"VLLM_CPU_OMP_THREADS_BIND": "nobind"} if run.device == "cpu" else {})
