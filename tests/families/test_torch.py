@@ -139,6 +139,13 @@ def test_gradients_match_those_of_the_reference(case, kind, pretend, small_tiles
         )
 
 
+@pytest.mark.parametrize("hiding", [{"mask_mod": lambda b, h, q_idx, kv_idx: kv_idx < 0}, {"seqused_k": ints(0)}])
+def test_a_call_that_sees_no_key_has_gradients_of_zero(hiding):
+    leaves = [torch.randn(5, 2, 16, requires_grad=True) for _ in "qkv"]
+    out = jitattn.flash_attn_varlen_func(*leaves, ints(0, 5), ints(0, 5), **hiding)
+    assert not any(tensor.any() for tensor in (out, *torch.autograd.grad(out.sum(), leaves)))
+
+
 def test_gradients_reach_appended_and_rotated_tokens():
     inputs = [randn(2, 3, heads, 64, dtype=torch.float32).requires_grad_() for heads in (4, 2, 2)]
     cache = randn(2, 16, 2, 64, dtype=torch.float32)

@@ -99,7 +99,8 @@ def _attend_tile(
         maximum = maximum.maximum(sinks.detach())
         total = (sinks - maximum).exp()
 
-    count = _keys_in_reach(problem, first, last)
+    # A first block is always visited, or rows that see nothing would drop out of autograd's graph.
+    count = max(_keys_in_reach(problem, first, last), 0 not in operands.k.shape)
     if has_fixed_shapes(problem):
         count += -count % KEYS
     for start in range(0, count, KEYS):
@@ -108,7 +109,7 @@ def _attend_tile(
         needed, visible = visible.any(1), visible[:, None, None]
         if hooks := operands.hooks and _hooks(problem, operands.hooks, requests, position, key, keys.length):
             visible, spoilt = hooks.narrowed(visible)
-        if "mask_mod" in problem.variant.options and problem.device.kind == "cpu" and not visible.any():
+        if start and "mask_mod" in problem.variant.options and problem.device.kind == "cpu" and not visible.any():
             continue
         at = address(keys.row, keys.start + key, needed, operands.page_table, page_size)
         if page_size and problem.device.kind == "cpu":
