@@ -6,11 +6,13 @@ import triton.language as tl
 
 @triton.jit
 def store_sum(addresses, partials, statistics_bytes, splits, first, valid, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    total = tl.full([BLOCK_ROWS, PADDED], 0.0, tl.float32)
-    for split in range(splits):
-        rows = partial_rows(partials, statistics_bytes, tl.program_id(0), split, splits)
-        total += load_rows(rows + first, valid, SIZE, PADDED)
-    store_rows(addresses, downcast(total, addresses.dtype.element_ty), valid, SIZE)
+    WIDTH: tl.constexpr = PADDED if PADDED < 128 else 128  # more columns at a time would spill
+    for column in tl.static_range(0, PADDED, WIDTH):
+        total = tl.full([BLOCK_ROWS, WIDTH], 0.0, tl.float32)
+        for split in range(splits):
+            rows = partial_rows(partials, statistics_bytes, tl.program_id(0), split, splits)
+            total += load_rows(rows + first + column, valid, SIZE - column, WIDTH)
+        store_rows(addresses + column, downcast(total, addresses.dtype.element_ty), valid, SIZE - column)
 
 
 @triton.jit

@@ -109,7 +109,7 @@ def for_splits(variant: Variant, arch: str) -> Recipe:
         *indices("cu_seqlens_k", "seqused_k", "cache_leftpad"),
     ]
     constants = {**recipes.head_sizes(variant), "block_rows": backward_tiles_for(variant, arch).kv.rows}
-    return recipes.recipe(f"backward-sum-{variant.formats}", "backward_sum", arch, parameters, 16, 1, **constants)
+    return recipes.recipe(f"backward-sum-{variant.formats}", "backward_sum", arch, parameters, 8, 1, **constants)
 
 
 def all_recipes(variant: Variant, arch: str) -> tuple[Recipe, ...]:
