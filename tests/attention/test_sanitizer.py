@@ -25,6 +25,8 @@ RAGGED = ((130, 130), (1, 300), (0, 5), (40, 7), (2, 0))
         Case(decodes(1500, 0, 17), "kvcache", page_size=16, options=(("num_splits", 3),)),
         Case(decodes(1500, 0, 17), "kvcache", page_size=16, capacity=20_000),
         Case(((70, 3000), (1, 1500)), "kvcache", page_size=16),
+        Case(((70, 900), (1, 333)), head_dim=72, window=(100, 0), options=(("num_splits", 1),), **PAGED),
+        Case(((70, 900), (1, 333)), "kvcache", page_size=1, window=(100, 0), options=(("num_splits", 1),)),
         Case(((128, 6144),) * 5, kv_heads=4, options=(("num_splits", 0),)),
         Case(((40, 200), (100, 6000), (33, 2500)), "kvcache", page_size=16, kv_heads=1, group=7),
         Case(decodes(1500), "kvcache", page_size=16, capacity=20_000),
