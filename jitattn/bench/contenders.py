@@ -65,7 +65,7 @@ def batched(case: Case, tensor: Tensor) -> Tensor:
 
 def jitattn(case: Case, layout: Layout) -> Call:
     keywords = _flash_keywords(case) | {"sinks": layout.sinks, "alibi_slopes": layout.slopes}
-    return _flash_call(flash, case, layout, keywords | ({} if case.num_splits else {"num_splits": 0}))
+    return _flash_call(flash, case, layout, keywords | {"num_splits": case.num_splits})
 
 
 @taking("window", "lookahead", "chunk", "softcap", "sinks", "fp8", "mla")

@@ -6,7 +6,7 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 pytest -m 
 import pytest
 
 from tests.support.backends import COMPILED, for_cases
-from tests.support.case import FP8, MLA, Case, decodes
+from tests.support.case import FP8, MLA, PAGED, Case, decodes
 from tests.support.check import check
 from tests.support.gradients import check_gradients
 

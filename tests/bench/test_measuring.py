@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 
+from jitattn.api import flash
 from jitattn.bench import timing
 from jitattn.bench.cases import Case
 from jitattn.bench.contenders import CONTENDERS, absence
@@ -48,6 +49,14 @@ def test_jitattn_and_sdpa_pass_the_check(case):
     row = checked(case, jitattn=CONTENDERS["jitattn"], sdpa=CONTENDERS["sdpa"])
     assert [result.failed for result in row.values()] == [None] * len(row)
     assert ("sdpa" in row) == (case.uniform and case.features <= {"window", "lookahead", "chunk"})
+
+
+@pytest.mark.parametrize("one_split", [False, True])
+def test_a_decode_may_split_its_keys_unless_the_case_forbids_it(one_split, monkeypatch):
+    asked = []
+    monkeypatch.setattr(flash, "flash_attn_with_kvcache", lambda *_, num_splits, **__: asked.append(num_splits))
+    checked(dataclasses.replace(DECODE, one_split=one_split), jitattn=CONTENDERS["jitattn"])
+    assert asked == [one_split]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ def add_options(parser: argparse.ArgumentParser, who: str = "jitattn,fa2,fa3,fa4
     add("--who", default=who, metavar="LIST", help=f"of {', '.join(peers.CONTENDERS)} (default: {who})")
     add("--float16", action="store_true", help="in place of bfloat16")
     add("--q-gain", type=float, default=1.0, help="scale the queries, for peaked logits")
+    add("--one-split", action="store_true", help="num_splits=1 for jitattn and FlashAttention-3")
     add("--build-only", action="store_true", help="check the contenders and fill their caches, but time nothing")
 
 
@@ -54,10 +55,11 @@ class Race:
     def _adapted(self, case: Case) -> Case:
         """Under another name if it changes, since the recorded times then do not apply."""
         options = self.run.options
-        if not options.float16 and options.q_gain == 1:
+        if not options.float16 and options.q_gain == 1 and not options.one_split:
             return case
         dtype = torch.float16 if options.float16 else torch.bfloat16
-        return dataclasses.replace(case, name=f"{case.name}*", dtype=dtype, q_gain=options.q_gain)
+        changes = {"dtype": dtype, "q_gain": options.q_gain, "one_split": options.one_split}
+        return dataclasses.replace(case, name=f"{case.name}*", **changes)
 
     def measure(self, case: Case, rounds: int = timing.ROUNDS, rest: float = timing.REST_SECONDS) -> dict[str, float]:
         """Each contender's time. In the speed, a peer that has none counts with its recorded one."""
