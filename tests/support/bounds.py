@@ -29,18 +29,19 @@ def expected(case, requests):
         return Expected(out, lse, FLOAT32_TOLERANCE, torch.inf, lse_tolerance)
 
     plain = (torch.cat([attend(case, request, case.out_dtype)[0] for request in requests]) - out).abs()
-    plain_max, plain_mean = plain.max().item(), plain.mean().item()
+    rounding = slack(out.to(getattr(torch, case.out_dtype)))
+    plain_max, plain_mean, rounding = torch.stack([plain.max(), plain.mean(), rounding]).tolist()
     assert plain_max < torch.inf, "plain PyTorch overflows on this case, which therefore has no bound"
     if case.cached:
         of_max, of_mean = (4, 3) if case.fp8 else (2, 1.5)
         return Expected(out, lse, of_max * plain_max + 1e-5, of_mean * plain_mean, lse_tolerance)
-    bound = (3 if case.softcap > 0 else 2) * plain_max + slack(out.to(getattr(torch, case.out_dtype)))
+    bound = (3 if case.softcap > 0 else 2) * plain_max + rounding
     return Expected(out, lse, bound, torch.inf, lse_tolerance)
 
 
 def slack(values):
     """What arithmetic in their dtype does to them."""
-    return 2 * (values + 0.3 - 0.3 - values).abs().max().item()
+    return 2 * (values + 0.3 - 0.3 - values).abs().max().float()
 
 
 def rotated_key_bound(case, keys):

@@ -8,7 +8,7 @@ import torch
 import jitattn
 from tests.support import hooks
 from tests.support.case import Case
-from tests.support.memory import poisoned, poisoned_keys_and_values, put, unwritten
+from tests.support.memory import poisoned, poisoned_keys_and_values, put, unwritten, uploaded
 from tests.support.requests import Request, default_scale, draw_requests, rotary_dtype
 
 FUNCTIONS = {
@@ -88,13 +88,13 @@ class _Builder:
         self.arguments = {}
 
     def ints(self, values):
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
+        return uploaded(torch.tensor(values, dtype=torch.int32), self.device)
 
     def joined(self, name):
         return torch.cat([getattr(request, name) for request in self.requests])
 
     def on_device(self, index):
-        return tuple(axis.to(self.device) for axis in index)
+        return tuple(uploaded(axis, self.device) for axis in index)
 
     def place(self, lengths, *, packed, spare=0, least=0):
         """Room for requests of these lengths: its leading sizes, the index of the used rows, and cu_seqlens."""
@@ -166,7 +166,7 @@ class _Builder:
             table, pages = self.page_table(cache_rows, row_of, capacity)
             rows = (pages, case.page_size)
             index = (table[row_of[request], slot // case.page_size], slot % case.page_size)
-            arguments["page_table"] = table.int().to(self.device)
+            arguments["page_table"] = uploaded(table.int(), self.device)
             if case.views != "contiguous":
                 arguments["page_table"] = arguments["page_table"].repeat(1, 2)[:, : table.shape[1]]
         else:
@@ -177,8 +177,9 @@ class _Builder:
         stored = ~new & (index[0] >= 0) & (index[0] < rows[0])
         views = "sliced" if case.views in ("misaligned", "spaced") else case.views  # which a cache may not be
         caches = poisoned_keys_and_values(case, rows, self.device, views)
+        slots, old = self.on_device(axis[stored] for axis in index), self.on_device(stored.nonzero(as_tuple=True))
         for name, source, cache in zip(names, "kv", caches, strict=True):
-            put(cache, self.on_device(axis[stored] for axis in index), self.joined(source)[stored.to(self.device)])
+            put(cache, slots, self.joined(source)[old])
             arguments[name] = cache
         if case.cached:
             arguments["cache_seqlens"] = self.ints(filled.tolist())
@@ -187,7 +188,7 @@ class _Builder:
         if case.leftpad:
             arguments["cache_leftpad"] = self.ints(leftpad.tolist())
         if case.appended:
-            self.add_appended(new.to(self.device))
+            self.add_appended(self.on_device(new.nonzero(as_tuple=True)))
         return self.on_device(axis[new] for axis in index)
 
     def page_table(self, table_rows, row_of, capacity):

@@ -1,7 +1,7 @@
 """`check(Case(...), "cuda")` makes one call on hostile inputs and verifies all that it returned and wrote."""
 
 from bisect import bisect_right
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import torch
 
@@ -31,23 +31,28 @@ def verify(call, result):
 
 def verify_rows(call, out, lse):
     want, lengths = expected(call.case, call.requests), [len(request.q) for request in call.requests]
-    within(call, "out", out.float(), want.out, want.max_error, lengths)
-    empty = want.lse == -torch.inf
-    within(call, "out of a row with no key", out.float() * empty[..., None], torch.zeros_like(want.out), 0, lengths)
-    if out.numel():
-        mean = (out.float() - want.out).abs().mean().item()
-        assert mean <= want.mean_error, f"out: mean error {mean:.3g} against a bound of {want.mean_error:.3g}"
+    out, empty = out.float(), want.lse == -torch.inf
+    comparisons = {
+        "out": (out, want.out, want.max_error),
+        "out of a row with no key": (out * empty[..., None], torch.zeros_like(want.out), 0),
+    }
     if lse is not None:
-        within(call, "lse", lse, want.lse, (want.lse_tolerance * (1 + want.lse.abs())).masked_fill(empty, 0), lengths)
+        comparisons["lse"] = lse, want.lse, (want.lse_tolerance * (1 + want.lse.abs())).masked_fill(empty, 0)
+    within(call, comparisons, lengths)
+    if out.numel() and want.mean_error < torch.inf:
+        mean = (out - want.out).abs().mean().item()
+        assert mean <= want.mean_error, f"out: mean error {mean:.3g} against a bound of {want.mean_error:.3g}"
 
 
 def assert_same_bits(call, rows, other_rows):
     """Compares two results of `call.rows_of`."""
     lengths = [len(request.q) for request in call.requests]
-    for name, got, want in zip(("out", "lse"), rows, other_rows, strict=True):
-        if want is not None:
-            within(call, name, got.float(), want.float(), 0, lengths)
-            assert torch.equal(bits(got), bits(want)), f"{name}: the signs of zeros differ"
+    pairs = {name: pair for name, *pair in zip(("out", "lse"), rows, other_rows, strict=True) if pair[1] is not None}
+    within(call, {name: (got.float(), want.float(), 0) for name, (got, want) in pairs.items()}, lengths)
+    for name, (got, want) in pairs.items():
+        assert got.shape == want.shape, name
+    unequal = _with_any({name: bits(got) != bits(want) for name, (got, want) in pairs.items()})
+    assert not unequal, f"{unequal[0]}: the signs of zeros differ"
 
 
 def _verify_form(call, result):
@@ -64,14 +69,15 @@ def _verify_form(call, result):
 
 def _verify_appended(call):
     case, lengths = call.case, [request.appended for request in call.requests]
-    requests = [rotated(case, request) for request in call.requests]
+    requests, comparisons = [rotated(case, request) for request in call.requests], {}
     for name in "kv":
         want = torch.cat([getattr(request, name)[len(request.k) - request.appended :] for request in requests])
         bound = torch.zeros_like(want)
         if name == "k":
             bound[..., : case.rotary_dim] = rotated_key_bound(case, want[..., : case.rotary_dim])
         got = take(call.arguments[f"{name}_cache"], call.appended_slots).float()
-        within(call, f"appended {name}", got, want, bound, lengths)
+        comparisons[f"appended {name}"] = got, want, bound
+    within(call, comparisons, lengths)
 
 
 def _verify_nothing_else_changed(call, before):
@@ -84,21 +90,36 @@ def _verify_nothing_else_changed(call, before):
             view = call.arguments[other]
             if view.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr() and view.numel():
                 before[name].as_strided(view.shape, view.stride(), view.storage_offset())[index] = bits(view)[index]
-        changed = (whole_storage(tensor) != before[name]).nonzero().flatten() - tensor.storage_offset()
-        assert not len(changed), (
+    differences = {name: whole_storage(tensor) != before[name] for name, tensor in call.tensors.items()}
+    for name in _with_any(differences):
+        tensor = call.tensors[name]
+        changed = differences[name].nonzero().flatten() - tensor.storage_offset()
+        raise AssertionError(
             f"{name} (shape {tuple(tensor.shape)}, strides {tensor.stride()}): {len(changed)} elements that the call "
             f"must leave alone have changed, at offsets {changed[0]} to {changed[-1]}"
         )
 
 
-def within(call, name, got, want, bound, lengths):
-    """All are (rows, heads, ...). The message says where the errors lie, since a GPU run is dear to repeat."""
-    error = (got - want).abs().masked_fill(got == want, 0)  # equal infinities agree
-    wrong = ~(error <= bound)
-    if not wrong.any():
-        return
-    bound = torch.as_tensor(bound).cpu().expand(error.shape)
-    got, want, error, wrong = got.cpu(), want.cpu(), error.cpu(), wrong.cpu()
+def _with_any(masks):
+    """The names of those that are true somewhere, for one wait for the GPU."""
+    return list(compress(masks, torch.stack([mask.any() for mask in masks.values()]).tolist()))
+
+
+def _error(got, want):
+    return (got - want).abs().masked_fill(got == want, 0)  # equal infinities agree
+
+
+def within(call, comparisons, lengths):
+    """`comparisons` has a result, its reference and a bound for each name. All are (rows, heads, ...)."""
+    wrong = {name: ~(_error(got, want) <= bound) for name, (got, want, bound) in comparisons.items()}
+    for name in _with_any(wrong):
+        tensors = (torch.as_tensor(each).cpu() for each in (*comparisons[name], wrong[name]))
+        raise AssertionError(_report(call, name, *tensors, lengths))
+
+
+def _report(call, name, got, want, bound, wrong, lengths):
+    """Says where the errors lie, since a GPU run is dear to repeat."""
+    error, bound = _error(got, want), bound.expand(wrong.shape)
     starts = [0, *accumulate(lengths)]
     worst = tuple(map(int, torch.unravel_index((error.nan_to_num(torch.inf) * wrong).argmax(), error.shape)))
     owner = bisect_right(starts, worst[0]) - 1
@@ -114,7 +135,7 @@ def within(call, name, got, want, bound, lengths):
         request = call.requests[index]
         lines.append(f"request {index} ({len(request.q)} queries, {len(request.k)} keys): {where}")
     lines.append(f"wrong requests, of {len(lengths)}: {_runs([index for index, _ in failed])}")
-    raise AssertionError("\n".join(lines))
+    return "\n".join(lines)
 
 
 def _runs(values):

@@ -8,7 +8,7 @@ import jitattn
 from tests.support.bounds import FLOAT32_TOLERANCE
 from tests.support.call import prepare
 from tests.support.check import verify_rows, within
-from tests.support.memory import poisoned, put
+from tests.support.memory import poisoned, put, uploaded
 from tests.support.reference import attend
 from tests.support.requests import rounded
 
@@ -25,7 +25,8 @@ def upstream(call):
     case, rows = call.case, sum(len(request.q) for request in call.requests)
     generator = torch.Generator().manual_seed(case.seed + 1)
     dout = rounded(torch.randn(rows, case.heads, case.value_dim, generator=generator), case.dtype)
-    return dout.to(call.device), torch.randn(rows, case.heads, generator=generator).to(call.device) * case.lse
+    dlse = torch.randn(rows, case.heads, generator=generator) * case.lse
+    return uploaded(dout, call.device), uploaded(dlse, call.device)
 
 
 def run_backward(call, **changes):
@@ -72,7 +73,7 @@ def verify_gradients(call, gradients):
         if want.numel():
             error = (plain[name].to(leaf.dtype).float() - want).abs().max().item()
             assert error < torch.inf, "plain PyTorch overflows on this case, which therefore has no bound"
-            within(call, f"d{name}", got.float(), want, max(2 * error, FLOAT32_TOLERANCE), lengths)
+            within(call, {f"d{name}": (got.float(), want, max(2 * error, FLOAT32_TOLERANCE))}, lengths)
 
 
 def backward_family(case, device):

@@ -6,6 +6,11 @@ import torch
 UNWRITTEN = {2: 0x7FED, 4: 0x7FED7FED}
 
 
+def uploaded(tensor, device):
+    """Does not wait for the GPU. Where workers share one, each wait lasts for a turn of all the others."""
+    return tensor.to(device, non_blocking=True)
+
+
 def bits(tensor):
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
 

@@ -65,7 +65,7 @@ def _hooked(case, request, scores, positions):
     device = scores.device
     score_mod, mask_mod = hooks.functions(case, device)
     h, q_idx = torch.arange(case.heads, device=device)[:, None], positions[:, None, None]
-    b, kv_idx = torch.tensor(request.index, device=device), torch.arange(scores.shape[-1], device=device)
+    b, kv_idx = torch.full((), request.index, device=device), torch.arange(scores.shape[-1], device=device)
     if score_mod:
         scores = score_mod(scores, b, h, q_idx, kv_idx)
     if mask_mod:

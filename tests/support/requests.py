@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tests.support.case import FP8
+from tests.support.memory import uploaded
 
 PROFILE_QUERY = 16.0  # channel 0 of every query, when channel 0 of the keys carries a profile
 
@@ -44,10 +45,10 @@ def draw_requests(case, device):
     q_lens, k_lens = [queries for queries, _ in case.lengths], [keys for _, keys in case.lengths]
 
     def normal(*shape):
-        return torch.randn(shape, generator=generator).to(device)
+        return uploaded(torch.randn(shape, generator=generator), device)
 
     def uniform(*shape):
-        return torch.rand(shape, generator=generator).to(device)
+        return uploaded(torch.rand(shape, generator=generator), device)
 
     def each(values, default):
         return list(islice(cycle(values or [default]), batch))
@@ -55,7 +56,7 @@ def draw_requests(case, device):
     gain = case.q_gain * (case.softcap / 4 if case.softcap > 0 else 1)  # so that the cap matters
     q, k = normal(sum(q_lens), case.heads, case.head_dim) * gain, normal(sum(k_lens), case.kv_heads, case.head_dim)
     if case.profile:
-        logits = case.peak * torch.cat([_profile(case.profile, keys) for keys in k_lens]).to(device)
+        logits = case.peak * uploaded(torch.cat([_profile(case.profile, keys) for keys in k_lens]), device)
         q[..., 0] = PROFILE_QUERY
         k[..., 0] = logits[:, None] / (PROFILE_QUERY * (case.scale or default_scale(case)))
     columns = {
