@@ -174,6 +174,21 @@ def test_the_kernels_of_each_target_on_mma_sync(backend, case, arch):
     check(case, backend.device)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_120a"])
+@for_cases(
+    [
+        Case(((700, 900),) * 4, kv_dtype=FP8, descales="per_head"),
+        Case(((700, 900),) * 4, softcap=30.0, dtype="float16"),
+        Case(((700, 900),) * 4, softcap=30.0, head_dim=96, kv_dtype=FP8, descales="per_head"),
+        Case(decodes(*SKEWED[:70]), softcap=30.0, head_dim=256, kv_dtype=FP8, descales="per_head", **PAGED),
+    ],
+    (CUDA,),
+)
+def test_the_tilings_that_keep_fp8_and_a_soft_cap_from_spilling(backend, case, arch):
+    run_as(arch)
+    check(case, backend.device)
+
+
 @for_cases(
     (
         Case(((150, 700),), kv_heads=1, options=(("num_splits", 1),), **fields)

@@ -15,7 +15,7 @@ from tests.families.test_triton_builds import BIAS, DOCUMENTS, FP8
 # Each tiling and type at least once, and the most register-hungry mix for each tiling.
 VARIANTS = [
     *(variant(size, group_size=4, page_size=16) for size in (32, 64, 72, 96, 128, 160, 192, 256)),
-    *(variant(size, dtype="float16", softcap=True, group_size=7) for size in (64, 128, 256)),
+    *(variant(size, dtype="float16", softcap=True, group_size=7) for size in (64, 96, 128, 256)),
     *(variant(size, kv_dtype=FP8, softcap=True) for size in (64, 128, 256)),
     variant(128, dtype=FP8),
     variant(192, 128),

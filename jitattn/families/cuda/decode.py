@@ -4,8 +4,9 @@ import functools
 from dataclasses import asdict, dataclass
 
 from jitattn.compiler.recipe import Parameter, Recipe
+from jitattn.core.dtypes import FP8
 from jitattn.core.problem import Problem
-from jitattn.core.targets import SHARED_BYTES
+from jitattn.core.targets import FIRST_WITH_FP8, SHARED_BYTES, capability_of
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import recipes, stream_k
 from jitattn.families.cuda.parameters import by_address
@@ -41,7 +42,10 @@ def tiling_for(variant: Variant, arch: str, is_stream_k: bool) -> Tiling:
     """A warp to each warp scheduler ends a short request soonest, and leaves room for a second CTA."""
     tile_rows, block_bytes = tile_rows_for(variant), _block_bytes(variant)
     blocks, stages = (SHARED_BYTES[arch] - _PARTITION_BYTES) // block_bytes, 2 if block_bytes > 4096 else 3
-    if block_bytes > 12288 or blocks < 8 * stages:  # with one stage, the other warps' loads cover a warp's arithmetic
+    # Without instructions for fp8, eight warps spill under a cap at the widest heads.
+    spills = tile_rows == 8 and variant.softcap and variant.kv_dtype == FP8 and capability_of(arch) < FIRST_WITH_FP8
+    # With one stage, the other warps' loads cover a warp's arithmetic.
+    if spills or block_bytes > 12288 or blocks < 8 * stages:
         return Tiling(4, min(blocks // 4, 3), tile_rows)
     return Tiling(8 if is_stream_k else 4, stages, tile_rows)
 

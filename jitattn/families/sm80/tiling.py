@@ -3,7 +3,8 @@
 import functools
 from dataclasses import dataclass
 
-from jitattn.core.targets import RESERVED_BYTES, SHARED_BYTES
+from jitattn.core.dtypes import FP8
+from jitattn.core.targets import RESERVED_BYTES, SHARED_BYTES, capability_of
 from jitattn.core.variant import Variant
 from jitattn.families.cuda.recipes import SWIZZLE_BYTES, round_up, row_bytes
 
@@ -61,11 +62,23 @@ def _tiling(variant: Variant, warps: int, rows: int, ctas: int, keys: int) -> Ti
     return Tiling(warps, rows, keys, min(spare // (4 * fragments), _steps(variant)), ctas)
 
 
+def _has_room_for_32_rows(variant: Variant, arch: str) -> bool:
+    """Blackwell's code for fp8 heads beyond 96 spills. Its tensor cores are slow enough to be fed with 16 rows."""
+    spills = variant.kv_dtype == FP8 and variant.head_dim_v > 96 and capability_of(arch) >= 120
+    return not (variant.hooks or spills)
+
+
+def _block_widths(variant: Variant) -> tuple[int, ...]:
+    if variant.hooks:
+        return 64, 32  # a block mask's sides are powers of two
+    return (32,) if variant.softcap and variant.head_dim_v > 64 else (64, 48, 32)  # a cap would spill with more
+
+
 @functools.lru_cache(maxsize=256)
 def tilings_for(variant: Variant, arch: str) -> tuple[Tiling, ...]:
     """The fastest, and one of half its rows if there is any. Both have the same blocks, so a row has the same bits."""
-    widths = (64, 32) if variant.hooks else (64, 48, 32)  # a block mask's sides are powers of two
-    tilings = (_tiling(variant, *cta, keys) for cta in _CTAS[bool(variant.hooks) :] for keys in widths)
+    ctas = _CTAS if _has_room_for_32_rows(variant, arch) else _CTAS[1:]
+    tilings = (_tiling(variant, *cta, keys) for cta in ctas for keys in _block_widths(variant))
     best = next(each for each in tilings if each.fits(variant, arch))
     halves = (_tiling(variant, *cta, best.block_keys) for cta in _CTAS if 2 * cta[0] * cta[1] == best.rows)
     return best, *[each for each in halves if each.fits(variant, arch)][:1]
