@@ -139,7 +139,9 @@ def attention(role: Role, variant: Variant, arch: str) -> Recipe:
     }
     name = f"{role}-{variant.formats}{tags}" + "-paged" * (variant.page_size > 0)
     plain = recipe(name, "attention", arch, [*parameters, *captures], tile.warps, tile.stages, **constants)
-    return replace(plain, generated=generated)
+    # Unpacking fp8 under a mask of channels takes registers, and ptxas would sooner spill than give up a third CTA.
+    is_tight = role == "decode" and variant.kv_dtype == FP8 and variant.head_dim != padded(variant.head_dim)
+    return replace(plain, generated=generated, flags=plain.flags + ("maxnreg=255",) * is_tight)
 
 
 def merge_recipe(entry: str, variant: Variant, arch: str, parameters: list[Parameter], **more: Constant) -> Recipe:
