@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import jitattn
-from jitattn.integrations.vllm import context_parallel, spans
+from jitattn.integrations import spans
+from jitattn.integrations.vllm import context_parallel
 from tests.support.backends import COMPILED, TORCH, for_cases
 from tests.support.call import prepare
 from tests.support.case import Case

@@ -18,8 +18,9 @@ from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
 from jitattn.aot.layer import Entry, Layer
 from jitattn.core.errors import JitAttnError
+from jitattn.integrations import spans
 from jitattn.integrations.preload import entry_for, kernel_refusal
-from jitattn.integrations.vllm import context_parallel, flash_attn_varlen_func, spans
+from jitattn.integrations.vllm import context_parallel, flash_attn_varlen_func
 from jitattn.integrations.vllm.common import Backend, layers_of, num_splits, preload_group
 
 _WITHOUT_A_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)

@@ -1,4 +1,4 @@
-"""Causal attention in which spans of a prompt, such as its images, also see ahead to their own ends. It needs no vLLM.
+"""Causal attention in which spans of a prompt, such as its images, also see ahead to their own ends.
 
 Each request is cut at its spans, and the pieces become requests over the same pages. One call takes the causal pieces
 and another the spans, so no mask is evaluated and no further kernel is needed.
