@@ -7,7 +7,7 @@ from typing import Any
 
 from jitattn.core.errors import JitAttnError
 from jitattn.core.log import warn_once
-from jitattn.integrations.releases import supported
+from jitattn.integrations.releases import check_release, supported
 
 
 def _report(server: str, error: Exception) -> None:
@@ -29,6 +29,7 @@ def _vllm_member() -> Any:
         # A spawned engine or worker unpickles its config before it loads plugins, so unpickling must register.
         AttentionBackendEnum["JITATTN"].__reduce_ex__ = lambda protocol: (_vllm_member, ())
         _refuse_deepseek_v4()
+        _offer_towers()
     return AttentionBackendEnum["JITATTN"]
 
 
@@ -47,6 +48,25 @@ def _refuse_deepseek_v4() -> None:
         verify(vllm_config)
 
     Checks.verify_and_update_config = staticmethod(refuse)
+
+
+def _offer_towers() -> None:
+    """vLLM asks its platform for each tower's backend, and the platform knows a fixed list."""
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    choose = current_platform.get_vit_attn_backend
+
+    def with_ours(head_size: int, dtype: Any, backend: Any = None) -> Any:
+        if backend != AttentionBackendEnum["JITATTN"]:
+            return choose(head_size, dtype, backend=backend)
+        check_release("vllm")
+        from jitattn.integrations.vllm import towers
+
+        towers.serve()
+        return AttentionBackendEnum.FLASH_ATTN
+
+    current_platform.get_vit_attn_backend = with_ours
 
 
 def register_with_sglang() -> None:

@@ -5,6 +5,7 @@ Under deterministic inference, the parent class passes `num_splits=1`, and SGLan
 # mypy: disable-error-code="import-not-found, misc"
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,32 +20,46 @@ from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
 from jitattn.integrations.preload import entry_for, preload
 from jitattn.integrations.sglang import refusals
 
-_FUNCTIONS = flash_attn_varlen_func, flash_attn_with_kvcache
+_WIDEST_FP8_QUERY = 256  # over it, the parent class also leaves out the cache's descales
 
 
 class JitAttnBackend(FlashAttentionBackend):
+    # SGLang 1.0 would leave heads over 256 to FlashAttention-4, and check them against its limits.
+    fa3_upgrades_to_fa4 = property(lambda self: False, lambda self, value: None)
+
     def __init__(self, runner: Any, **draft_step: int) -> None:
         layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
         refusals.refuse(refusals.of_model(runner, layers, get_exec().deterministic.enable_deterministic_inference))
         if runner.model_config.attention_arch == AttentionArch.MLA:
             serve_mla()
         super().__init__(runner, **draft_step)
-        if not hasattr(FlashAttentionBackend, "_init_flash_attention_functions"):  # 0.5 calls its module's functions
-            for owner in (self, flashattention_backend):
-                owner.flash_attn_varlen_func, owner.flash_attn_with_kvcache = _FUNCTIONS
-            self._get_scheduler_metadata = None
+        self._call(flash_attn_with_kvcache)
+        self._get_scheduler_metadata = None
         # A tree of draft tokens is verified with a second call, which takes each slot for a page.
         page_sizes = (runner.page_size, 1) if self.topk > 1 else (runner.page_size,)
         entries = (entry_for(_layer(each), runner.dtype, runner.kv_cache_dtype, page_sizes) for each in layers)
         preload(entries, torch.device(runner.device))
 
     def _init_flash_attention_functions(self, device_capability: object) -> None:
-        self._fa_kernels = {3: _FUNCTIONS}
-        self._get_scheduler_metadata = self._get_fa_runtime_policy = None
+        self._get_fa_runtime_policy = None
+
+    def _call(self, with_kvcache: Callable[..., Any]) -> None:
+        """Has the parent class call this function for what it reads from the cache."""
+        if hasattr(FlashAttentionBackend, "_init_flash_attention_functions"):
+            self._fa_kernels = {3: (flash_attn_varlen_func, with_kvcache)}
+        else:  # 0.5 calls its module's functions
+            for owner in (self, flashattention_backend):
+                owner.flash_attn_varlen_func, owner.flash_attn_with_kvcache = flash_attn_varlen_func, with_kvcache
+
+    def _ver_for(self, layer: Any, **_: bool) -> int:
+        return 3
 
     def prepare_paged_mha_query(self, q: Any, q_rope: Any, k_rope: Any, layer: Any, **more: Any) -> Any:
         """Also gives the descales. SGLang writes MLA's fp8 cache with no scale."""
         if not self.use_mla:
+            if layer.head_dim > _WIDEST_FP8_QUERY and self.kv_cache_dtype != q.dtype and layer.k_scale is not None:
+                shape = more["logical_batch_size"], more["kv_head_num"]
+                return q, q_rope, k_rope, layer.k_scale.expand(shape), layer.v_scale.expand(shape)
             return super().prepare_paged_mha_query(q, q_rope, k_rope, layer, **more)
         if looks_absorbed(layer.head_dim, layer.v_head_dim):  # or each call would convert the whole cache to q's dtype
             q, q_rope = q.to(self.kv_cache_dtype), q_rope if q_rope is None else q_rope.to(self.kv_cache_dtype)

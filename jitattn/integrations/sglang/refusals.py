@@ -5,15 +5,22 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from sglang.srt.arg_groups.model_override_base import attention_backends_of
 from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
+from sglang.srt.environ import envs
 
 from jitattn.aot.layer import looks_absorbed
 from jitattn.aot.servers import SGLANG
 from jitattn.core.errors import JitAttnError
 from jitattn.integrations.preload import kernel_refusal
+from jitattn.integrations.sglang import gemma
 
 # Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
 _IMAGE_MASKS = ("prepare_attn_masks", "_build_cross_attention_custom_mask")
+_OWN_IMAGE_MASKS = ("Gemma4UnifiedForConditionalGeneration", "MossVLForConditionalGeneration")
+_SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
+# Other towers pass masks, windows or padded batches, each with a meaning of its own.
+_TOWERS = ("gemma3", "gemma4", "qwen2_5_vl")
 # By the model's dtype. Over an fp8 cache the queries are fp8 too, and the result is then bfloat16.
 _CACHE_DTYPES = {torch.bfloat16: (torch.bfloat16, torch.float8_e4m3fn), torch.float16: (torch.float16,)}
 
@@ -23,6 +30,28 @@ def refuse(reasons: Iterable[str]) -> None:
         raise JitAttnError(f"jitattn does not serve {', or '.join(found)}. Choose another attention backend.")
 
 
+def of_architecture(name: str) -> Iterator[str]:
+    """What shows before SGLang adapts its flags to the model."""
+    if name == "DeepseekV4ForCausalLM":
+        yield "DeepSeek V4 in SGLang, which takes its own backend for it whatever the flag"
+    if name == "DiffusionGemmaForBlockDiffusion":
+        yield "DiffusionGemma, which makes its masks for other backends only"
+
+
+def of_sparse_choice(flags: Any, config: Any) -> Iterator[str]:
+    """What shows before the choice of jitattn becomes one of SGLang's kernels for sparse layers."""
+    if (name := config.hf_config.architectures[0]) not in _SPARSE_MODELS:
+        yield f"the sparse layers of {name} in SGLang"
+    if set(attention_backends_of(flags)) != {"jitattn"}:
+        yield "sparse layers under the name fa3, or for only one of prefill and decode"
+    if flags.dsa_prefill_backend or flags.dsa_decode_backend:
+        yield "sparse layers beside --dsa-prefill-backend or --dsa-decode-backend, which choose other kernels"
+    if flags.enable_deterministic_inference:
+        yield "sparse layers under deterministic inference, as a token's batch mates decide whether its kernel is dense"
+    if flags.enable_hisparse or flags.enable_prefill_cp:
+        yield "sparse layers under HiSparse or prefill context parallelism"
+
+
 def of_flags(flags: Any, config: Any) -> Iterator[str]:
     """What shows before the weights load."""
     if flags.enable_deterministic_inference:
@@ -30,8 +59,18 @@ def of_flags(flags: Any, config: Any) -> Iterator[str]:
             yield "a tree of drafts under deterministic inference, as SGLang merges it from two partial results"
         if flags.dcp_size > 1:
             yield "decode context parallelism under deterministic inference, as it merges the ranks' partial results"
+    if gemma.two_way_layers(config):
+        if flags.enable_deterministic_inference:
+            yield "two-way masks under deterministic inference, as a cached prefix may change a token's kernel"
+        if flags.enable_prefill_cp or flags.dcp_size > 1:
+            yield "two-way masks over images under context parallelism"
+    elif config.hf_config.architectures[0] in _OWN_IMAGE_MASKS and config.is_multimodal:
+        yield "this model's own mask over image tokens"
     if config.attention_arch == AttentionArch.MLA:  # the sizes below are placeholders then
         yield from _of_mla(config)
+        has_kernels = config.dtype == torch.bfloat16 and flags.kv_cache_dtype in ("bf16", "bfloat16", "fp8_e4m3")
+        if is_deepseek_dsa(config.hf_config) and not has_kernels:
+            yield f"sparse layers in {config.dtype} with --kv-cache-dtype {flags.kv_cache_dtype}"
         if flags.dcp_size > 1:
             yield "MLA under context parallelism in SGLang"
     else:
@@ -39,12 +78,22 @@ def of_flags(flags: Any, config: Any) -> Iterator[str]:
         yield from _of_heads(sizes, torch.bfloat16, torch.bfloat16)
 
 
+def of_tower(config: Any) -> Iterator[str]:
+    if (family := config.hf_config.model_type) not in _TOWERS:
+        yield f"the tower of {family} in SGLang (it serves those of {', '.join(_TOWERS)})"
+    if envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get():
+        yield "a tower under SGLANG_VIT_ENABLE_CUDA_GRAPH, which knows its backends by name"
+
+
 def of_model(runner: Any, layers: list[Any], is_deterministic: bool) -> Iterator[str]:
     config = runner.model_config
     if config.attention_arch == AttentionArch.MLA:
         yield from _of_mla(config)
+        if is_deepseek_dsa(config.hf_config):
+            yield "a draft's sparse layers by --speculative-draft-attention-backend (they follow the target's)"
         layers = [layer for layer in layers if not looks_absorbed(layer.head_dim, layer.v_head_dim)]
-    if config.is_multimodal and any(hasattr(each, name) for each in runner.model.modules() for name in _IMAGE_MASKS):
+    has_mask = any(hasattr(each, name) for each in runner.model.modules() for name in _IMAGE_MASKS)
+    if config.is_multimodal and has_mask and config.hf_config.model_type not in gemma.WITH_IMAGES:
         yield "this model's own mask over image tokens"
     if runner.dtype not in _CACHE_DTYPES:
         yield f"a model in {runner.dtype}"
@@ -60,13 +109,10 @@ def of_model(runner: Any, layers: list[Any], is_deterministic: bool) -> Iterator
 
 def _of_heads(sizes: Iterable[tuple[int, int]], dtype: torch.dtype, kv_dtype: torch.dtype) -> Iterator[str]:
     for each in sizes:
-        too_large = max(each) > SGLANG.max_head_dim and f"in SGLang they end at {SGLANG.max_head_dim}"
-        if reason := too_large or kernel_refusal(dtype, kv_dtype, *each):
+        if reason := kernel_refusal(dtype, kv_dtype, *each):
             yield f"this model's heads ({reason})"
 
 
 def _of_mla(config: Any) -> Iterator[str]:
-    if is_deepseek_dsa(config.hf_config):
-        yield "sparse attention in SGLang"
-    elif (size := config.kv_lora_rank + config.qk_rope_head_dim) not in SGLANG.latent_dims:
+    if (size := config.kv_lora_rank + config.qk_rope_head_dim) not in SGLANG.latent_dims:
         yield f"MLA with keys of {size}"

@@ -1,14 +1,18 @@
 """Enters the backend into SGLang's lists. Every process of SGLang runs this, so it imports no kernel."""
 # mypy: disable-error-code="import-not-found"
 
+import functools
 import os
+import sys
 from typing import Any
 
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
+from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
-from sglang.srt.server_args import add_attention_backend_choices
+from sglang.srt.runtime_context import get_context, get_exec, get_mm
+from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
 
 from jitattn.core.errors import InputError
 from jitattn.integrations.releases import check_release
@@ -18,9 +22,12 @@ _REPLACE_FA3 = "JITATTN_SGLANG_REPLACE_FA3"
 
 def register() -> None:
     if "jitattn" not in ATTENTION_BACKENDS:
+        register_resolution_hook("handle_model_specific_adjustments")(_adapt_to_model)
         register_resolution_hook("handle_model_capability_adjustments")(_check_flags)
         register_attention_backend("jitattn")(_backend)
+        register_attention_backend("dsa")(functools.partial(_sparse_backend, ATTENTION_BACKENDS["dsa"]))
         add_attention_backend_choices(["jitattn"])
+        _offer_towers()
         choices.add_draft_attention_backend_choices(["jitattn"])
         choices.add_chunked_prefix_cache_attention_backend("jitattn")
         choices.add_deterministic_attention_backend_choices(["jitattn"])
@@ -29,26 +36,88 @@ def register() -> None:
         register_attention_backend("fa3")(_backend_as_fa3)
 
 
+def _offer_towers() -> None:
+    """Their table is in a module that loads kernels, so the entry is made just before a model is built."""
+    ServerArgs.__annotations__["mm_attention_backend"].__metadata__[0].choices.append("jitattn")
+    loader: Any = sys.modules.get("sglang.srt.model_loader.loader")  # a process that builds models has it by now
+    if loader:
+        loader._initialize_model = functools.partial(_build_model, loader._initialize_model)
+
+
+def _build_model(build: Any, *arguments: Any, **keywords: Any) -> Any:
+    if get_context().is_config_namespace_published("mm") and get_mm().mm_attention_backend == "jitattn":
+        from jitattn.integrations.sglang import towers
+
+        towers.serve()
+    return build(*arguments, **keywords)
+
+
 def _our_names() -> tuple[str, ...]:
     return tuple(name for name, make in ATTENTION_BACKENDS.items() if make in (_backend, _backend_as_fa3))
+
+
+def _is_chosen(server_args: Any) -> bool:
+    return bool(set(_our_names()) & set(attention_backends_of(resolved_view(server_args))))
+
+
+def _adapt_to_model(server_args: Any, resolve: Any) -> None:
+    """Wraps the step in which SGLang checks the backend against the model, or replaces it."""
+    if not _is_chosen(server_args):
+        resolve(server_args)
+        return
+    check_release("sglang")
+    from sglang.srt.configs.model_config import is_deepseek_dsa
+
+    from jitattn.integrations.sglang import gemma, refusals
+
+    config = model_config_of(server_args)
+    refusals.refuse(refusals.of_architecture(config.hf_config.architectures[0]))
+    if is_deepseek_dsa(config.hf_config):
+        refusals.refuse(refusals.of_sparse_choice(resolved_view(server_args), config))
+        # Much of SGLang asks for the name `dsa`, and it has flags of their own for that backend's kernels.
+        names = dict.fromkeys(("attention_backend", "prefill_attention_backend", "decode_attention_backend"), "dsa")
+        declare_resolution(server_args, "jitattn", **names, dsa_prefill_backend="jitattn", dsa_decode_backend="jitattn")
+    with gemma.allowing(_our_names(), config):
+        resolve(server_args)
 
 
 def _check_flags(server_args: Any, resolve: Any) -> None:
     """Wraps the last step of SGLang's reading of its flags that may change the backend. No weight is loaded by then."""
     resolve(server_args)
-    if set(_our_names()) & set(attention_backends_of(flags := resolved_view(server_args))):
-        check_release("sglang")
-        from jitattn.integrations.sglang import refusals
+    flags = resolved_view(server_args)
+    has_layers = _is_chosen(server_args) or flags.dsa_prefill_backend == "jitattn"
+    if not has_layers and flags.mm_attention_backend != "jitattn":
+        return
+    check_release("sglang")
+    from jitattn.integrations.sglang import gemma, refusals
 
-        refusals.refuse(refusals.of_flags(flags, model_config_of(server_args)))
+    config = model_config_of(server_args)
+    if flags.mm_attention_backend == "jitattn":
+        refusals.refuse(refusals.of_tower(config))
+    if has_layers:
+        refusals.refuse(refusals.of_flags(flags, config))
+    if gemma.two_way_layers(config) and attention_backends_of(flags)[0] in _our_names():
+        gemma.keep_images_whole(server_args)
 
 
 def _backend(runner: Any) -> Any:
     check_release("sglang")
+    from jitattn.integrations.sglang import gemma
     from jitattn.integrations.sglang.backend import JitAttnBackend, serve_drafts
+    from jitattn.integrations.sglang.images import ImageBackend
 
     serve_drafts(_our_names())  # a draft's runner gets its own backend first
+    if gemma.two_way_layers(runner.model_config) and runner.prefill_attention_backend_str in _our_names():
+        return ImageBackend(runner)
     return JitAttnBackend(runner)
+
+
+def _sparse_backend(make: Any, runner: Any) -> Any:
+    if get_exec().kernel.dsa_prefill_backend == "jitattn":
+        from jitattn.integrations.sglang import sparse
+
+        sparse.serve()
+    return make(runner)
 
 
 def _backend_as_fa3(runner: Any) -> Any:
