@@ -70,9 +70,12 @@ def test_with_the_real_server(check, tmp_path):
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     if check == "check_vllm_engine":
         groups["vllm.platform_plugins"] = {"jitattn": "tests.integrations.servers:vllm_s_platform"}
+    if check == "check_sglang_engine":
+        groups["sglang.srt.plugins"]["on_cpu"] = "tests.integrations.servers.sglang_on_cpu:adapt"
     (info := tmp_path / "jitattn-0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: jitattn\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("".join(f"[{g}]\njitattn = {groups[g]['jitattn']}\n" for g in groups))
+    sections = (f"[{g}]\n" + "".join(f"{name} = {value}\n" for name, value in groups[g].items()) for g in groups)
+    (info / "entry_points.txt").write_text("".join(sections))
     environment = os.environ | ON_A_CPU | ON_THIS_HOST | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     if check == "check_sglang_engine":
         environment["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'tests/integrations/servers/stand_ins'}"

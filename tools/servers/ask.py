@@ -1,6 +1,7 @@
 """Starts a case's engine, and collects its answers."""
 
 import contextlib
+import re
 import subprocess
 import sys
 import threading
@@ -43,6 +44,8 @@ def _kernels(config: Path, **options: Any) -> set[str]:
 def _check_calls(case: Case, record: Path, model: Path, server: str) -> None:
     if record.exists() == case.default:
         raise EngineError("jitattn was called" if case.default else "jitattn was never called")
+    if case.extra == "tower" and not re.search(f"head_dim = {images.TOWER_HEADS[case.model]}\\b", record.read_text()):
+        raise EngineError("the tower never called jitattn")
     if not case.default:
         options = {"kv_dtype": _kv_dtype(case), "tp": [1, 2] if case.extra == "dcp" else 1}
         if missing := _kernels(record) - _kernels(model, server=server, **options):

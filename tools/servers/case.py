@@ -10,7 +10,8 @@ class Case(NamedTuple):
     model: str
     mode: str = "decode-graphs"  # in the server's MODES
     cache: str = "auto"
-    # http, draft, mtp, dcp for context parallelism on two ranks, fa3 to run in its place, or control to split keys
+    # http, draft, mtp, dcp for context parallelism on two ranks, fa3 to run in its place, control to split keys,
+    # or tower to serve the vision tower too
     extra: str = ""
     invariant: bool = False  # in vLLM's batch-invariant mode, or SGLang's deterministic one
     default: bool = False

@@ -98,8 +98,8 @@ def main(run: Run, folder: Path) -> None:
     settings = importlib.import_module(f"tools.servers.{run.options.server}.settings")
     cases = [case for case in settings.CASES if run.options.cases.search(str(case))]
     if run.device == "cpu" and run.options.server == "sglang":
-        print("Deterministic inference and fp8 caches are left out, as SGLang refuses them on a CPU.")
-        cases = [case for case in cases if not case.invariant and case.cache == "auto"]
+        print("Deterministic inference is left out, as SGLang refuses it on a CPU.")
+        cases = [case for case in cases if not case.invariant]
     if torch.cuda.device_count() == 1 and any(case.extra == "dcp" for case in cases):
         print("Context parallelism is left out, as it takes two GPUs.")
         cases = [case for case in cases if case.extra != "dcp"]

@@ -35,7 +35,12 @@ def _fields(name: str, shrink: int) -> tuple[str, dict[str, Any]]:
     gemma = windowed | {"head_dim": 256, "tie_word_embeddings": True}
     experts = {"num_local_experts": 4, "num_experts_per_tok": 4, "swiglu_limit": 7.0}
     mla = _heads(16, 16, first_k_dense_replace=3, n_routed_experts=8, num_nextn_predict_layers=1, q_lora_rank=1536)
+    sharing = {"num_hidden_layers": 4, "layer_types": windowed["layer_types"] * 2, "num_kv_shared_layers": 2}
+    sharing["vocab_size_per_layer_input"] = VOCABULARY
+    mrope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
     sparse = mla | {"index_topk": 2048 // shrink}
+    glm5 = sparse | {"indexer_rope_interleave": True}
+    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_intermediate_size": 1024}
     return {
         "llama": ("llama", _heads(32, 8, head_dim=128)),
         "one-kv-head": ("llama", _heads(16, 1, head_dim=128)),
@@ -46,9 +51,12 @@ def _fields(name: str, shrink: int) -> tuple[str, dict[str, Any]]:
             "gemma4",
             _heads(8, 2, **gemma, use_bidirectional_attention="vision", hidden_size_per_layer_input=0),
         ),
+        "gemma4-small": ("gemma4", _heads(8, 2, **gemma | sharing)),  # with no two-way mask
+        "qwen2_5_vl": ("qwen2_5_vl", _heads(8, 2, rope_parameters=mrope)),
         "deepseek": ("deepseek_v3", mla),
         "deepseek32": ("deepseek_v32", sparse),
-        "glm5": ("glm_moe_dsa", sparse | {"indexer_rope_interleave": True}),
+        "glm5": ("glm_moe_dsa", glm5),
+        "glm5-experts": ("glm_moe_dsa", glm5 | routing),  # SGLang's layer for multi-token prediction always has some
     }[name]
 
 
@@ -75,14 +83,23 @@ def make(name: str, folder: Path, device: str, shrink: int) -> Any:
         images.restore_published_names(folder / "model.safetensors")
     images.save_processor(family, folder, VOCABULARY, shrink)
     if fields.get("num_nextn_predict_layers"):
-        safetensors.torch.save_file(_predictor(model.state_dict()), folder / "predictor.safetensors")
+        safetensors.torch.save_file(_predictor(model.state_dict(), fields), folder / "predictor.safetensors")
     return model.float()
 
 
-def _predictor(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _predictor(weights: dict[str, torch.Tensor], fields: dict[str, Any]) -> dict[str, torch.Tensor]:
     """A layer for multi-token prediction. It repeats the model's first, so that some of its drafts are accepted."""
     first = "model.layers.0."
     layer = {key.removeprefix(first): value for key, value in weights.items() if key.startswith(first)}
+    if "topk_method" in fields:  # the shared expert is that layer's MLP, and the routed ones add nothing
+        experts = fields["n_routed_experts"]
+        for key in [key for key in layer if key.startswith("mlp.")]:
+            weight = layer[key.replace("mlp", "mlp.shared_experts")] = layer.pop(key)
+            layer |= {key.replace("mlp", f"mlp.experts.{each}"): torch.zeros_like(weight) for each in range(experts)}
+        layer |= {
+            "mlp.gate.weight": torch.eye(experts, WIDTH),
+            "mlp.gate.e_score_correction_bias": torch.zeros(experts),
+        }
     layer |= {"enorm.weight": torch.full([WIDTH], WEIGHT_STD), "hnorm.weight": torch.ones(WIDTH)}
     layer |= {
         "eh_proj.weight": torch.eye(WIDTH, 2 * WIDTH),
@@ -109,7 +126,7 @@ def batches(name: str, shrink: int) -> list[list[Prompt]]:
         Prompt(first[1].tokens[: 1024 // shrink] + text(400)),
     ]
     if name in images.FAMILIES:
-        mark, start = [images.MARKS[name]], text(200)
+        mark, start = images.MARKS[name], text(200)
         first += [Prompt(start + mark + text(9) + mark + text(1), (1, 2)), Prompt(text(900) + mark + text(2), (3,))]
         second += [Prompt(start + mark + text(3), (1,)), Prompt(text(1) + mark + text(1), (4,))]
     return [first, second]

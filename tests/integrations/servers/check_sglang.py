@@ -6,6 +6,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import sys
 import unittest
@@ -28,16 +29,20 @@ sgl_kernel.merge_state_v2 = merge_state_v2
 
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.managers.mm_utils import MultimodalInputs
+from sglang.srt.multimodal.processors.base_processor import Modality, MultimodalDataItem
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention as kit
 from sglang.test.kits.attention_unittest.attention_methods import mla_attention as mla_kit
 from sglang.test.kits.attention_unittest.runner_modes.speculative_target_verify_runner import run_dense_spec_verify_case
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from jitattn.core.errors import InputError, JitAttnError
 from jitattn.dispatch import lookup
-from jitattn.integrations import plugins
+from jitattn.integrations import plugins, towers
 from jitattn.integrations.sglang import backend
+from tests.integrations.servers.serving import assert_attends_within
 
 load_plugins()
 CASES = (
@@ -47,6 +52,7 @@ CASES = (
 )
 DECODE = kit.DenseAttentionCase("decode", "jitattn", kit.ForwardMode.DECODE, 4, 2, 16, (14, 15, 16))
 VERIFY = replace(DECODE, forward_mode=kit.ForwardMode.TARGET_VERIFY, prefix_lens=(4, 7), extend_lens=(3, 3))
+FP8, TWO_WAY = torch.float8_e4m3fn, {"use_bidirectional_attention": "vision"}
 
 
 def drafts(topk):
@@ -85,6 +91,8 @@ def test_the_flag_is_accepted():
     plugins.register_with_sglang()  # a second time
     ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
     assert parser.parse_args(["--model-path", "x", "--attention-backend", "jitattn"]).attention_backend == "jitattn"
+    for_towers = ["--model-path", "x", "--mm-attention-backend", "jitattn"]
+    assert parser.parse_args(for_towers).mm_attention_backend == "jitattn"
 
 
 def test_fa3_is_replaced_only_on_request(runner, monkeypatch):
@@ -158,7 +166,7 @@ def test_verifying_draft_tokens(topk, preloading, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "changes", "refusal"),
     [
-        ("layer", {"head_dim": 512}, "end at 256"),
+        ("layer", {"head_dim": 520}, "up to 512"),
         ("runner", {"kv_cache_dtype": torch.float8_e5m2, "kv_cache_dtype_str": "fp8_e5m2"}, "fp8_e5m2"),
         (
             "runner",
@@ -211,7 +219,8 @@ def test_the_flags_of_deterministic_inference(chosen, refusal, mode, monkeypatch
     [
         (72, {}, None),
         (100, {}, "multiples of 8"),
-        (512, {}, "end at 256"),
+        (512, {}, None),
+        (520, {}, "up to 512"),
         (72, {"kv_cache_dtype": "fp8_e4m3"}, None),
         (100, {"attention_backend": "triton", "decode_attention_backend": "jitattn"}, "multiples of 8"),
         (100, {"attention_backend": "triton"}, None),
@@ -233,18 +242,34 @@ def test_a_head_size_is_refused_with_the_flags(head_dim, chosen, refusal, monkey
         ("v3", {"kv_lora_rank": 256}, {}, "keys of 320"),
         ("v3", {}, {"kv_cache_dtype": "fp8_e4m3"}, None),
         ("v3", {}, {"tp_size": 2, "dcp_size": 2}, "context parallelism"),
-        ("v32", {}, {}, "sparse attention"),
+        ("v32", {}, {"kv_cache_dtype": "fp8_e4m3"}, None),
+        ("v32", {}, {"dtype": "float16"}, "sparse layers in torch.float16"),
+        ("v32", {}, {"decode_attention_backend": "dsa"}, "only one of prefill and decode"),
+        ("v32", {}, {"dsa_decode_backend": "fa3"}, "--dsa-decode-backend"),
+        ("v32", {}, {"enable_deterministic_inference": True}, "batch mates"),
+        ("v32", {}, {"enable_hisparse": True}, "HiSparse"),
+        ("v32", {}, {"tp_size": 2, "dcp_size": 2}, "context parallelism"),
+        ("v32", {"architectures": ["DeepseekV3ForCausalLM"]}, {}, "sparse layers of DeepseekV3ForCausalLM"),
     ],
     ids=str,
 )
 def test_what_of_mla_is_refused_with_the_flags(family, fields, chosen, refusal, monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-    fields = fields | {"architectures": [f"Deepseek{family.upper()}ForCausalLM"]}
+    fields = {"architectures": [f"Deepseek{family.upper()}ForCausalLM"], "dtype": "bfloat16"} | fields
     transformers.AutoConfig.for_model(f"deepseek_{family}", **fields).save_pretrained(tmp_path)
     flags = ServerArgs(model_path=str(tmp_path), device="cpu", attention_backend="jitattn", **chosen)
     with pytest.raises(JitAttnError, match=refusal) if refusal else contextlib.nullcontext():
         flags.resolve_once()
+
+
+def test_deepseek_v4_is_refused_since_it_would_ignore_the_flag(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    config = transformers.AutoConfig.for_model("deepseek_v4", architectures=["DeepseekV4ForCausalLM"]).to_dict()
+    config |= {"compress_ratios": [0] * config["num_hidden_layers"], "qk_rope_head_dim": 64}  # as published
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(JitAttnError, match="DeepSeek V4"):
+        ServerArgs(model_path=str(tmp_path), device="cpu", attention_backend="jitattn").resolve_once()
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -274,12 +299,119 @@ def test_nothing_else_is_claimed(runner):
     assert claimed == {"supports_ragged_verify_graph", "supports_full_cuda_graph_chunked_prefix"}
 
 
-def test_gemma_3_is_served_only_without_images(runner):
-    from sglang.srt.models.gemma3_mm import Gemma3ForConditionalGeneration
-
-    runner.model.gemma = Gemma3ForConditionalGeneration.__new__(Gemma3ForConditionalGeneration)
-    torch.nn.Module.__init__(runner.model.gemma)
+def test_another_model_s_own_mask_is_refused(runner):
+    runner.model.prepare_attn_masks, runner.model_config.hf_config.model_type = None, "unknown"
     ATTENTION_BACKENDS["jitattn"](runner)
     runner.model_config.is_multimodal = True
     with pytest.raises(JitAttnError, match="image tokens"):
         ATTENTION_BACKENDS["jitattn"](runner)
+
+
+@pytest.mark.parametrize("case", [CASES[0], DECODE], ids=lambda case: case.name)
+def test_heads_of_512(case, preloading):
+    preloading(backend)
+    kit.run_dense_attention_case(NoSkipping(), case, head_dim=512, device="cpu")
+
+
+@pytest.mark.parametrize("head_dim", [256, 512])
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_spans_over_a_scaled_fp8_cache(family, window, head_dim, preloading, monkeypatch):
+    """The first request's cached prefix ends within an image. The last one has two frames of a video, and a sound."""
+    preloading(backend)
+    lengths = {"prefix_lens": (6, 3, 0), "extend_lens": (14, 5, 20), "sliding_window_size": window}
+    case = replace(DECODE, forward_mode=kit.ForwardMode.EXTEND, **lengths)
+    made = kit.build_dense_attention_fixture(NoSkipping(), case, head_dim=head_dim, dtype=torch.bfloat16, device="cpu")
+    runner, batch, layer = made.runner, made.forward_batch, made.actual_module.attn
+    runner.kv_cache_dtype, runner.kv_cache_dtype_str, runner.prefill_attention_backend_str = FP8, "fp8_e4m3", "jitattn"
+    config, layer.k_scale, layer.v_scale = runner.model_config, torch.tensor(0.5), torch.tensor(3.0)
+    config.is_multimodal, config.hf_config.model_type = True, family
+    config.hf_text_config.use_bidirectional_attention = "vision"
+    served, spans = ATTENTION_BACKENDS["jitattn"](runner), [[(2, 17)], [], [(1, 4), (7, 12)]]
+    k, v = (torch.randn(each.shape).to(FP8) for each in served.get_paged_mha_kv_cache(layer))
+    monkeypatch.setattr(served, "get_paged_mha_kv_cache", lambda _: (k, v))
+    items = {"IMAGE": spans[0], "VIDEO": spans[2], "AUDIO": [(14, 18)]}
+    image, video, sound = (MultimodalDataItem(modality=Modality[name], offsets=items[name]) for name in items)
+    batch.mm_inputs = [MultimodalInputs(mm_items=[image]), None, MultimodalInputs(mm_items=[video, sound])]
+    q = torch.randn(39, 4, head_dim).to(FP8).bfloat16()
+    served.init_forward_metadata(batch)
+    got = served.forward_extend(q, None, None, layer, batch).view_as(q).split(case.extend_lens)
+
+    slots = runner.req_to_token_pool.req_to_token[batch.req_pool_indices]
+    for request, (queries, length) in enumerate(zip(q.float().split(case.extend_lens), case.seq_lens, strict=True)):
+        rows, columns = torch.arange(length - len(queries), length)[:, None], torch.arange(length)
+        seen = columns <= rows
+        for first, last in spans[request] * (family == "gemma3" or window is not None):
+            seen |= (first <= rows) & (rows <= last) & (first <= columns) & (columns <= last)
+        seen &= rows - columns <= (window or length)
+        keys, values = (each.flatten(0, 1).float()[slots[request, :length]].repeat_interleave(2, 1) for each in (k, v))
+        weights = (
+            (torch.einsum("qhd,khd->hqk", queries, keys * 0.5) * layer.scaling).where(seen, -torch.inf).softmax(-1)
+        )
+        want, size = (torch.einsum("hqk,khd->qhd", weights, 3 * each) for each in (values, values.abs()))
+        assert ((got[request] - want).abs() <= 2 * 2**-8 * size).all()  # P and the result are rounded to bfloat16
+
+
+def flags_for(family, folder, monkeypatch, text=None, **chosen):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[family]
+    transformers.AutoConfig.for_model(family, architectures=[name], text_config=text).save_pretrained(folder)
+    flags = ServerArgs(model_path=str(folder), device="cpu", chunked_prefill_size=512, **chosen)
+    flags.resolve_once()
+    return resolved_view(flags)
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "chosen", "is_whole"),
+    [
+        ("gemma3", None, {"enable_multimodal": True}, True),
+        ("gemma3", None, {}, False),
+        ("gemma4", TWO_WAY, {}, True),
+        ("gemma4", TWO_WAY, {"prefill_attention_backend": "triton"}, False),
+        ("gemma4", None, {}, False),
+    ],
+    ids=str,
+)
+def test_no_chunk_or_graph_cuts_an_image(family, text, chosen, is_whole, monkeypatch, tmp_path):
+    chosen = chosen | {"attention_backend": "jitattn", "cuda_graph_backend_prefill": "breakable"}
+    flags = flags_for(family, tmp_path, monkeypatch, text, **chosen)
+    assert flags.attention_backend == "jitattn"
+    found = flags.chunked_prefill_size, flags.cuda_graph_config.prefill.backend
+    assert found == ((-1, "disabled") if is_whole else (512, "breakable"))
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "chosen", "refusal"),
+    [
+        ("gemma4", TWO_WAY, {"attention_backend": "jitattn", "enable_deterministic_inference": True}, "two-way masks"),
+        ("gemma4_unified", TWO_WAY, {"attention_backend": "jitattn"}, "own mask"),
+        ("llava", None, {"attention_backend": "triton", "mm_attention_backend": "jitattn"}, "the tower of llava"),
+    ],
+    ids=str,
+)
+def test_what_of_images_is_refused_with_the_flags(family, text, chosen, refusal, monkeypatch, tmp_path):
+    with pytest.raises(JitAttnError, match=refusal):
+        flags_for(family, tmp_path, monkeypatch, text, **chosen)
+
+
+@pytest.mark.parametrize("form", ["batch", "padded", "offsets", "metadata"])
+def test_a_tower_s_calls(form, preloading):
+    from sglang.srt.layers.attention import vision
+
+    from jitattn.integrations.sglang.towers import TowerAttention
+
+    preloading(towers)
+    torch.set_default_dtype(torch.bfloat16)
+    layer = TowerAttention(num_heads=4, num_kv_heads=4, head_dim=72)
+    torch.set_default_dtype(torch.float32)
+    q, k, v = torch.randn(3, 40, 4, 72).bfloat16()
+    call, pieces = {"bsz": 2, "seq_len": 20, "cu_seqlens": None, "attention_mask": None}, [(0, 20), (20, 40)]
+    if form == "padded":
+        is_patch, pieces = torch.arange(20) < torch.tensor([[13], [20]]), [(0, 13), (20, 40)]
+        call["attention_mask"] = (is_patch[:, None] & is_patch[..., None])[:, None]
+    elif form != "batch":
+        offsets, pieces = torch.tensor([0, 3, 29, 40]), [(0, 3), (3, 29), (29, 40)]
+        call |= {"bsz": 1, "seq_len": 40, "cu_seqlens": offsets}
+    if form == "metadata":
+        call |= {"cu_seqlens": None, "forward_metadata": vision.VisionAttentionMetadata(offsets, offsets.diff(), 26)}
+    assert_attends_within(pieces, layer.forward(q=q, k=k, v=v, softmax_scale=0.3, **call), q, k, v, 0.3)

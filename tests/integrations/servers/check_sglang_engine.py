@@ -7,12 +7,15 @@ import torch
 
 from tests.integrations.models import decoder
 from tests.integrations.servers import serving
+from tools.servers import ask
 from tools.servers.__main__ import main
+from tools.servers.sglang.settings import CASES
 
 COMMAND = [sys.executable, "-m", "sglang.launch_server", "--device", "cpu"]
 COMMAND += ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"]
 COMMAND += ["--disable-overlap-schedule", "--max-total-tokens", "512", "--context-length", "128"]
 COMMAND += ["--chunked-prefill-size", "32", "--max-running-requests", "4", "--skip-server-warmup"]
+ON_A_CPU = [str(case) for case in CASES if case.model not in ("llama", "gemma2", "gptoss", "deepseek")]
 WINDOWED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 MLA = {"q_lora_rank": 32, "num_key_value_heads": 4, "first_k_dense_replace": 2, "moe_layer_freq": 1, "head_dim": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}  # a CPU needs it
@@ -72,9 +75,18 @@ def test_draft_steps(name, tmp_path, monkeypatch):
         assert result["meta_info"]["spec_verify_ct"] == steps < len(is_right)
 
 
-def test_a_case_that_a_gpu_runs(tmp_path):
-    """Shrunken."""
-    assert not main(["check", "--server", "sglang", "--cpu", "--cases", "^llama-draft$", "--logs", str(tmp_path)])
+@pytest.mark.parametrize("case", ["llama-draft", *ON_A_CPU])
+def test_a_case_that_a_gpu_runs(case, tmp_path, monkeypatch):
+    """Shrunken. The server must call only what it has preloaded, and preload only what warm-up builds."""
+    check_calls = ask._check_calls
+
+    def check_preloads(case, record, model, server):
+        check_calls(case, record, model, server)
+        built = serving.kernels_of(model, server=server, kv_dtype=ask._kv_dtype(case))
+        assert serving.kernels_of(record) <= serving.kernels_of(record.with_suffix(".preloaded.toml")) <= built
+
+    monkeypatch.setattr(ask, "_check_calls", check_preloads)
+    assert not main(["check", "--server", "sglang", "--cpu", "--cases", f"^{case}$", "--logs", str(tmp_path)])
 
 
 def test_warm_up_covers_a_float32_model_whose_window_it_ignores(tmp_path):

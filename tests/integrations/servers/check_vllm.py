@@ -14,10 +14,11 @@ import torch
 import transformers
 from vllm import _custom_ops
 from vllm.config import AttentionConfig, CacheConfig, DeviceConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.config.multimodal import MultiModalConfig
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
+from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention, MMEncoderAttention
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
@@ -32,8 +33,9 @@ from vllm.v1.worker.utils import AttentionGroup
 import jitattn
 from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.problem import Device
-from jitattn.integrations import plugins, preload
+from jitattn.integrations import plugins, preload, towers
 from jitattn.integrations.vllm import backend, common, mla, selection, sparse
+from tests.integrations.servers.serving import assert_attends_within
 from tests.integrations.servers.vllm_on_cpu import write_cache
 from tests.integrations.test_server_calls import LAYOUTS, vllm_s_cache
 from tests.support.call import prepare
@@ -267,3 +269,29 @@ def test_the_first_group_of_layers_lists_what_the_others_lack_too(config, monkey
     jitattn.configure(cache_dir=tmp_path / "empty", compile="forbid")
     with pytest.raises(NotBuiltError, match=r"lacks .*d128.*d64|lacks .*d64.*d128"):
         builder_for(first, config)
+
+
+def tower_layer(config, name="JITATTN", head_dim=72):
+    config.model_config.multimodal_config = MultiModalConfig(mm_encoder_attn_backend=name)
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        return MMEncoderAttention(4, head_dim, scale=0.3)
+
+
+@pytest.mark.parametrize("form", ["batch", "offsets", "compiled"])
+def test_a_tower_s_calls(form, config, preloading):
+    """The offsets end before the tokens do, as in a graph."""
+    preloading(towers)
+    layer, (q, k, v) = tower_layer(config), torch.randn(40, 3, 4, 72).bfloat16().unbind(1)
+    if form == "batch":
+        out, pieces = layer(*(each.view(2, 20, -1) for each in (q, k, v))), [(0, 20), (20, 40)]
+    else:
+        layer = torch.compile(layer, backend="aot_eager", fullgraph=True) if form == "compiled" else layer
+        offsets, pieces = torch.tensor([0, 3, 29, 36, 36], dtype=torch.int32), [(0, 3), (3, 29), (29, 36)]
+        out = layer(q[None], k[None], v[None], cu_seqlens=offsets, max_seqlen=torch.tensor(26))
+    assert_attends_within(pieces, out.view_as(q), q, k, v, 0.3)
+
+
+def test_a_tower_is_served_only_on_request(config):
+    with pytest.raises(JitAttnError, match=r"tower.*multiples of 8"):
+        tower_layer(config, head_dim=100)
+    assert tower_layer(config, "TORCH_SDPA", head_dim=100)._forward_method.__module__.startswith("vllm.")

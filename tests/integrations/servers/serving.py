@@ -36,6 +36,15 @@ def assert_as_exact_as_eager(model, prompt, tokens, got):
     assert (got - exact).abs().mean() <= 2 * (eager - exact).abs().mean()
 
 
+def assert_attends_within(pieces, out, q, k, v, scale):
+    """For a tower's packed tokens. P and the result are rounded to bfloat16, and tokens of no piece get 0."""
+    want, size = torch.zeros(2, *out.shape)
+    for own in (slice(*each) for each in pieces):
+        weights = (torch.einsum("qhd,khd->hqk", q[own].float(), k[own].float()) * scale).softmax(-1)
+        want[own], size[own] = (torch.einsum("hqk,khd->qhd", weights, each.float()) for each in (v[own], v[own].abs()))
+    assert ((out - want).abs() <= 2 * 2**-8 * size).all()
+
+
 def kernels_of(config, **options):
     return {each["key"] for each in jitattn.warmup(config, arch="sm_90a", dry_run=True, **options)["kernels"]}
 

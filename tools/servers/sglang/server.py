@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tools.servers import loopback
+from tools.servers import images, loopback
 from tools.servers.case import TOP, Answer, Prompt, Step
 
 _results: list[dict[str, Any]] = []
@@ -26,10 +26,18 @@ def _steps(tops: list[Any]) -> list[Step]:
 
 
 def answer(prompts: list[Prompt], new_tokens: int, banned: int = 0) -> list[Answer]:
+    """An answer ends at one of the first `banned` tokens, since the reference would take it for a part of an image."""
+    more: dict[str, Any] = {"return_prompt_token_ids": True}
+    if any(each.images for each in prompts):
+        more["image_data"] = [[*map(images.as_url, each.images)] for each in prompts]
     answers = []
-    for prompt, result in zip(prompts, _generate([each.tokens for each in prompts], new_tokens), strict=True):
-        steps, cached = _steps(result["meta_info"]["output_top_logprobs"]), result["meta_info"]["cached_tokens"]
-        answers.append(Answer(prompt.tokens, (), result["output_ids"], steps, cached))
+    for prompt, result in zip(prompts, _generate([each.tokens for each in prompts], new_tokens, **more), strict=True):
+        tokens, details = result["output_ids"], result["meta_info"]
+        count = next((place + 1 for place, token in enumerate(tokens) if token < banned), len(tokens))
+        steps = _steps(details["output_top_logprobs"][:count])
+        answers.append(
+            Answer(result["prompt_token_ids"], prompt.images, tokens[:count], steps, details["cached_tokens"])
+        )
     return answers
 
 
@@ -49,4 +57,5 @@ def drafts() -> tuple[int, int]:
 
 
 def backends() -> str:
-    return str(json.loads(loopback.ask("/server_info"))["attention_backend"])
+    flags = json.loads(loopback.ask("/server_info"))
+    return ", ".join(filter(None, (flags[f"{role}_backend"] for role in ("attention", "dsa_prefill", "dsa_decode"))))

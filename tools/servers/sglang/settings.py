@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from tools.benchmark.run import Run
+from tools.servers import images
 from tools.servers.case import Case
 from tools.servers.models import shrink
 from tools.servers.sglang import server
@@ -25,8 +26,17 @@ CASES = (
     Case("llama", cache="fp8_e4m3"),
     Case("gemma2", "eager"),
     Case("gptoss", extra="fa3"),
+    Case("gemma3"),
+    Case("gemma4", "default-graphs"),
+    Case("gemma4-small"),
+    Case("gemma4", cache="fp8_e4m3"),
+    *(Case(model, extra="tower") for model in images.FAMILIES),
     Case("deepseek"),
     Case("deepseek", cache="fp8_e4m3"),
+    Case("deepseek32", "default-graphs"),
+    Case("deepseek32", cache="fp8_e4m3"),
+    Case("glm5"),
+    Case("glm5-experts", extra="mtp"),
 )
 BUDGETS = ()  # it is fixed at the start. Batch mates and a cached prefix still move the cuts.
 
@@ -42,10 +52,17 @@ def arguments_of(case: Case, path: Path, run: Run) -> dict[str, Any]:
     found["chunked_prefill_size"] = 1024 // min(shrink(run), 8)
     if backend := run.options.baseline if case.default else "fa3" if case.extra == "fa3" else "jitattn":
         found["attention_backend"] = backend
+    if case.model in images.FAMILIES:
+        del found["skip_tokenizer_init"]
+        # On Hopper, the towers' default leaves out Gemma 4's mask over padding.
+        found |= {"enable_multimodal": True, "mm_attention_backend": "jitattn" if case.extra == "tower" else "sdpa"}
+        if case.default:  # the one backend of its own that has the two-way masks of both, if no chunk cuts an image
+            found |= {"attention_backend": run.options.baseline or "triton", "chunked_prefill_size": -1}
     if case.invariant:
         found["enable_deterministic_inference"] = True
-    if case.extra == "draft":
-        found |= {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(path)}
+    if case.extra in ("draft", "mtp"):
+        found["speculative_algorithm"] = "STANDALONE" if case.extra == "draft" else "EAGLE"
+        found["speculative_draft_model_path"] = str(path)
         found |= {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4}
     if run.device == "cpu":
         return found | MODES["eager"] | {"device": "cpu", "disable_overlap_schedule": True}

@@ -31,6 +31,7 @@ CASES = (
     Case("glm5"),
     Case("glm5", extra="mtp"),
     Case("gemma4"),
+    *(Case(model, extra="tower") for model in ("gemma3", "qwen2_5_vl")),  # Gemma 4's is transformers' own
     Case("gptoss"),
     Case("deepseek", extra="mtp"),
     Case("deepseek", cache="fp8"),
@@ -70,7 +71,8 @@ def arguments_of(case: Case, path: Path, run: Run) -> dict[str, Any]:
     if run.device == "cpu":  # as vLLM would choose on a GPU
         found["block_size"] = 64 if case.model in ("deepseek", "deepseek32", "glm5") else 16
     if case.model in images.FAMILIES:
-        found |= {"limit_mm_per_prompt": {"image": 2, "video": 0}, "mm_encoder_attn_backend": "TORCH_SDPA"}
+        found["limit_mm_per_prompt"] = {"image": 2, "video": 0}
+        found["mm_encoder_attn_backend"] = "JITATTN" if case.extra == "tower" else "TORCH_SDPA"
     if case.extra in ("draft", "mtp"):
         method = {"method": "draft_model", "model": str(path)} if case.extra == "draft" else {"method": "mtp"}
         found |= {"speculative_config": method | {"num_speculative_tokens": 3}, "disable_log_stats": False}
