@@ -5,7 +5,6 @@ names and checks, import no kernel, and never raise.
 
 from typing import Any
 
-from jitattn.core.errors import JitAttnError
 from jitattn.core.log import warn_once
 from jitattn.integrations.releases import check_release, supported
 
@@ -28,26 +27,26 @@ def _vllm_member() -> Any:
         register_backend("JITATTN", "jitattn.integrations.vllm.selection.Selector")
         # A spawned engine or worker unpickles its config before it loads plugins, so unpickling must register.
         AttentionBackendEnum["JITATTN"].__reduce_ex__ = lambda protocol: (_vllm_member, ())
-        _refuse_deepseek_v4()
+        _watch_models()
         _offer_towers()
     return AttentionBackendEnum["JITATTN"]
 
 
-def _refuse_deepseek_v4() -> None:
-    """Its layers never ask the chosen backend, so the refusal joins vLLM's own check of the model's config."""
-    from vllm.model_executor.models.config import DeepseekV4ForCausalLMConfig as Checks
+def _watch_models() -> None:
+    """vLLM's loader takes seconds to import, so that waits for the first thing that a worker asks of its config."""
+    from vllm.config import VllmConfig
 
-    verify = Checks.verify_and_update_config
+    start = VllmConfig.enable_trace_function_call_for_thread
 
-    def refuse(vllm_config: Any) -> None:
-        if getattr(vllm_config.attention_config.backend, "name", None) == "JITATTN":
-            raise JitAttnError(
-                "jitattn does not serve DeepSeek V4 in vLLM, which calls FlashMLA for it whatever the backend. "
-                "Leave out --attention-backend."
-            )
-        verify(vllm_config)
+    def start_watching(config: Any) -> None:
+        start(config)
+        if getattr(config.attention_config.backend, "name", None) == "JITATTN":
+            check_release("vllm")
+            from jitattn.integrations.vllm import own_backends
 
-    Checks.verify_and_update_config = staticmethod(refuse)
+            own_backends.watch()
+
+    VllmConfig.enable_trace_function_call_for_thread = start_watching
 
 
 def _offer_towers() -> None:

@@ -53,7 +53,7 @@ def _pack(keys, scale_dtype):
     return meant, regions
 
 
-def _cache(case, indices, page_size, generator, device):
+def cache_for(case, indices, page_size, generator, device):
     """Every slot that no index names holds NaN, as does the memory around the pages."""
     keys = torch.randn(case.slots, case.dim, generator=generator)
     gains = 2 ** (4 * torch.rand(case.slots, 9, generator=generator) - 3)  # so that each group has a scale of its own
@@ -104,7 +104,7 @@ def draw(case, device):
     lists = [("", case.topk, case.page_size), ("extra_", case.extra_topk, min(case.page_size, 2))]
     for prefix, topk, page_size in lists[: 1 + bool(case.extra_topk)]:
         indices, lengths, slots = _list(case, topk, generator)
-        meant, arguments[f"{prefix}kv"] = _cache(case, slots, page_size, generator, device)
+        meant, arguments[f"{prefix}kv"] = cache_for(case, slots, page_size, generator, device)
         arguments[f"{prefix}indices"] = indices.to(device)
         arguments[f"{prefix}topk_length"] = None if lengths is None else lengths.int().to(device)
         keys.append(meant.to(device)[slots.to(device)])

@@ -37,7 +37,7 @@ class SparseBackend(Backend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return [*VLLM.sparse_dims]
+        return [*VLLM.latent_dims]
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:

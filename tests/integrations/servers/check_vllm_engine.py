@@ -3,12 +3,17 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from vllm import LLM, SamplingParams
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models import llama
+from vllm.model_executor.models.utils import extract_layer_index
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 import jitattn
 from jitattn.aot import build_list
@@ -101,10 +106,28 @@ def test_mla_of_other_sizes_is_refused_at_start_up(start):
         start(decoder("deepseek_v3", **MLA, kv_lora_rank=16))
 
 
-def test_deepseek_v4_is_refused_since_it_would_ignore_the_flag(start, tmp_path):
-    transformers.AutoConfig.for_model("deepseek_v4", architectures=["DeepseekV4ForCausalLM"]).save_pretrained(tmp_path)
-    with pytest.raises(JitAttnError, match="calls FlashMLA"):
-        start(str(tmp_path))
+def pin_triton(monkeypatch, layers):
+    """As a model does that names a backend in its own code."""
+
+    def attention(*arguments, prefix, **keywords):
+        keywords["attn_backend"] = TritonAttentionBackend if extract_layer_index(prefix) in layers else None
+        return Attention(*arguments, prefix=prefix, **keywords)
+
+    monkeypatch.setattr(llama, "Attention", attention)
+    monkeypatch.setattr(DefaultModelLoader, "load_weights", mock.Mock(side_effect=InterruptedError))
+
+
+def test_a_model_that_would_ignore_the_flag_is_refused_before_weights_load(start, monkeypatch):
+    pin_triton(monkeypatch, (0, 1))
+    with pytest.raises(JitAttnError, match=r"LlamaForCausalLM.*on TRITON_ATTN whatever the flag"):
+        start(decoder("llama"))
+
+
+def test_a_layer_that_ignores_the_flag_is_reported(start, monkeypatch, warnings):
+    pin_triton(monkeypatch, (1,))
+    with pytest.raises(InterruptedError):
+        start(decoder("llama"))
+    assert warnings() == ["1 of the layers of LlamaForCausalLM run on TRITON_ATTN, and not on jitattn."]
 
 
 @pytest.mark.parametrize("case", ON_A_CPU)
