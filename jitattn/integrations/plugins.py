@@ -42,9 +42,9 @@ def _watch_models() -> None:
         start(config)
         if getattr(config.attention_config.backend, "name", None) == "JITATTN":
             check_release("vllm")
-            from jitattn.integrations.vllm import own_backends
+            from jitattn.integrations.vllm import built_model
 
-            own_backends.watch()
+            built_model.watch()
 
     VllmConfig.enable_trace_function_call_for_thread = start_watching
 

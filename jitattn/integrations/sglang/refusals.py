@@ -23,6 +23,7 @@ _SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 _TOWERS = ("gemma3", "gemma4", "qwen2_5_vl")
 # By the model's dtype. Over an fp8 cache the queries are fp8 too, and the result is then bfloat16.
 _CACHE_DTYPES = {torch.bfloat16: (torch.bfloat16, torch.float8_e4m3fn), torch.float16: (torch.float16,)}
+_CACHE_FLAGS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn}
 
 
 def refuse(reasons: Iterable[str]) -> None:
@@ -53,7 +54,9 @@ def of_sparse_choice(flags: Any, config: Any) -> Iterator[str]:
 
 
 def of_flags(flags: Any, config: Any) -> Iterator[str]:
-    """What shows before the weights load."""
+    """What shows before the model is built."""
+    cache = config.dtype if flags.kv_cache_dtype == "auto" else _CACHE_FLAGS.get(flags.kv_cache_dtype)
+    yield from _of_dtypes(config.dtype, cache, flags.kv_cache_dtype)
     if flags.enable_deterministic_inference:
         if (flags.speculative_eagle_topk or 1) > 1:
             yield "a tree of drafts under deterministic inference, as SGLang merges it from two partial results"
@@ -85,7 +88,19 @@ def of_tower(config: Any) -> Iterator[str]:
         yield "a tower under SGLANG_VIT_ENABLE_CUDA_GRAPH, which knows its backends by name"
 
 
+def of_windows(model: Any, is_deterministic: bool) -> Iterator[str]:
+    """What shows once the model is built, and before its weights load."""
+    from sglang.srt.layers.radix_attention import RadixAttention  # the process that reads the flags needs no layers
+
+    layers = (module for module in model.modules() if isinstance(module, RadixAttention))
+    if any(getattr(layer, name, None) for layer in layers for name in ("window_anchor_at_start", "out_dtype")):
+        yield "anchored windows or an output dtype of their own"
+    if is_deterministic and hasattr(model, "is_prefill_aware_swa") and model.is_prefill_aware_swa():
+        yield "windows that keep the prompt under deterministic inference, as a decode sees other keys than a prefill"
+
+
 def of_model(runner: Any, layers: list[Any], is_deterministic: bool) -> Iterator[str]:
+    """For a draft, and for a cache whose dtype the checkpoint chose, this is the first look."""
     config = runner.model_config
     if config.attention_arch == AttentionArch.MLA:
         yield from _of_mla(config)
@@ -95,16 +110,19 @@ def of_model(runner: Any, layers: list[Any], is_deterministic: bool) -> Iterator
     has_mask = any(hasattr(each, name) for each in runner.model.modules() for name in _IMAGE_MASKS)
     if config.is_multimodal and has_mask and config.hf_config.model_type not in gemma.WITH_IMAGES:
         yield "this model's own mask over image tokens"
-    if runner.dtype not in _CACHE_DTYPES:
-        yield f"a model in {runner.dtype}"
-    elif runner.kv_cache_dtype not in _CACHE_DTYPES[runner.dtype] or runner.kv_cache_dtype_str == "mxfp8":
-        yield f"--kv-cache-dtype {runner.kv_cache_dtype_str} with a model in {runner.dtype}"
+    cache = None if runner.kv_cache_dtype_str == "mxfp8" else runner.kv_cache_dtype
+    if reasons := list(_of_dtypes(runner.dtype, cache, runner.kv_cache_dtype_str)):
+        yield from reasons
     else:
         yield from _of_heads({(each.head_dim, each.v_head_dim) for each in layers}, runner.dtype, runner.kv_cache_dtype)
-    if any(getattr(layer, name, None) for layer in layers for name in ("window_anchor_at_start", "out_dtype")):
-        yield "anchored windows or an output dtype of their own"
-    if is_deterministic and getattr(runner, "prefill_aware_swa", False):
-        yield "windows that keep the prompt under deterministic inference, as a decode sees other keys than a prefill"
+    yield from of_windows(runner.model, is_deterministic)
+
+
+def _of_dtypes(dtype: torch.dtype, cache: torch.dtype | None, flag: str) -> Iterator[str]:
+    if dtype not in _CACHE_DTYPES:
+        yield f"a model in {dtype}"
+    elif cache not in _CACHE_DTYPES[dtype]:
+        yield f"--kv-cache-dtype {flag} with a model in {dtype}"
 
 
 def _of_heads(sizes: Iterable[tuple[int, int]], dtype: torch.dtype, kv_dtype: torch.dtype) -> Iterator[str]:

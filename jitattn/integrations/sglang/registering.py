@@ -11,7 +11,7 @@ from sglang.srt.arg_groups.model_override_base import attention_backends_of, mod
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
-from sglang.srt.runtime_context import get_context, get_exec, get_mm
+from sglang.srt.runtime_context import attention_backends, get_context, get_exec, get_mm
 from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
 
 from jitattn.core.errors import InputError
@@ -27,7 +27,8 @@ def register() -> None:
         register_attention_backend("jitattn")(_backend)
         register_attention_backend("dsa")(functools.partial(_sparse_backend, ATTENTION_BACKENDS["dsa"]))
         add_attention_backend_choices(["jitattn"])
-        _offer_towers()
+        ServerArgs.__annotations__["mm_attention_backend"].__metadata__[0].choices.append("jitattn")
+        _watch_models()
         choices.add_draft_attention_backend_choices(["jitattn"])
         choices.add_chunked_prefix_cache_attention_backend("jitattn")
         choices.add_deterministic_attention_backend_choices(["jitattn"])
@@ -36,20 +37,25 @@ def register() -> None:
         register_attention_backend("fa3")(_backend_as_fa3)
 
 
-def _offer_towers() -> None:
-    """Their table is in a module that loads kernels, so the entry is made just before a model is built."""
-    ServerArgs.__annotations__["mm_attention_backend"].__metadata__[0].choices.append("jitattn")
+def _watch_models() -> None:
     loader: Any = sys.modules.get("sglang.srt.model_loader.loader")  # a process that builds models has it by now
     if loader:
         loader._initialize_model = functools.partial(_build_model, loader._initialize_model)
 
 
-def _build_model(build: Any, *arguments: Any, **keywords: Any) -> Any:
-    if get_context().is_config_namespace_published("mm") and get_mm().mm_attention_backend == "jitattn":
+def _build_model(build: Any, model_config: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The towers' table is in a module that loads kernels, so their entry is made only now."""
+    is_published = get_context().is_config_namespace_published
+    if is_published("mm") and get_mm().mm_attention_backend == "jitattn":
         from jitattn.integrations.sglang import towers
 
         towers.serve()
-    return build(*arguments, **keywords)
+    model = build(model_config, *arguments, **keywords)
+    if is_published("exec") and set(_our_names()) & set(attention_backends()) and not model_config.is_draft_model:
+        from jitattn.integrations.sglang import refusals
+
+        refusals.refuse(refusals.of_windows(model, get_exec().deterministic.enable_deterministic_inference))
+    return model
 
 
 def _our_names() -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from jitattn.core.errors import JitAttnError
 from jitattn.integrations import spans
 from jitattn.integrations.preload import entry_for, kernel_refusal
 from jitattn.integrations.vllm import context_parallel, flash_attn_varlen_func
-from jitattn.integrations.vllm.common import Backend, layers_of, num_splits, preload_group
+from jitattn.integrations.vllm.common import Backend, num_splits, preload_group, refuse_own_spans
 
 _WITHOUT_A_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -68,9 +68,7 @@ class JitAttnMetadataBuilder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layers = layers_of(vllm_config)
-        if any(getattr(layers.get(name), "doc_range_segments", False) for name in layer_names):  # set by the model
-            raise JitAttnError("jitattn does not serve this model's own two-way masks. Choose another backend.")
+        refuse_own_spans(vllm_config)  # a loader of a plugin's may build its model unseen
         self._has_spans = vllm_config.model_config.is_mm_prefix_lm
         parallel = vllm_config.parallel_config
         is_sharded = parallel.decode_context_parallel_size > 1 and kv_cache_spec.dcp_sharded

@@ -8,7 +8,7 @@ from vllm import envs
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from jitattn.aot.servers import VLLM
-from jitattn.core.errors import NotBuiltError
+from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.targets import arch_of
 from jitattn.integrations.preload import kernel_refusal, preload
 
@@ -66,6 +66,11 @@ def num_splits() -> int:
 def layers_of(vllm_config: Any) -> dict[str, Any]:
     layers: dict[str, Any] = vllm_config.compilation_config.static_forward_context
     return layers
+
+
+def refuse_own_spans(vllm_config: Any) -> None:
+    if any(getattr(layer, "doc_range_segments", False) for layer in layers_of(vllm_config).values()):
+        raise JitAttnError("jitattn does not serve this model's own two-way masks. Choose another backend.")
 
 
 def preload_group(kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:

@@ -41,7 +41,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from jitattn.core.errors import InputError, JitAttnError
 from jitattn.dispatch import lookup
 from jitattn.integrations import plugins, towers
-from jitattn.integrations.sglang import backend
+from jitattn.integrations.sglang import backend, registering
 from tests.integrations.servers.serving import assert_attends_within
 
 load_plugins()
@@ -221,13 +221,16 @@ def test_the_flags_of_deterministic_inference(chosen, refusal, mode, monkeypatch
         (100, {}, "multiples of 8"),
         (512, {}, None),
         (520, {}, "up to 512"),
-        (72, {"kv_cache_dtype": "fp8_e4m3"}, None),
+        (72, {"kv_cache_dtype": "fp8_e4m3", "dtype": "bfloat16"}, None),
+        (72, {"kv_cache_dtype": "fp8_e4m3", "dtype": "float16"}, "fp8_e4m3 with a model in torch.float16"),
+        (72, {"kv_cache_dtype": "fp8_e5m2", "dtype": "bfloat16"}, "fp8_e5m2"),
+        (72, {"dtype": "float32"}, "a model in torch.float32"),
         (100, {"attention_backend": "triton", "decode_attention_backend": "jitattn"}, "multiples of 8"),
         (100, {"attention_backend": "triton"}, None),
     ],
     ids=str,
 )
-def test_a_head_size_is_refused_with_the_flags(head_dim, chosen, refusal, monkeypatch, tmp_path):
+def test_a_head_size_or_a_dtype_is_refused_with_the_flags(head_dim, chosen, refusal, monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"], head_dim=head_dim).save_pretrained(tmp_path)
     flags = ServerArgs(model_path=str(tmp_path), device="cpu", **{"attention_backend": "jitattn"} | chosen)
@@ -286,10 +289,18 @@ def test_deterministic_inference_never_splits_keys(case, deterministic, monkeypa
 
 
 def test_a_window_that_keeps_the_prompt_is_refused_under_deterministic_inference(runner):
-    runner.prefill_aware_swa = True
+    runner.model.is_prefill_aware_swa = lambda: True
     deterministic = kit.get_context().override_server_args(enable_deterministic_inference=True)
     with deterministic, pytest.raises(JitAttnError, match="keep the prompt"):
         ATTENTION_BACKENDS["jitattn"](runner)
+
+
+@pytest.mark.parametrize("chosen", ["jitattn", "triton"])
+def test_an_anchored_window_is_refused_once_the_model_is_built(chosen, runner):
+    runner.model.attn.window_anchor_at_start, runner.model_config.is_draft_model = True, False
+    refusal = pytest.raises(JitAttnError, match="anchored") if chosen == "jitattn" else contextlib.nullcontext()
+    with kit.get_context().override_server_args(attention_backend=chosen), refusal:
+        assert registering._build_model(lambda _: runner.model, runner.model_config) is runner.model
 
 
 def test_nothing_else_is_claimed(runner):

@@ -34,7 +34,7 @@ import jitattn
 from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.problem import Device
 from jitattn.integrations import plugins, preload, towers
-from jitattn.integrations.vllm import backend, common, mla, selection, sparse
+from jitattn.integrations.vllm import backend, built_model, common, mla, selection, sparse
 from tests.integrations.servers.serving import assert_attends_within
 from tests.integrations.servers.vllm_on_cpu import write_cache
 from tests.integrations.test_server_calls import LAYOUTS, vllm_s_cache
@@ -252,6 +252,8 @@ def test_an_encoder_s_layer(window, config, preloading):
 def test_a_layer_with_two_way_spans_is_refused(config):
     layer = layer_for(PAGED, config)
     layer.doc_range_segments = True
+    with pytest.raises(JitAttnError, match="two-way masks"):
+        built_model.take_over(config)
     with pytest.raises(JitAttnError, match="two-way masks"):
         builder_for(layer, config)
 

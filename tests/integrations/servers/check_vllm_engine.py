@@ -11,7 +11,6 @@ import transformers
 from vllm import LLM, SamplingParams
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.models import llama
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
@@ -109,11 +108,13 @@ def test_mla_of_other_sizes_is_refused_at_start_up(start):
 def pin_triton(monkeypatch, layers):
     """As a model does that names a backend in its own code."""
 
-    def attention(*arguments, prefix, **keywords):
-        keywords["attn_backend"] = TritonAttentionBackend if extract_layer_index(prefix) in layers else None
-        return Attention(*arguments, prefix=prefix, **keywords)
+    build = Attention.__init__
 
-    monkeypatch.setattr(llama, "Attention", attention)
+    def build_pinned(*arguments, prefix, **keywords):
+        keywords["attn_backend"] = TritonAttentionBackend if extract_layer_index(prefix) in layers else None
+        build(*arguments, prefix=prefix, **keywords)
+
+    monkeypatch.setattr(Attention, "__init__", build_pinned)
     monkeypatch.setattr(DefaultModelLoader, "load_weights", mock.Mock(side_effect=InterruptedError))
 
 
@@ -127,7 +128,7 @@ def test_a_layer_that_ignores_the_flag_is_reported(start, monkeypatch, warnings)
     pin_triton(monkeypatch, (1,))
     with pytest.raises(InterruptedError):
         start(decoder("llama"))
-    assert warnings() == ["1 of the layers of LlamaForCausalLM run on TRITON_ATTN, and not on jitattn."]
+    assert "1 of the layers of LlamaForCausalLM run on TRITON_ATTN, and not on jitattn." in warnings()
 
 
 @pytest.mark.parametrize("case", ON_A_CPU)

@@ -22,7 +22,7 @@ from jitattn.aot import build_list
 from jitattn.compat.flash_mla import get_mla_metadata
 from jitattn.compiler import key_of
 from jitattn.core.errors import JitAttnError
-from jitattn.integrations.vllm import deepseek_v4, own_backends
+from jitattn.integrations.vllm import built_model, deepseek_v4
 from tests.integrations.servers.serving import kernels_of
 from tests.support.sparse import SparseCase, cache_for
 
@@ -86,7 +86,7 @@ def test_a_step_of_decodes_and_prefills(ratio, config, preloading):
     torch.manual_seed(ratio)
     preloading(deepseek_v4)
     layer, metadata = layer_for(config, ratio), {}
-    own_backends.take_over(config)
+    built_model.take_over(config)
     tokens = [(request, at) for request, (new, keys) in enumerate(STEP) for at in range(keys - new, keys)]
     positions = torch.tensor([at for _, at in tokens])
     cache, recent, metadata["window"] = paged(config, layer.swa_backend_cls, WINDOW_BLOCK, 1, positions)
@@ -115,7 +115,7 @@ def test_warm_up_builds_what_is_preloaded(tp, config, monkeypatch, tmp_path):
     loaded = []
     monkeypatch.setattr(deepseek_v4, "preload", lambda entries, _: loaded.extend(entries))
     layer_for(config)
-    own_backends.take_over(config)
+    built_model.take_over(config)
     wanted = set(map(key_of, build_list.recipes(replace(entry, arch=("sm_90a",)) for entry in loaded)))
     assert wanted
     assert wanted <= kernels_of(tmp_path, server="vllm", tp=tp)
@@ -125,4 +125,4 @@ def test_the_invariant_mode_is_refused(config, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     layer_for(config)
     with pytest.raises(JitAttnError, match="VLLM_BATCH_INVARIANT"):
-        own_backends.take_over(config)
+        built_model.take_over(config)

@@ -1,4 +1,4 @@
-"""Models that name a backend in their own code, and so never ask the one that the flag chose."""
+"""What shows only in a built model: layers that name a backend in their own code, or that mark their own spans."""
 # mypy: disable-error-code="import-not-found"
 
 import functools
@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from jitattn.core.errors import JitAttnError
 from jitattn.core.log import warn_once
 from jitattn.integrations.vllm import deepseek_v4
-from jitattn.integrations.vllm.common import layers_of
+from jitattn.integrations.vllm.common import layers_of, refuse_own_spans
 
 
 @functools.cache
@@ -33,10 +33,11 @@ def take_over(vllm_config: Any) -> None:
     """An indexer's or a compressor's cache counts as a layer too, so only plain layers are named in the warning."""
     layers = [each for each in layers_of(vllm_config).values() if isinstance(each, AttentionLayerBase)]
     layers = [each for each in layers if not isinstance(each, MambaBase)]
+    refuse_own_spans(vllm_config)
     if compressed := [each for each in layers if deepseek_v4.is_its_layer(each)]:
         deepseek_v4.serve(compressed)
     others = [each for each in layers if not hasattr(getattr(each, "impl", None), "jitattn_entries")]
-    model = vllm_config.model_config.architecture
+    model = vllm_config.model_config.architectures[0]
     if others and others == layers and not compressed:
         raise JitAttnError(
             f"jitattn does not serve {model} in vLLM, which runs its layers on {_backends_of(others)} whatever the "
