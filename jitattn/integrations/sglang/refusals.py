@@ -55,8 +55,7 @@ def of_sparse_choice(flags: Any, config: Any) -> Iterator[str]:
 
 def of_flags(flags: Any, config: Any) -> Iterator[str]:
     """What shows before the model is built."""
-    cache = config.dtype if flags.kv_cache_dtype == "auto" else _CACHE_FLAGS.get(flags.kv_cache_dtype)
-    yield from _of_dtypes(config.dtype, cache, flags.kv_cache_dtype)
+    yield from _of_config(config, flags.kv_cache_dtype)
     if flags.enable_deterministic_inference:
         if (flags.speculative_eagle_topk or 1) > 1:
             yield "a tree of drafts under deterministic inference, as SGLang merges it from two partial results"
@@ -69,16 +68,20 @@ def of_flags(flags: Any, config: Any) -> Iterator[str]:
             yield "two-way masks over images under context parallelism"
     elif config.hf_config.architectures[0] in _OWN_IMAGE_MASKS and config.is_multimodal:
         yield "this model's own mask over image tokens"
-    if config.attention_arch == AttentionArch.MLA:  # the sizes below are placeholders then
-        yield from _of_mla(config)
+    if config.attention_arch == AttentionArch.MLA:
         has_kernels = config.dtype == torch.bfloat16 and flags.kv_cache_dtype in ("bf16", "bfloat16", "fp8_e4m3")
         if is_deepseek_dsa(config.hf_config) and not has_kernels:
             yield f"sparse layers in {config.dtype} with --kv-cache-dtype {flags.kv_cache_dtype}"
         if flags.dcp_size > 1:
             yield "MLA under context parallelism in SGLang"
-    else:
-        sizes = (config.head_dim, config.v_head_dim), (config.swa_head_dim, config.swa_v_head_dim)
-        yield from _of_heads(sizes, torch.bfloat16, torch.bfloat16)
+
+
+def of_draft(flags: Any, config: Any) -> Iterator[str]:
+    """What shows before the target is built, whose weights load ahead of the draft's."""
+    for reason in _of_config(config, flags.speculative_draft_kv_cache_dtype or flags.kv_cache_dtype):
+        yield f"{reason} in the draft"
+    if is_deepseek_dsa(config.hf_config):
+        yield "a draft's sparse layers by --speculative-draft-attention-backend (they follow the target's)"
 
 
 def of_tower(config: Any) -> Iterator[str]:
@@ -86,6 +89,13 @@ def of_tower(config: Any) -> Iterator[str]:
         yield f"the tower of {family} in SGLang (it serves those of {', '.join(_TOWERS)})"
     if envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get():
         yield "a tower under SGLANG_VIT_ENABLE_CUDA_GRAPH, which knows its backends by name"
+
+
+def of_checkpoint(model: Any, dtype: torch.dtype, cache_flag: str) -> Iterator[str]:
+    """Under `auto`, a quantised checkpoint chooses the cache's dtype. That shows once the model is built."""
+    algorithm = getattr(getattr(model, "quant_config", None), "kv_cache_quant_algo", None)
+    if cache_flag == "auto" and str(algorithm).upper() == "FP8":
+        yield from _of_dtypes(dtype, torch.float8_e4m3fn, "auto, which this checkpoint makes fp8,")
 
 
 def of_windows(model: Any, is_deterministic: bool) -> Iterator[str]:
@@ -100,12 +110,10 @@ def of_windows(model: Any, is_deterministic: bool) -> Iterator[str]:
 
 
 def of_model(runner: Any, layers: list[Any], is_deterministic: bool) -> Iterator[str]:
-    """For a draft, and for a cache whose dtype the checkpoint chose, this is the first look."""
+    """The last look, at the layers and the cache as they were really made."""
     config = runner.model_config
     if config.attention_arch == AttentionArch.MLA:
         yield from _of_mla(config)
-        if is_deepseek_dsa(config.hf_config):
-            yield "a draft's sparse layers by --speculative-draft-attention-backend (they follow the target's)"
         layers = [layer for layer in layers if not looks_absorbed(layer.head_dim, layer.v_head_dim)]
     has_mask = any(hasattr(each, name) for each in runner.model.modules() for name in _IMAGE_MASKS)
     if config.is_multimodal and has_mask and config.hf_config.model_type not in gemma.WITH_IMAGES:
@@ -116,6 +124,16 @@ def of_model(runner: Any, layers: list[Any], is_deterministic: bool) -> Iterator
     else:
         yield from _of_heads({(each.head_dim, each.v_head_dim) for each in layers}, runner.dtype, runner.kv_cache_dtype)
     yield from of_windows(runner.model, is_deterministic)
+
+
+def _of_config(config: Any, cache_flag: str) -> Iterator[str]:
+    cache = config.dtype if cache_flag == "auto" else _CACHE_FLAGS.get(cache_flag)
+    yield from _of_dtypes(config.dtype, cache, cache_flag)
+    if config.attention_arch == AttentionArch.MLA:  # the sizes below are placeholders then
+        yield from _of_mla(config)
+    else:
+        sizes = (config.head_dim, config.v_head_dim), (config.swa_head_dim, config.swa_v_head_dim)
+        yield from _of_heads(sizes, torch.bfloat16, torch.bfloat16)
 
 
 def _of_dtypes(dtype: torch.dtype, cache: torch.dtype | None, flag: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ from sglang.srt.arg_groups.model_override_base import attention_backends_of, mod
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
-from sglang.srt.runtime_context import attention_backends, get_context, get_exec, get_mm
+from sglang.srt.runtime_context import attention_backends, get_context, get_exec, get_mm, get_model
 from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
 
 from jitattn.core.errors import InputError
@@ -54,6 +54,7 @@ def _build_model(build: Any, model_config: Any, *arguments: Any, **keywords: Any
     if is_published("exec") and set(_our_names()) & set(attention_backends()) and not model_config.is_draft_model:
         from jitattn.integrations.sglang import refusals
 
+        refusals.refuse(refusals.of_checkpoint(model, model_config.dtype, get_model().kv_cache_dtype))
         refusals.refuse(refusals.of_windows(model, get_exec().deterministic.enable_deterministic_inference))
     return model
 
@@ -90,6 +91,11 @@ def _adapt_to_model(server_args: Any, resolve: Any) -> None:
 def _check_flags(server_args: Any, resolve: Any) -> None:
     """Wraps the last step of SGLang's reading of its flags that may change the backend. No weight is loaded by then."""
     resolve(server_args)
+    _check_target(server_args)
+    _check_draft(server_args)
+
+
+def _check_target(server_args: Any) -> None:
     flags = resolved_view(server_args)
     has_layers = _is_chosen(server_args) or flags.dsa_prefill_backend == "jitattn"
     if not has_layers and flags.mm_attention_backend != "jitattn":
@@ -104,6 +110,24 @@ def _check_flags(server_args: Any, resolve: Any) -> None:
         refusals.refuse(refusals.of_flags(flags, config))
     if gemma.two_way_layers(config) and attention_backends_of(flags)[0] in _our_names():
         gemma.keep_images_whole(server_args)
+
+
+def _check_draft(server_args: Any) -> None:
+    flags = resolved_view(server_args)
+    own = flags.speculative_draft_attention_backend
+    if flags.speculative_algorithm in (None, "NGRAM") or not (own in _our_names() if own else _is_chosen(server_args)):
+        return
+    check_release("sglang")
+    from sglang.srt.configs.model_config import ModelConfig
+
+    from jitattn.integrations.sglang import refusals
+
+    if path := flags.speculative_draft_model_path:
+        revision = flags.speculative_draft_model_revision
+        config = ModelConfig.from_server_args(server_args, path, revision, is_draft_model=True)
+    else:  # its layers are in the target's checkpoint
+        config = model_config_of(server_args)
+    refusals.refuse(refusals.of_draft(flags, config))
 
 
 def _backend(runner: Any) -> Any:

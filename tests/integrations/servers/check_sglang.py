@@ -36,7 +36,10 @@ from sglang.srt.server_args import ServerArgs
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention as kit
 from sglang.test.kits.attention_unittest.attention_methods import mla_attention as mla_kit
 from sglang.test.kits.attention_unittest.runner_modes.speculative_target_verify_runner import run_dense_spec_verify_case
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from jitattn.core.errors import InputError, JitAttnError
 from jitattn.dispatch import lookup
@@ -53,6 +56,7 @@ CASES = (
 DECODE = kit.DenseAttentionCase("decode", "jitattn", kit.ForwardMode.DECODE, 4, 2, 16, (14, 15, 16))
 VERIFY = replace(DECODE, forward_mode=kit.ForwardMode.TARGET_VERIFY, prefix_lens=(4, 7), extend_lens=(3, 3))
 FP8, TWO_WAY = torch.float8_e4m3fn, {"use_bidirectional_attention": "vision"}
+ONLY_FOR_THE_DRAFT = {"attention_backend": "triton", "speculative_draft_attention_backend": "jitattn"}
 
 
 def drafts(topk):
@@ -266,6 +270,32 @@ def test_what_of_mla_is_refused_with_the_flags(family, fields, chosen, refusal, 
         flags.resolve_once()
 
 
+@pytest.mark.parametrize(
+    ("family", "fields", "chosen", "refusal"),
+    [
+        ("llama", {"head_dim": 72}, {}, None),
+        ("llama", {"head_dim": 100}, {}, "multiples of 8.* in the draft"),
+        ("llama", {"head_dim": 100}, {"speculative_draft_attention_backend": "triton"}, None),
+        ("llama", {"head_dim": 100}, {"attention_backend": "triton"}, None),
+        ("llama", {"head_dim": 100}, ONLY_FOR_THE_DRAFT, "multiples of 8.* in the draft"),
+        ("llama", {}, {"speculative_draft_kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2.* in the draft"),
+        ("llama", {"dtype": "float16"}, {"kv_cache_dtype": "fp8_e4m3"}, "float16 in the draft"),
+        ("deepseek_v3", {"kv_lora_rank": 256}, {}, "keys of 320 in the draft"),
+        ("deepseek_v32", {}, ONLY_FOR_THE_DRAFT, "a draft's sparse layers"),
+    ],
+    ids=str,
+)
+def test_a_draft_is_refused_with_the_flags(family, fields, chosen, refusal, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    for folder, (kind, own) in {"target": ("llama", {}), "draft": (family, fields)}.items():
+        usual = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]], "dtype": "bfloat16"}
+        transformers.AutoConfig.for_model(kind, **usual | own).save_pretrained(tmp_path / folder)
+    paths = {"model_path": str(tmp_path / "target"), "speculative_draft_model_path": str(tmp_path / "draft")}
+    flags = ServerArgs(**paths, device="cpu", **{"attention_backend": "jitattn"} | drafts(1) | chosen)
+    with pytest.raises(JitAttnError, match=refusal) if refusal else contextlib.nullcontext():
+        flags.resolve_once()
+
+
 def test_deepseek_v4_is_refused_since_it_would_ignore_the_flag(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     config = transformers.AutoConfig.for_model("deepseek_v4", architectures=["DeepseekV4ForCausalLM"]).to_dict()
@@ -297,9 +327,28 @@ def test_a_window_that_keeps_the_prompt_is_refused_under_deterministic_inference
 
 @pytest.mark.parametrize("chosen", ["jitattn", "triton"])
 def test_an_anchored_window_is_refused_once_the_model_is_built(chosen, runner):
-    runner.model.attn.window_anchor_at_start, runner.model_config.is_draft_model = True, False
+    runner.model.attn.window_anchor_at_start = True
+    vars(runner.model_config).update(is_draft_model=False, dtype=torch.bfloat16)
     refusal = pytest.raises(JitAttnError, match="anchored") if chosen == "jitattn" else contextlib.nullcontext()
     with kit.get_context().override_server_args(attention_backend=chosen), refusal:
+        assert registering._build_model(lambda _: runner.model, runner.model_config) is runner.model
+
+
+@pytest.mark.parametrize(
+    ("dtype", "algorithm", "flag", "is_refused"),
+    [
+        (torch.float16, "FP8", "auto", True),
+        (torch.float16, None, "auto", False),
+        (torch.bfloat16, "FP8", "auto", False),
+        (torch.bfloat16, "FP8", "bf16", False),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_s_fp8_cache_is_refused_once_a_float16_model_is_built(dtype, algorithm, flag, is_refused, runner):
+    runner.model.quant_config = argparse.Namespace(kv_cache_quant_algo=algorithm)
+    vars(runner.model_config).update(is_draft_model=False, dtype=dtype)
+    refusal = pytest.raises(JitAttnError, match="checkpoint makes fp8") if is_refused else contextlib.nullcontext()
+    with kit.get_context().override_server_args(attention_backend="jitattn", kv_cache_dtype=flag), refusal:
         assert registering._build_model(lambda _: runner.model, runner.model_config) is runner.model
 
 
