@@ -206,6 +206,7 @@ def attention(
         value_scale *= dropout_scale
     output, row_max, row_sum = finalize(row_max, row_sum, output, value_scale, splits)
     rows = first_row + tl.arange(0, BLOCK_ROWS)  # anew, or every row's indices would hold registers through the loop
+    valid = rows < query_count * group
     if splits > 1:
         partial = partial_address(partials, work * partial_rows + rows - first_row, split, splits)
         store_partials(partial, output, row_max, row_sum, valid)
