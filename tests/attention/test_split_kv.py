@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.backends import CUDA, EMULATED_CUDA, for_cases
-from tests.support.case import PAGED, Case, decodes
+from tests.support.case import FP8, PAGED, Case, decodes
 from tests.support.check import check
 from tests.support.neighbours import verify_isolation
 
@@ -18,7 +18,7 @@ ROWS += ((2, 7), (3, 5), (1, 16))
 
 # On the emulator's 20 SMs the first has 5 splits and the second 2, beside a prefill.
 FEW = Case(decodes(*KEYS, queries=4), kv_heads=1, **PAGED)
-MIXED = Case(((1, 700), (40, 90), (1, 0), (3, 35)), kv_heads=1, **PAGED)
+MIXED = Case(((1, 700), (40, 90), (1, 0), (3, 35)), kv_heads=1, kv_dtype=FP8, **PAGED)
 
 
 def on_sms(case, count):
@@ -49,10 +49,10 @@ def test_a_lone_request_that_fills_the_gpu_has_long_splits(backend, case):
     check(on_sms(case, 128), backend.device)
 
 
-@pytest.mark.parametrize("sms", [20, 30, 50, 80])
-@for_cases([MIXED, replace(MIXED, head_dim=256), replace(MIXED, head_dim=72, sinks="float32")], (CUDA,))
+@pytest.mark.parametrize("sms", [16, 24, 40, 64])
+@for_cases([MIXED, replace(MIXED, head_dim=256), replace(MIXED, head_dim=80, sinks="float32")], (CUDA,))
 def test_splits_in_a_mixed_batch(backend, case, sms):
-    """Its decodes get 43% of the SMs, which makes 2, 3, 5 and 8 splits."""
+    """Over fp8, even a few decodes get half of the SMs, which makes 2, 3, 5 and 8 splits."""
     check(on_sms(case, sms), backend.device)
 
 

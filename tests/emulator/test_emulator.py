@@ -37,6 +37,7 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(((128, 5400),) * 2 + ((128, 130),), kv_heads=1, **PAGED),  # two waves of splits, and some are empty
         Case(UNEVEN, kv_heads=1, group=6, **PAGED),  # long tiles are split, and rows are spare
         Case(DECODES, **PAGED),
+        Case(((70, 300), *decodes(*range(0, 200, 20))), **PAGED),  # enough decodes for a launch of their own
         Case(decodes(900), **PAGED),
         Case(((7, 2200), (2, 70)), kv_heads=1, **PAGED),
         Case(DECODES, kv_dtype=FP8, descales="per_head", **PAGED),

@@ -122,7 +122,7 @@ def decodes(*keys, queries=1):
 
 
 # A batch for each way in which the Hopper kernels share out their work.
-MIXED = Case(((1, 5000), (1, 300), (200, 3000), (1, 40), (700, 700)), **PAGED)
+MIXED = Case(((1, 5000), (1, 300), (200, 3000), *decodes(*range(40, 100)), (700, 700)), **PAGED)
 EACH_KIND = (
     Case(((300, 300), (77, 477), (513, 1513))),
     Case(((128, 9000), (128, 8000)), options=SPLITS),

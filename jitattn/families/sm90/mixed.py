@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from jitattn.core.dtypes import FP8
 from jitattn.core.problem import Problem
 from jitattn.families.cuda import decode, split_kv
 from jitattn.families.cuda.recipes import round_up
@@ -10,16 +11,22 @@ from jitattn.families.family import Family
 from jitattn.families.sm90 import prefill, wide
 from jitattn.runtime.launch import Launch
 
-# This fraction of the SMs draws nearly all the bandwidth, and the rest start on the prefills. Above a half, the decode
-# kernel's counters would reach those of the prefill kernel's merge.
-_DECODE_FRACTION = 0.43
+
+def _repays_two_launches(problem: Problem) -> bool:
+    """A prefill's tile reads a decode's keys as fast as they come, unless it has to upcast, run hooks or go wide."""
+    variant = problem.variant
+    is_light = variant.kv_dtype != FP8 and variant.hooks is None and not wide.is_wide(variant)
+    fills_a_wave = 16 * problem.batch * problem.kv_heads >= 15 * problem.usable_sms
+    return decode.is_mixed(problem) and (fills_a_wave or not is_light)
 
 
 def _beside(name: str, long: Family, launch: Callable[[Problem, int, int], Launch]) -> Family:
     """`long` is the family for the longer requests, and `launch` makes its launch."""
 
     def launches(problem: Problem) -> tuple[Launch, Launch]:
-        tokens, ctas = decode.few_tokens(problem.variant), max(int(problem.usable_sms * _DECODE_FRACTION), 1)
+        # Half of the SMs draw nearly all the bandwidth, and the rest start on the prefills. With more, the decode
+        # kernel's counters would reach those of the prefill kernel's merge.
+        tokens, ctas = decode.few_tokens(problem.variant), max(problem.usable_sms // 2, 1)
         short = decode.launch(problem, tokens, ctas, beside_prefill=True)
         return short, launch(problem, tokens, round_up(short.scratch_bytes, split_kv.LINE_BYTES))
 
@@ -27,7 +34,7 @@ def _beside(name: str, long: Family, launch: Callable[[Problem, int, int], Launc
         long,
         name=name,
         serves=replace(long.serves, options=long.serves.options - {"block_mask"}, needs=frozenset({"page_table"})),
-        suits=decode.is_mixed,
+        suits=_repays_two_launches,
         recipes=lambda *target: (*decode.all_recipes(*target), *long.recipes(*target)),
         steps=launches,
     )
