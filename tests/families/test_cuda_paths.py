@@ -71,6 +71,19 @@ def test_drafts(backend, case):
 
 
 @for_cases(
+    (
+        Case(((tokens, keys), (0, 50), (tokens, 0), (1, 64))[:batch], **fields)
+        for tokens, fields in [(6, {"group": 16, "kv_heads": 4, **PAGED}), (2, {"group": 16, **MLA})]
+        for keys in (100, 250, 400)
+        for batch in (1, 4)
+    ),
+    (CUDA, *EMULATED[:1]),
+)
+def test_short_drafts_and_mla_have_one_block_to_a_split_or_no_split(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
     [
         *(Case(decodes(*[700] * batch, queries=2), **MLA | {"group": 128}) for batch in (8, 16, 64, 65)),
         Case(decodes(*[1500] * 32), **MLA | {"group": 16}),
@@ -85,7 +98,8 @@ def test_requests_of_one_length_are_divided_evenly(backend, case):
 
 @for_cases(
     [
-        Case(LONG, head_dim=size, head_dim_v=size_v, **dtypes, **PAGED)
+        Case(LONG + decodes(*range(more)), head_dim=size, head_dim_v=size_v, **dtypes, **PAGED)
+        for more in (0, 60)
         for size, size_v, dtypes in [
             (88, 88, {}),
             (104, 128, {}),

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+import jitattn
 from jitattn.aot.layer import Entry
 from jitattn.core.dtypes import FP8
 from jitattn.families.cuda.parameters import divisor
@@ -14,6 +15,8 @@ from tests.aot.test_completeness import kinds_of
 from tests.aot.test_model_config import EXPECTED
 from tests.families.test_cuda_paths import LAST_WAVES
 from tests.families.test_triton_launches import BASE, H100, contiguous, launches_of, paged_problem, random_problems
+from tests.support.call import prepare
+from tests.support.case import MIXED
 from tests.support.families import attention_recipes
 
 __all__ = ["launches_of"]
@@ -61,6 +64,7 @@ def test_a_divisor_is_exact_for_every_dividend_below_2_to_the_31():
         (8, 128, 16, 1, ["prefill"]),
         (8, 4096, 512, 0, ["prefill"]),
         (65, 2112, 2048, 0, ["decode", "prefill"]),
+        (9, 2056, 2048, 0, ["prefill"]),
     ],
 )
 def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longest, num_splits, kernels):
@@ -68,6 +72,22 @@ def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longes
     assert [each.recipe.entry for each in bound] == kernels
     if kernels == ["decode", "prefill"]:  # or a request would be served twice, or never
         assert [each.values["decode_tokens"] for each in bound] == [4, 4]
+
+
+def test_a_few_decodes_over_fp8_still_get_their_own_kernel(launches_of):
+    problem = paged_problem(9, 2056, 2048, 4096)
+    problem = problem.replace(variant=dataclasses.replace(problem.variant, kv_dtype=FP8))
+    assert [each.recipe.entry for each in launches_of("cuda", problem)] == ["decode", "prefill"]
+
+
+def test_the_tests_mixed_batch_takes_both_kernels(pretend):
+    pretend()
+    assert jitattn.explain(prepare(MIXED, "cpu").run).family == "sm90/mixed"
+
+
+@pytest.mark.parametrize(("keys", "kernels"), [(128, ["mla"]), (400, ["mla", "merge"])])
+def test_the_shortest_mla_needs_no_merge(launches_of, keys, kernels):
+    assert [each.recipe.entry for each in launches_of("cuda", as_mla(paged_problem(2, 2, 1, keys)))] == kernels
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from jitattn.families.sm90.wide import BLOCK_KEYS, TILE_ROWS, box_keys, is_wide
 from jitattn.runtime.launch import Launch
 
 _LARGE_GROUP = 8  # a smaller one fills a second warpgroup only with more tokens than servers draft
+_MAX_UNSPLIT_KEYS = 256  # take less time than a merge
 _MAX_STAGES = 6  # whose barriers fit in _BARRIER_BYTES
 _SM_BYTES, _BARRIER_BYTES = recipes.SHARED_BYTES_LIMIT + RESERVED_BYTES, 1024
 
@@ -76,7 +77,8 @@ def _suits(problem: Problem) -> bool:
 def _launches(problem: Problem) -> tuple[Launch, ...]:
     variant = problem.variant
     rows = next(each for each in tile_rows(variant) if each >= problem.max_seqlen_q * variant.group_size)
-    partition = stream_k.balanced(problem.usable_sms * _ctas_per_sm(variant, rows), problem.kv_heads)
+    ctas, is_short = problem.usable_sms * _ctas_per_sm(variant, rows), problem.max_seqlen_k <= _MAX_UNSPLIT_KEYS
+    partition = stream_k.UNSPLIT if is_short else stream_k.balanced(ctas, problem.kv_heads)
     return merged.launches_over_cache(problem, recipes_of, rows, partition, problem.kv_heads)
 
 

@@ -17,6 +17,7 @@ from jitattn.runtime.launch import Launch
 
 _REQUEST_BYTES = 8  # of scratch, for the work ranges that hold its splits
 _MERGE_COLUMNS = 512  # that a CTA takes at a time
+_MERGED_AT_ONCE = 32  # splits, by eight lanes
 _MERGE_PARAMETERS = Parameter("log2_merge_lanes", "i32"), Parameter("by_scratch_rows", "i64")
 
 
@@ -65,7 +66,12 @@ def merge_recipe(name: str, variant: Variant, sizes: Mapping[str, int], paramete
 def values_for(problem: Problem, rows: int, partition: stream_k.Partition) -> Values:
     """Starting a split and storing its rows take about 5 us together, and a block of keys from 1 to 2."""
     values, _ = stream_k.values_for(problem, problem.max_seqlen_q, rows, partition)
-    values.update(min_range_blocks=2, overhead_blocks=1 if problem.variant.indices else 2 + (rows > wide.TILE_ROWS))
+    if problem.variant.indices:
+        values.update(min_range_blocks=2, overhead_blocks=1)
+    else:
+        blocks = -(-problem.max_seqlen_k // wide.BLOCK_KEYS)
+        is_tiny = blocks <= _MERGED_AT_ONCE and blocks * problem.batch <= partition.ranges
+        values.update(min_range_blocks=1 if is_tiny else 2, overhead_blocks=2 + (rows > wide.TILE_ROWS))
     return values
 
 

@@ -14,6 +14,7 @@ from jitattn.families.sm90.wide import box_keys
 from jitattn.runtime.launch import Launch
 
 _PARAMETERS = (*stream_k.PARAMETERS, *by_address("qv"))
+_MAX_UNSPLIT_KEYS = 128  # take less time than a merge
 
 
 @functools.lru_cache(maxsize=256)
@@ -32,7 +33,8 @@ def _launches(problem: Problem) -> tuple[Launch, ...]:
     variant, ctas = problem.variant, problem.usable_sms
     rows = swapped.tile_rows(variant, problem.max_seqlen_q)[0]
     q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, rows)
-    splits = problem.num_splits != 1 and 8 * q_tiles <= ctas  # longer queries fill the device by themselves
+    may_split = problem.num_splits != 1 and problem.max_seqlen_k > _MAX_UNSPLIT_KEYS
+    splits = may_split and 8 * q_tiles <= ctas  # longer queries fill the device by themselves
     partition = stream_k.balanced(ctas, q_tiles) if splits else stream_k.UNSPLIT
     return merged.launches_over_cache(problem, recipes_of, rows, partition, q_tiles)
 

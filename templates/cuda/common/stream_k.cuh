@@ -66,8 +66,9 @@ class WorkRange {
  public:
   DEVICE explicit WorkRange(const Params& p) : p_(p), end_index_(p.batch) {}
 
-  // Finds where this CTA's range begins. The first WARPS warps call it, and `sync` is their barrier.
-  template <int WARPS, class Sync> DEVICE void partition(int (&scratch)[WARPS][WARP], Sync sync) {
+  // Finds where this CTA's range begins, and says whether half of the ranges are empty. The first WARPS warps call it,
+  // and `sync` is their barrier.
+  template <int WARPS, class Sync> DEVICE bool partition(int (&scratch)[WARPS][WARP], Sync sync) {
     const int per_thread = ceil_div(p_.batch, WARPS * WARP);
     int mine = 0;
     ROLLED for (int i = 0; i < per_thread; i++) {
@@ -82,6 +83,7 @@ class WorkRange {
     begin_ = blockIdx.y * length_;
     const int warps = pass_over(lane() < WARPS - 1 ? warp_end : MAX_INT);
     index_ = (warps * WARP + pass_over(start_ + scratch[warps][lane()])) * per_thread;
+    return 2 * total <= length_ * gridDim.y;
   }
 
   // In place of `partition`: the range is this one request.

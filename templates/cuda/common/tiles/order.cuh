@@ -84,7 +84,7 @@ class TileOrder {
     // Hold back enough to keep everyone busy for as long as the longest tile takes.
     work = lanes_sum<1, WARP>(work), mean_load = __fdividef(work * p.head_packs, ctas);
     const float needed = __fdividef(float(ctas) * (BLOCK_KEYS + max_cost_left_), work + 1);
-    heads_ = {0, p.head_packs - (is_one_wave(total, ctas) ? 0 : uniform(min(int(needed) + 1, p.head_packs)))};
+    heads_ = {0, p.head_packs - uniform(min(int(needed) + 1, p.head_packs))};
     if (heads_.end == 0) start_next_band(p);
   }
 
@@ -95,7 +95,8 @@ class TileOrder {
   DEVICE void leave_out_costs_above(const Params& p, int cost, int claims) {
     heads_ = {0, 0}, costs_.end = MAX_INT, max_cost_left_ = cost;
     start_next_band(p);
-    if (is_one_wave(claims, cluster_count())) costs_.begin = 0;
+    // Beside the splits, a wave's whole tiles end early in any order. Elsewhere an SM has several CTAs to even out.
+    if (HOPPER && claims <= cluster_count()) costs_.begin = 0;
   }
 
   // Before `find`. Lanes differ only in their requests, so one lane's copy of the order can be kept for all.
@@ -132,9 +133,6 @@ class TileOrder {
   }
 
  private:
-  // Its order is then of no account, and one pass finds a tile soonest. Elsewhere an SM has several CTAs to even out.
-  DEVICE static bool is_one_wave(int claims, int ctas) { return HOPPER && claims <= ctas; }
-
   DEVICE void start_next_band(const Params& p) {
     if (costs_.end == MAX_INT) heads_ = {heads_.end, p.head_packs};
     costs_ = {max(max_cost_left_ + 1 - max(max_cost_left_ / 8, BLOCK_KEYS), 0), max_cost_left_ + 1};

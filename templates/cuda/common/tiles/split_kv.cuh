@@ -6,7 +6,7 @@
 #include "common/tiles/order.cuh"
 #include "common/tiles/partial_tile.cuh"
 
-constexpr int MIN_SPLIT_BLOCKS = 3, MIN_SAVED_BLOCKS = 6;  // of a long tile
+constexpr int MIN_SPLIT_BLOCKS = HOPPER ? 2 : 3, MIN_SAVED_BLOCKS = 6;  // of a long tile
 
 // For each of the tail's tiles, if they have this many blocks of keys.
 DEVICE int splits_for(const Params& p, u32 tail_tiles, int blocks) {

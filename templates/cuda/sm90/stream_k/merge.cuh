@@ -1,8 +1,8 @@
 // Merges the splits of requests. One request's partial rows can fill megabytes here, far too much for the last CTA to
 // read alone, as it does in the decode kernel.
 //
-// With few splits, the time is that of the instructions, so a thread takes four slices of a row. With many it is that
-// of the loads, so a thread takes one, and adjacent lanes may divide its splits among them.
+// With few splits of many rows, the time is that of the instructions, so a thread takes four slices of a row. Otherwise
+// it is that of the loads, so a thread takes one, and adjacent lanes may divide its splits among them.
 #pragma once
 #include "common/merged_slices.cuh"
 #include "common/scratch.cuh"
@@ -38,6 +38,8 @@ extern "C" __global__ __launch_bounds__(WARPGROUP) void merge(const __grid_const
   if (!is_served(p, whole.request)) return;
   const Range ranges = ranges_of_requests(p)[request_index];
   if (ranges.end - ranges.begin == 1) return;
-  if (p.log2_merge_lanes == 0 && ranges.end - ranges.begin <= 4) merge_rows<4, 2>(p, whole, ranges, {0, 0});
+  const bool has_many_rows = p.q_tiles * p.scratch_rows * (HEAD_DIM_V / 4) > gridDim.y * WARPGROUP;
+  const bool has_few_splits = p.log2_merge_lanes == 0 && ranges.end - ranges.begin <= 4;
+  if (has_many_rows && has_few_splits) merge_rows<4, 2>(p, whole, ranges, {0, 0});
   else merge_rows<1, 4>(p, whole, ranges, {0, p.log2_merge_lanes});
 }

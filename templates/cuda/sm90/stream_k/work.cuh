@@ -53,9 +53,14 @@ class Scheduler {
   };
 
   DEVICE Scheduler(const Params& p, Memory& memory) : range_(p) {
-    if (p.stream_k) range_.partition(memory.partition, [] { sync_warpgroup(); });
-    else if (INDICES) range_.take_every(blockIdx.z, gridDim.z);
-    else range_.take_whole(blockIdx.z);
+    if (p.stream_k) {
+      const bool leaves_room = range_.partition(memory.partition, [] { sync_warpgroup(); });
+      if (leaves_room) pdl_launch_dependents();  // for the merge: see `start_kernel`
+    } else if (INDICES) {
+      range_.take_every(blockIdx.z, gridDim.z);
+    } else {
+      range_.take_whole(blockIdx.z);
+    }
   }
 
   DEVICE void look_ahead(const Params&) {}
