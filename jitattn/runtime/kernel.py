@@ -38,6 +38,15 @@ def _holes(parameters: Sequence[Parameter], slots: tuple[str, ...]) -> bytes:
     )
 
 
+def _launch_format(
+    parameters: Sequence[Parameter], block: str, slots: tuple[str, ...]
+) -> tuple[struct.Struct, tuple[int, int, bytes]]:
+    """That of a whole launch, and the fields between its grid and its values, which no call changes."""
+    holes = _holes(parameters, slots)
+    fixed = len(holes) // _HOLE.size, struct.calcsize(f"<{block}"), holes
+    return struct.Struct(f"{_LAUNCH.format}{len(holes)}s{block}"), fixed
+
+
 class Kernel:
     def __init__(self, artifact: Artifact, device: int) -> None:
         parameters = artifact.parameters
@@ -45,8 +54,7 @@ class Kernel:
         scratch = (Parameter("global_scratch", "pointer"), Parameter("profile_scratch", "pointer"))
         block = _block_format(parameters + (scratch if artifact.language == "triton" else ()))
         self.name = artifact.name
-        self._holes = functools.cache(functools.partial(_holes, parameters))
-        self._block = struct.Struct(f"<{block}")
+        self._format = functools.cache(functools.partial(_launch_format, parameters, block))
         self._values = operator.itemgetter(*(p.name for p in parameters if p.kind in _VALUE_FORMATS))
         self._promised = [p.name for p in parameters if p.multiple_of_16 and p.kind in _VALUE_FORMATS]
         try:
@@ -64,20 +72,18 @@ class Kernel:
 
     def pack(self, launch: Launch, slots: tuple[str, ...]) -> bytes:
         """The launcher takes several of these, joined, and then the tensors that `slots` names."""
-        values, holes, block = launch.values, self._holes(slots), self._block
+        values, (whole, fixed) = launch.values, self._format(slots)
         for name in self._promised:
             if values[name] % 16:  # type: ignore[operator]
                 raise LaunchError(f"{self.name} was compiled for a multiple of 16 as {name}, but got {values[name]}.")
-        sizes = len(holes) // _HOLE.size, block.size
-        head = _LAUNCH.pack(self._handle, *launch.grid, launch.overlaps_predecessor, *sizes)
-        return head + holes + block.pack(*self._values(values))
+        return whole.pack(self._handle, *launch.grid, launch.overlaps_predecessor, *fixed, *self._values(values))
 
 
 def load(recipe: Recipe, device: int) -> Kernel:
     artifact = store.obtain(recipe)
-    if (identity := (id(artifact), device)) not in _loaded:
-        _loaded[identity] = artifact, Kernel(artifact, device)
-    return _loaded[identity][1]
+    if (loaded := _loaded.get(identity := (id(artifact), device))) is None:
+        loaded = _loaded[identity] = artifact, Kernel(artifact, device)
+    return loaded[1]
 
 
 # The store hands out one object for each build. Holding on to it keeps its id from being reused.

@@ -41,12 +41,25 @@ _library = tvm_ffi.load_module(str(_library_path()))
 
 load: Callable[..., int] = _library.load
 launch: Callable[..., None] = _library.launch
+relaunch: Callable[..., bool] = _library.relaunch
 signature: Callable[..., int] = _library.signature
+note: Callable[..., int] = _library.note
 eager_signature: Callable[..., int | None] = _library.eager_signature
+outline: Callable[..., int] = _library.outline
 address: Callable[..., int] = _library.address
 tabulate: Callable[..., bytes] = _library.tabulate
 copy: Callable[..., None] = _library.copy
 
+SERIAL_BITS = 16  # of the ticket that `note` gives, below the signature: see csrc/noted.h
+
+# What the keys raise for an argument that is no plain tensor, number or None.
+ODD_TYPE = (AttributeError, OverflowError, TypeError, RuntimeError)
+
 # They never block, and handing over the GIL would cost more than the call.
-for _function in (_library.signature, _library.eager_signature, _library.tabulate):
+for _function in (_library.signature, _library.note, _library.eager_signature, _library.outline, _library.tabulate):
     _function.release_gil = False
+
+
+def held(data: bytes) -> bytes:
+    """Equal bytes that come with a copy in tvm-ffi's memory, so that no later call has to make one."""
+    return tvm_ffi.Array([data])[0]  # type: ignore[no-any-return]

@@ -132,3 +132,4 @@ def install(monkeypatch, arch):
     monkeypatch.setattr(store, "obtain", obtain)
     monkeypatch.setattr(kernel.launcher, "load", _load)
     monkeypatch.setattr(kernel.launcher, "launch", _launch)
+    monkeypatch.setattr(kernel.launcher, "relaunch", lambda *_: False)  # it has only addresses, so `launch` takes over

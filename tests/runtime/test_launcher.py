@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from jitattn.runtime import launcher
 from tests.support.processes import in_a_new_process
@@ -75,10 +76,36 @@ def order(path):
     return [tag for tag, _, _ in driver.notes()]
 
 
+def relaunches(path):
+    """The tag is the low half of an address. Gives which tensor each launch got, or None for no launch."""
+    driver, found = Driver(path), {}
+    tensors = dict(zip(("first", "second", "made"), torch.zeros(3, 8), strict=True))
+    names = {ctypes.c_int(tensor.data_ptr()).value: name for name, tensor in tensors.items()} | {0: "null"}
+    launch = struct.pack("<Q6I3iq", driver.kernel, 1, 1, 1, 0, 1, 8, 0, 0, 1, -1)  # a pointer to its second tensor
+
+    def relaunch(ticket, place):
+        count = len(driver.notes())
+        ran = launcher.relaunch(ticket, launch, launcher.held(bytes([0, place] * 8)), tensors["made"])
+        assert len(driver.notes()) == count + ran
+        return names[driver.notes()[-1][0]] if ran else None
+
+    arguments = tensors["first"], 7, None, tensors["second"]
+    ticket = launcher.note(*arguments)
+    assert ticket >> launcher.SERIAL_BITS == launcher.signature(*arguments)
+    with ThreadPoolExecutor(1) as pool:
+        found["on another thread"] = pool.submit(relaunch, ticket, 0).result()
+        pool.submit(launcher.note, *arguments[::-1]).result()
+    found["by place"] = [relaunch(ticket, place) for place in (0, 2, 3, 4)]
+    launcher.note(tensors["second"], 7, None, tensors["first"])
+    found["after a like note"] = relaunch(ticket, 0)
+    return found
+
+
 def observe(path):
     """The launcher asks for the driver and its version only once, so each trial gets a fork."""
     return {
         "contexts": in_a_new_process("fork", contexts, path),
+        "relaunches": in_a_new_process("fork", relaunches, path),
         "order": in_a_new_process("fork", order, path),
         **{version: in_a_new_process("fork", attributes, path, version) for version in VERSIONS},
     }
@@ -117,3 +144,11 @@ def test_no_other_threads_launch_comes_between_those_of_a_call(observed):
     tags = observed["order"]
     assert sorted(tags) == list(range(THREADS * ROUNDS * LAUNCHES))
     assert tags == [first + step for first in tags[::LAUNCHES] for step in range(LAUNCHES)]
+
+
+def test_a_relaunch_takes_the_addresses_of_its_own_note_or_does_nothing(observed):
+    assert observed["relaunches"] == {
+        "by place": ["first", "null", "second", "made"],
+        "on another thread": None,
+        "after a like note": None,
+    }

@@ -18,7 +18,7 @@ from jitattn.dispatch.lookup import dispatch, explaining, key_of, prepare_under,
 from jitattn.dispatch.operators import trace
 from jitattn.dispatch.prepared import PreparedCall
 from jitattn.dispatch.spellings import PLANNED
-from jitattn.runtime.launcher import eager_signature, signature
+from jitattn.runtime.launcher import ODD_TYPE, eager_signature, signature
 
 Descales: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -107,7 +107,7 @@ class Attention:
             return None
         try:
             key = eager_signature(v, q, k, qv, out, self._number, self.scale)
-        except (AttributeError, TypeError, RuntimeError):  # an argument of an unusual type is left to the checks
+        except ODD_TYPE:  # an argument of an unusual type is left to the checks
             return None
         if key is None:  # a capture, which the wrapper must note
             return None

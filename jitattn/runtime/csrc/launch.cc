@@ -10,6 +10,7 @@
 
 #include "counters.h"
 #include "driver.h"
+#include "noted.h"
 
 namespace jitattn {
 namespace {
@@ -86,7 +87,9 @@ template <class T> T take(const char*& next) {
   return value;
 }
 
-char* address_of(ffi::AnyView tensor) {
+char* address_of(ffi::PackedArgs tensors, int position) {
+  if (position >= tensors.size()) TVM_FFI_THROW(TypeError) << "the launch lacks tensor " << position;
+  const ffi::AnyView tensor = tensors[position];
   if (tensor == nullptr) return nullptr;
   const DLTensor* const view = tensor.cast<DLTensor*>();
   return static_cast<char*>(view->data) + view->byte_offset;
@@ -113,11 +116,10 @@ void encode_tensor_map(char* hole, char* address) {
          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-void fill(const Hole& hole, char* block, ffi::PackedArgs tensors, CUdeviceptr counters) {
+template <class Addresses> void fill(const Hole& hole, char* block, const Addresses& addresses, CUdeviceptr counters) {
   char* const place = block + hole.offset;
   if (hole.kind == Hole::COUNTERS) return void(std::memcpy(place, &counters, sizeof counters));
-  if (hole.tensor >= tensors.size()) TVM_FFI_THROW(TypeError) << "the launch lacks tensor " << hole.tensor;
-  char* const address = address_of(tensors[hole.tensor]);
+  char* const address = addresses(hole.tensor);
   if (hole.kind == Hole::TENSOR_MAP) encode_tensor_map(place, address);
   else std::memcpy(place, &address, sizeof address);
 }
@@ -141,9 +143,8 @@ void enqueue(const Launch& launch, char* block, CUstream stream, bool may_overla
   else DRIVER(cuLaunchKernelEx, &config, function, nullptr, buffer);
 }
 
-// launch(one or more launches on one device, *tensors). The stream is the tensors' framework's current one.
-void launch(ffi::PackedArgs args) {
-  const auto launches = args[0].cast<ffi::Bytes>();
+// One or more launches on one device. The stream is the current one of the framework whose tensors the caller got.
+template <class Addresses> void enqueue_all(const ffi::Bytes& launches, const Addresses& addresses) {
   const char *next = launches.data(), *const end = next + launches.size(), *first = next;
   if (launches.size() < sizeof(Launch)) TVM_FFI_THROW(ValueError) << "there is no launch";
   const Kernel& any = *take<Launch>(first).kernel;
@@ -158,10 +159,30 @@ void launch(ffi::PackedArgs args) {
     if (launch.block_bytes > MOST_BLOCK_BYTES) TVM_FFI_THROW(ValueError) << "bad argument block";
     alignas(128) char block[MOST_BLOCK_BYTES];
     std::memcpy(block, next + launch.holes * sizeof(Hole), launch.block_bytes);
-    for (uint32_t i = 0; i < launch.holes; i++) fill(take<Hole>(next), block, args.Slice(1), slot->words);
+    for (uint32_t i = 0; i < launch.holes; i++) fill(take<Hole>(next), block, addresses, slot->words);
     next += launch.block_bytes;
     enqueue(launch, block, stream, may_overlap);
   }
+}
+
+// launch(launches, *tensors)
+void launch(ffi::PackedArgs args) {
+  enqueue_all(args[0].cast<ffi::Bytes>(), [&](int position) { return address_of(args.Slice(1), position); });
+}
+
+// relaunch(ticket, launches, places, *tensors) takes each of the launches' tensors from its place, a byte, among the
+// noted arguments followed by `tensors`. There must be one of those, for its stream. False if the note is gone.
+bool relaunch(ffi::PackedArgs args) {
+  if (args.size() < 4) TVM_FFI_THROW(TypeError) << "there is no tensor to give the stream";
+  const Noted& own = noted;
+  if (args[0].cast<int64_t>() != own.ticket) return false;
+  const auto places = args[2].cast<ffi::Bytes>();
+  enqueue_all(args[1].cast<ffi::Bytes>(), [&](size_t position) {
+    if (position >= places.size()) TVM_FFI_THROW(TypeError) << "the launch lacks tensor " << position;
+    const int place = uint8_t(places.data()[position]);
+    return place < own.count ? own.addresses[place] : address_of(args.Slice(3), place - own.count);
+  });
+  return true;
 }
 
 }  // namespace
@@ -172,5 +193,12 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(load, jitattn::load);
 extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_launch(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny*) {
   TVM_FFI_SAFE_CALL_BEGIN();
   jitattn::launch(tvm::ffi::PackedArgs(reinterpret_cast<const tvm::ffi::AnyView*>(args), count));
+  TVM_FFI_SAFE_CALL_END();
+}
+
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_relaunch(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  const tvm::ffi::PackedArgs packed(reinterpret_cast<const tvm::ffi::AnyView*>(args), count);
+  *reinterpret_cast<tvm::ffi::Any*>(result) = jitattn::relaunch(packed);
   TVM_FFI_SAFE_CALL_END();
 }
