@@ -60,7 +60,7 @@ def _describe(call: Call) -> describe.Description:
         is_aligned=not any(call[name].data_ptr() % 16 for name in layouts if name.startswith("v")),
         **({"needs_gradients": True} if describe.needs_gradients(call, layouts) else {}),
     )
-    return describe.Description(problem, call["v"].device, differentiable=list(layouts), makers=[], renamed={})
+    return describe.Description(problem, call["v"].device, differentiable=tuple(layouts), makers=[], renamed={})
 
 
 def _check_pair(names: tuple[str, str, str, str], v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> None:

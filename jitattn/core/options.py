@@ -45,8 +45,8 @@ ROWS = Kind("tensor", "Tensor?")  # a kernel gets a last stride of 1
 STRIDED = Kind("float32 tensor", "Tensor?")  # a kernel gets it as it is
 
 _RESOLVED: tuple[Op, ...] = ()  # every family serves it, or it becomes other options before one is asked
-_ATTENTION, _FORWARD, _APPEND = (Op.FORWARD, Op.BACKWARD), (Op.FORWARD,), (Op.APPEND,)
-_BOTH = (*_ATTENTION, *_APPEND)
+ATTENTION, _FORWARD, _APPEND = (Op.FORWARD, Op.BACKWARD), (Op.FORWARD,), (Op.APPEND,)
+_BOTH = (*ATTENTION, *_APPEND)
 
 
 class Option(NamedTuple):
@@ -54,7 +54,7 @@ class Option(NamedTuple):
     kind: Kind
     doc: str
     default: Any = None
-    ops: tuple[Op, ...] = _ATTENTION  # whose families must name it to get it
+    ops: tuple[Op, ...] = ATTENTION  # whose families must name it to get it
     tag: str = ""  # it changes the generated code, and a kernel's name has this where it is not at its default
     file_key: str = ""  # in warm-up files and recordings. For a tensor, that says whether there is one.
     shown_as: str = ""  # in messages and in the manual, if it is no keyword of this name
@@ -107,6 +107,7 @@ LENGTHS = (
     Option("cache_batch_idx", PER_REQUEST, "Each request's row of the cache, or of the page table.", ops=_BOTH),
     Option("page_table", INDEXES, "Slot `s` lies in page `page_table[row, s // page_size]`.", ops=_BOTH),
 )
+SIZES = ("max_seqlen_q", "max_seqlen_k", "cache_seqlen")  # the counts that change from one step of a layer to the next
 APPENDING = (
     Option("k_new", TOKENS, "New keys. Token `t` goes to slot `cache_seqlens[b] + t`.", ops=_RESOLVED, shown_as="k"),
     Option(

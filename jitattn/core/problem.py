@@ -133,6 +133,12 @@ class Problem(Arguments):
     numbers: tuple[bool | int | float, ...] = ()  # that the hooks read
     block_grid: BlockGrid | None = None
     is_aligned = True  # false for a merge with an output whose address is no multiple of 16
+    memo: dict[Any, Any] | None = None  # shared by problems that differ only in sizes: see families/memo.py
+
+    def replace(self, **changes: Any) -> Self:
+        other = super().replace(**changes)
+        vars(other).pop("memo", None)
+        return other
 
     @property
     def key_capacity(self) -> int:

@@ -1,7 +1,7 @@
 """Under autocast, float32 operands get its dtype, as they do in torch's own attention."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 
 from jitattn.core.problem import Call
 
@@ -12,7 +12,10 @@ def may_apply(call: Call) -> bool:
     """Whether or not autocast is on. A cache is never copied, and a caller's `out` has fixed the dtype."""
     if "entry" in call or call.get("out") is not None or call.get("page_table") is not None:
         return False
-    return any(isinstance(each := call.get(name), Tensor) and each.dtype == torch.float32 for name in _OPERANDS)
+    for name in _OPERANDS:  # noqa: SIM110, as a generator takes twice as long
+        if name in call and getattr(call[name], "dtype", None) is float32:
+            return True
+    return False
 
 
 def apply(call: Call) -> torch.dtype | None:
@@ -22,7 +25,7 @@ def apply(call: Call) -> torch.dtype | None:
     if not (torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind)):
         return None
     dtype: torch.dtype = torch.get_autocast_dtype(kind)
-    if any(each.dtype not in (torch.float32, dtype) for each in operands.values()):
+    if any(each.dtype not in (float32, dtype) for each in operands.values()):
         return None
     call.update({name: each.to(dtype) for name, each in operands.items()})
     return dtype

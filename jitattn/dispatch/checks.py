@@ -1,15 +1,19 @@
 """Checks of a call's arguments. They read metadata alone, and each error names the argument, its value and the fix."""
 
-from jitattn.core import options
+import math
+
+from torch import Tensor
+
 from jitattn.core.dtypes import FP8, ITEM_BYTES, out_dtype_for
 from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST
-from jitattn.core.problem import Call
+from jitattn.core.problem import Call, Layout
 from jitattn.core.scalars import LARGEST_LIMIT
+from jitattn.core.variant import Variant
 from jitattn.dispatch.reader import Reader
 from jitattn.dispatch.spellings import KVCACHE, PLAIN, PLANNED
 
-_INDEXES = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES))
-_RARE = frozenset(("sinks", "alibi_slopes", "k_new", "v_new"))
+_BY_REQUEST = (OFFSETS, PER_REQUEST, INDEXES, DESCALE)
+_RARE = frozenset(("sinks", "alibi_slopes", "k_new", "v_new", "rotary_cos", "rotary_sin"))
 
 
 class Checker(Reader):
@@ -21,22 +25,39 @@ class Checker(Reader):
         if self.options.only_qv and "qv" not in self.layouts:
             raise ValueError("only_qv is True, but qv is None. Pass qv.")
         self._require(self.q, self.k, "v")
-        self.out_shape = (*self.layouts[self.q].shape[:-1], *self.layouts["v"].shape[-1:])
         self.out_dtype = out_dtype_for(self.layouts[self.q].dtype)
+        self._like_out = [field for field in ("qv", "out") if field in self.layouts]
+        self._by_request = [(field, kind) for field in self.layouts if (kind := OPTIONS[field].kind) in _BY_REQUEST]
+        self._has_rare = not _RARE.isdisjoint(self.layouts) or self.options.rope or not self.options.softmax
 
-    def check(self) -> None:
-        """Adds the numbers of requests and heads to `options`."""
-        self.batch = self.options.batch = self._batch()
-        self._check_dtypes()
-        self.options.heads, self.options.kv_heads = self._heads()
+    def check(self, *, sizes_only: bool = False) -> None:
+        """Adds the numbers of requests and heads to `options`.
+
+        `sizes_only` leaves out what another call of the layer has passed: see layers.py for what they have in common.
+        """
+        layouts, options = self.layouts, self.options
+        if not sizes_only:
+            self._check_queries()
+            self._check_dtypes()
+            self._check_keys()
+        q, k, v = layouts[self.q].shape, layouts[self.k].shape, layouts["v"].shape
+        if v[:-1] != k[:-1]:
+            raise self._bad_shape("v", f"that of {self.names['k']}, {k}, but for its last size")
+        if not sizes_only:
+            options.heads, options.kv_heads = self._heads()
+        self.out_shape = q[:-1] + v[-1:]
+        for field in self._like_out:
+            if layouts[field].shape != self.out_shape:
+                raise self._bad_shape(
+                    field, f"{self.out_shape}: {self.names['q']}'s, with {self.names['v']}'s head size"
+                )
+        self.batch = options.batch = layouts["cu_seqlens_q"].shape[0] - 1 if "cu_seqlens_q" in layouts else q[0]
         self.capacity = self._capacity()  # the most keys that a request can have
         self._check_kinds()
-        if self.options.cache_seqlen or not _RARE.isdisjoint(self.layouts):
+        if self._has_rare or options.cache_seqlen:
             self._check_per_head()
             self._check_append()
-        if "rotary_cos" in self.layouts or "rotary_sin" in self.layouts:
             self._check_rotary()
-        if self.options.rope or not self.options.softmax:
             self._check_scoring()
 
     def _check_rank(self, field: str, offsets: str) -> None:
@@ -49,13 +70,10 @@ class Checker(Reader):
             fix = f" Packed tokens need {offsets}." if rank == 3 else ""
             raise self._bad_shape(field, "(batch, tokens, heads, dim)", fix)
 
-    def _batch(self) -> int:
+    def _check_queries(self) -> None:
         self._check_rank(self.q, "cu_seqlens_q")
-        if (offsets := self.layouts.get("cu_seqlens_q")) is None:
-            return self.layouts[self.q].shape[0]
-        if len(offsets.shape) != 1 or not offsets.shape[0]:
+        if (offsets := self.layouts.get("cu_seqlens_q")) and (len(offsets.shape) != 1 or not offsets.shape[0]):
             raise self._bad_shape("cu_seqlens_q", "(batch + 1,)")
-        return offsets.shape[0] - 1
 
     def _check_dtypes(self) -> None:
         layouts = self.layouts
@@ -70,9 +88,8 @@ class Checker(Reader):
         if "out" in layouts and layouts["out"].dtype != self.out_dtype:
             raise TypeError(f"out has dtype torch.{layouts['out'].dtype}, but the result has torch.{self.out_dtype}.")
 
-    def _heads(self) -> tuple[int, int]:
-        layouts = self.layouts
-        q, k, v = layouts[self.q].shape, layouts[self.k].shape, layouts["v"].shape
+    def _check_keys(self) -> None:
+        layouts, k = self.layouts, self.layouts[self.k].shape
         if "page_table" in layouts:
             if len(k) != 4 or not k[1]:
                 raise self._bad_shape(self.k, f"(pages, page_size, heads, dim), as {self.names['page_table']} is given")
@@ -80,8 +97,10 @@ class Checker(Reader):
             self._check_rank(self.k, "cu_seqlens_k")
         elif len(k) != 4:
             raise self._bad_shape(self.k, "(batch, capacity, heads, dim)")
-        if v[:-1] != k[:-1]:
-            raise self._bad_shape("v", f"that of {self.names['k']}, {k}, but for its last size")
+
+    def _heads(self) -> tuple[int, int]:
+        layouts = self.layouts
+        q, k = layouts[self.q].shape, layouts[self.k].shape
         for field in (self.q, self.k, "v"):
             if 0 in layouts[field].shape[-2:]:
                 raise self._bad_shape(field, "of at least one head and one channel")
@@ -92,11 +111,6 @@ class Checker(Reader):
             )
         if q[-1] != k[-1] and "q" in layouts and "k" in layouts:
             raise ValueError(f"{self.names['k']} has head size {k[-1]}, but must have {self.names['q']}'s, {q[-1]}.")
-        for field in ("qv", "out"):
-            if field in layouts and layouts[field].shape != self.out_shape:
-                raise self._bad_shape(
-                    field, f"{self.out_shape}: {self.names['q']}'s, with {self.names['v']}'s head size"
-                )
         return q[-2], k[-2]
 
     def _capacity(self) -> int:
@@ -119,16 +133,17 @@ class Checker(Reader):
         return k[1] if table is None else k[1] * table.shape[1]
 
     def _check_kinds(self) -> None:
-        for field, layout in self.layouts.items():
-            kind = OPTIONS[field].kind
-            if field in _INDEXES and layout.dtype != "int32":  # type: ignore[comparison-overlap]
-                raise self._bad_dtype(field, "torch.int32", "int32")
-            if kind is PER_REQUEST and layout.shape != (self.batch,):
-                raise self._bad_shape(field, f"({self.batch},): one entry for each request")
-            if kind is OFFSETS and layout.shape != (self.batch + 1,):
-                raise self._bad_shape(field, f"({self.batch + 1},): one entry for each request, and one more")
+        layouts, batch = self.layouts, self.batch
+        for field, kind in self._by_request:
+            layout = layouts[field]
             if kind is DESCALE:
-                self._check_descale(field, (self.batch, self.options.kv_heads))
+                self._check_descale(field, (batch, self.options.kv_heads))
+            elif layout.dtype != "int32":  # type: ignore[comparison-overlap]
+                raise self._bad_dtype(field, "torch.int32", "int32")
+            elif kind is PER_REQUEST and layout.shape != (batch,):
+                raise self._bad_shape(field, f"({batch},): one entry for each request")
+            elif kind is OFFSETS and layout.shape != (batch + 1,):
+                raise self._bad_shape(field, f"({batch + 1},): one entry for each request, and one more")
 
     def _check_per_head(self) -> None:
         layouts, heads = self.layouts, self.options.heads
@@ -141,9 +156,8 @@ class Checker(Reader):
 
     def _check_descale(self, field: str, full: tuple[int, int]) -> None:
         shape, _, dtype = self.layouts[field]
-        if len(shape) > 2 or any(
-            size not in (1, wanted) for size, wanted in zip(shape[::-1], full[::-1], strict=False)
-        ):
+        rows, heads = (1, 1, *shape)[-2:]
+        if len(shape) > 2 or rows not in (1, full[0]) or heads not in (1, full[1]):
             raise self._bad_shape(field, f"{full}, one entry for each request and KV head, or broadcast to that")
         if dtype != "float32":
             raise self._bad_dtype(field, "torch.float32", "float32")
@@ -172,6 +186,8 @@ class Checker(Reader):
     def _check_rotary(self) -> None:
         layouts = self.layouts
         self._check_both_or_neither("rotary_cos", "rotary_sin")
+        if "rotary_cos" not in layouts:
+            return
         if "k_new" not in layouts or "q" not in layouts:
             raise ValueError("rotary_cos is given, but it rotates only q and the new keys. Pass q, k and v with it.")
         shape, _, dtype = layouts["rotary_cos"]
@@ -203,3 +219,23 @@ class Checker(Reader):
             raise ValueError("pos_encoding_mode rotates pairs of channels, so it needs an even head size, and no MLA.")
         if "q_positions" in layouts and layouts["q_positions"].shape != layouts["q"].shape[:-2]:
             raise self._bad_shape("q_positions", layouts["q"].shape[:-2])
+
+
+def layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | None:
+    """Why a kernel cannot take this q, k, v or the like as it is."""
+    shape, strides, dtype = layout
+    if 0 in shape:
+        return None
+    if strides[-1] != 1 and shape[-1] != 1:
+        return f"has strides {strides}, but its last stride must be 1"
+    past, step = tensor.data_ptr() % 16, 16 // ITEM_BYTES[dtype]
+    if not past and not math.gcd(*strides[:-1]) % step:  # the usual case, in the fewest steps
+        return None
+    if not (alignment := variant.alignment(dtype)):  # only torch serves it, and torch takes any address
+        return None
+    if past % alignment:
+        return f"starts {past} bytes past a multiple of 16, but must be aligned to {alignment} bytes"
+    for axis in range(len(shape) - 1):
+        if strides[axis] * ITEM_BYTES[dtype] % alignment and shape[axis] != 1:
+            return f"has strides {strides}, but they must keep each head aligned to {alignment} bytes"
+    return None

@@ -1,48 +1,46 @@
 """From a call's arguments to the problems that families see."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, empty_like, empty_strided  # the quickest of torch's allocators to call
 
 from jitattn.core import devices, options, settings, targets
-from jitattn.core.dtypes import FP8, ITEM_BYTES, DType
-from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST, ROWS, SPECIALISING, TOKENS, Op
+from jitattn.core.dtypes import FP8
+from jitattn.core.options import ATTENTION, DESCALE, OPTIONS, Op
 from jitattn.core.problem import Arguments, Call, Device, Layout, Problem
-from jitattn.core.variant import Mask, Variant, mask_for
-from jitattn.dispatch import bound_hooks
+from jitattn.dispatch import bound_hooks, layers
 from jitattn.dispatch.checks import Checker
-from jitattn.dispatch.spellings import PLAIN, PLANNED
+from jitattn.dispatch.layers import Layer
+from jitattn.dispatch.selection import Selections
 
 Maker: TypeAlias = Callable[[Call], Tensor]
 
-# With only_qv, q is zero and k is a slice of v. At this head size that is MLA's own variant, so it needs no new kernel.
-_ONLY_QV_HEAD_DIM = 64
-
-_TOKENS = frozenset(options.names_of(TOKENS)) - {"out"}
-_UNIT_STRIDE = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES, ROWS))
-_SPECIALISING = frozenset(each.name for each in SPECIALISING)
+_strides_of = operator.attrgetter("strides")
 _BROADCAST = frozenset((*options.names_of(DESCALE), "alibi_slopes"))
 _OF_THE_APPEND = tuple(name for name, option in OPTIONS.items() if Op.APPEND in option.ops)
+_ONLY_OF_THE_APPEND = ("k_new", "v_new", *(name for name in _OF_THE_APPEND if Op.FORWARD not in OPTIONS[name].ops))
 
 
-class Description(NamedTuple):
+@dataclass(slots=True)
+class Description:
     problem: Problem
     device: torch.device
-    differentiable: Sequence[str]  # the call's floating tensors
+    differentiable: tuple[str, ...]  # the call's floating tensors
     makers: list[tuple[str, Maker]]  # of tensors that replace or join the call's, in their order
     renamed: dict[Op, dict[str, str]]  # where the call holds an operand under another name
+    selections: Selections | None = None  # of its layer, unless hooks or gradients set the call apart
     append: Problem | None = None
     has_backward: bool = False  # the call needs gradients, and a backward pass can give all of them
 
     @property
     def is_empty(self) -> bool:
         problem = self.problem
-        return problem.op in (Op.FORWARD, Op.BACKWARD) and (not problem.batch or 0 in problem.layouts.out.shape)
+        return problem.op in ATTENTION and (not problem.batch or 0 in problem.layouts.out.shape)
 
 
 Describe: TypeAlias = Callable[[Call], Description]
@@ -60,7 +58,12 @@ def device_of(device: torch.device) -> Device:
 
 def needs_gradients(call: Call, names: Iterable[str]) -> tuple[str, ...]:
     """Those of the tensors that autograd follows."""
-    return tuple([name for name in names if call[name].requires_grad]) if torch.is_grad_enabled() else ()
+    followed: tuple[str, ...] = ()
+    if torch.is_grad_enabled():
+        for name in names:
+            if call[name].requires_grad:
+                followed += (name,)
+    return followed
 
 
 def has_backward(call: Call, followed: Iterable[str]) -> bool:
@@ -71,35 +74,36 @@ def has_backward(call: Call, followed: Iterable[str]) -> bool:
 
 def describe(call: Call) -> Description:
     """Checks the call, and works out how its tensors become operands that keep the promises of `Problem`."""
-    checker = Checker(call)
-    checker.check()
+    layer, checker = layers.check(call)
     layouts, problem = checker.layouts, checker.options
-    if problem.causal:
-        problem.window_right = 0
-    variant = problem.variant = _variant_of(checker, problem)
     problem.device = device_of(checker.device)
-    if problem.softmax_scale is None:
-        channels = (0 if problem.only_qv else variant.head_dim) + (variant.head_dim_v if variant.qv else 0)
-        problem.softmax_scale = channels**-0.5
-
-    floats = [name for name, layout in layouts.items() if layout.dtype in ITEM_BYTES]
-    makers = _copies(checker, call, variant) + _lengths(checker)
-    description = Description(problem, checker.device, differentiable=floats, makers=makers, renamed={Op.FORWARD: {}})
+    makers: list[tuple[str, Maker]] = []
+    for field in layer.copied:
+        layouts[field] = contiguous(layouts[field].shape, layouts[field].dtype)
+        makers.append((field, copy_of(field)))
+    description = Description(problem, checker.device, layer.floats, makers, {Op.FORWARD: {}}, layer.selections)
+    if problem.cache_seqlen is not None or "page_table" in layouts:
+        makers += _lengths(checker)
     if not _BROADCAST.isdisjoint(layouts):
         _broadcast(checker)
     if "k_new" in layouts:
-        description = description._replace(append=_append(checker, description))
+        description.append = _append(layer, checker, description)
     if problem.only_qv:
         _without_qk(layouts, description)
-    _lay_out_results(checker, call, description)
+    _lay_out_result(checker, description, layer.stages_out)
+    problem.memo = layer.memo_for(*map(_strides_of, layouts.values()))
+    if problem.return_softmax_lse and "lse" not in layouts:  # after the memo, as its strides change with the sizes
+        layouts["lse"] = contiguous(lse_shape(checker.out_shape), "float32")
+        makers.append(("lse", empty(layouts["lse"], checker.device)))
     problem.max_seqlen_q, problem.max_seqlen_k = _bounds(checker, description.append is not None)
     problem.layouts = Arguments(**layouts)
     if "hooks" in call:
         bound_hooks.add_to(problem, call, checker.device)
-        floats += vars(problem.layouts).keys() - layouts.keys()
-    if followed := needs_gradients(call, floats):
+        description.differentiable += tuple(vars(problem.layouts).keys() - layouts.keys())
+        problem.memo = description.selections = None
+    if followed := needs_gradients(call, description.differentiable):
         problem.needs_gradients = True
-        return description._replace(has_backward=has_backward(call, followed))
+        description.has_backward, description.selections = has_backward(call, followed), None
     return description
 
 
@@ -122,59 +126,25 @@ def describe_backward(call: Call) -> Description:
     if "sinks" in layouts:
         layouts["dsinks"] = layouts["lse"]
         makers.append(("dsinks", zeros(layouts["lse"], forward.device)))
-    problem.op = Op.BACKWARD
-    return forward._replace(differentiable=(), renamed={Op.BACKWARD: forward.renamed[Op.FORWARD]})
-
-
-def _variant_of(checker: Checker, problem: Problem) -> Variant:
-    layouts = checker.layouts
-    q, v = layouts[checker.q], layouts["v"]
-    head_dim = min(_ONLY_QV_HEAD_DIM, v.shape[-1]) if problem.only_qv else q.shape[-1]
-    group_size, page_size = problem.heads // problem.kv_heads, v.shape[1] if "page_table" in layouts else 0
-    mask = mask_for(problem.window_left, problem.window_right, problem.attention_chunk)
-    in_use = _SPECIALISING.intersection((*layouts, *vars(problem)))
-    return _variant(q.dtype, v.dtype, head_dim, v.shape[-1], group_size, mask, page_size, in_use)
-
-
-@functools.cache
-def _variant(
-    dtype: DType, kv_dtype: DType, dim: int, dim_v: int, group: int, mask: Mask, page_size: int, in_use: frozenset[str]
-) -> Variant:
-    switches: dict[str, Any] = {name: not OPTIONS[name].default for name in in_use}
-    return Variant(dtype, kv_dtype, dim, dim_v, group_size=group, mask=mask, page_size=page_size, **switches)
+    problem.op, problem.memo = Op.BACKWARD, None
+    return replace(forward, differentiable=(), renamed={Op.BACKWARD: forward.renamed[Op.FORWARD]}, selections=None)
 
 
 def contiguous(shape: tuple[int, ...], dtype: Any) -> Layout:
-    strides: tuple[int, ...] = ()
-    stride = 1
-    for size in shape[::-1]:
-        strides, stride = (stride, *strides), stride * (size or 1)
-    return Layout(shape, strides, dtype)
+    return Layout(shape, _strides_over(shape[1:]), dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides_over(inner_sizes: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in inner_sizes[::-1]:
+        strides.append(strides[-1] * (size or 1))
+    return tuple(strides[::-1])
 
 
 def copy_of(name: str) -> Maker:
     """Unlike `contiguous`, also copies a tensor that is contiguous at a misaligned address."""
     return lambda call: call[name].clone(memory_format=torch.contiguous_format)
-
-
-def layout_fault(tensor: Tensor, layout: Layout, variant: Variant) -> str | None:
-    """Why a kernel cannot take this q, k, v or the like as it is."""
-    shape, strides, dtype = layout
-    if 0 in shape:
-        return None
-    if strides[-1] != 1 and shape[-1] != 1:
-        return f"has strides {strides}, but its last stride must be 1"
-    past, step = tensor.data_ptr() % 16, 16 // ITEM_BYTES[dtype]
-    if not past and not math.gcd(*strides[:-1]) % step:  # the usual case, in the fewest steps
-        return None
-    if not (alignment := variant.alignment(dtype)):  # only torch serves it, and torch takes any address
-        return None
-    if past % alignment:
-        return f"starts {past} bytes past a multiple of 16, but must be aligned to {alignment} bytes"
-    for axis in range(len(shape) - 1):
-        if strides[axis] * ITEM_BYTES[dtype] % alignment and shape[axis] != 1:
-            return f"has strides {strides}, but they must keep each head aligned to {alignment} bytes"
-    return None
 
 
 def empty(layout: Layout, device: torch.device) -> Maker:
@@ -187,28 +157,8 @@ def zeros(layout: Layout, device: torch.device) -> Maker:
     return lambda call: make(call).zero_()
 
 
-@functools.cache
-def _out_like(name: str) -> tuple[str, Maker]:
-    """`empty_like` has no arguments to parse, which saves a microsecond."""
-    return "out", lambda call: empty_like(call[name])
-
-
-def _copies(checker: Checker, call: Call, variant: Variant) -> list[tuple[str, Maker]]:
-    """Inputs that a kernel cannot take as they are go through a copy. A cache raises instead."""
-    layouts, copies = checker.layouts, []
-    cached = checker.options.entry not in (PLAIN, PLANNED) or "page_table" in layouts
-    for field, layout in layouts.items():
-        if field in _TOKENS:
-            if not (fault := layout_fault(call[field], layout, variant)):
-                continue
-            if cached and field in ("k", "v"):
-                name = checker.names[field]
-                raise ValueError(f"{name} {fault}. A cache is never copied: allocate {name} with such a layout.")
-        elif field not in _UNIT_STRIDE or layout.strides[-1] == 1 or layout.shape[-1] <= 1:
-            continue
-        layouts[field] = contiguous(layout.shape, layout.dtype)
-        copies.append((field, copy_of(field)))
-    return copies
+# `empty_like` has no arguments to parse, which saves a microsecond.
+OUT_LIKE_Q: tuple[str, Maker] = "out", lambda call: empty_like(call["q"])
 
 
 def _lengths(checker: Checker) -> list[tuple[str, Maker]]:
@@ -238,23 +188,20 @@ def repeats(layout: Layout) -> bool:
     return 0 in strides and 0 not in shape and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
 
 
-def _lay_out_results(checker: Checker, call: Call, description: Description) -> None:
+def _lay_out_result(checker: Checker, description: Description, stages_out: bool) -> None:
     layouts, makers, renamed = checker.layouts, description.makers, description.renamed[Op.FORWARD]
     fresh = contiguous(checker.out_shape, checker.out_dtype)
     if (given := layouts.get("out")) is None:
-        layouts["out"], is_like_q = fresh, fresh == layouts["q"]
-        makers.append(_out_like(renamed.get("q", "q")) if is_like_q else ("out", empty(fresh, checker.device)))
+        layouts["out"], is_like_q = fresh, fresh == layouts["q"] and "q" not in renamed
+        makers.append(OUT_LIKE_Q if is_like_q else ("out", empty(fresh, checker.device)))
     elif 0 not in given.shape:
         if (given.strides[-1] != 1 and given.shape[-1] != 1) or repeats(given):
             raise ValueError(
                 f"out has strides {given.strides}, but needs a last stride of 1 and none of 0. Use torch.empty."
             )
-        if layout_fault(call["out"], given, description.problem.variant):
+        if stages_out:
             layouts["out"], renamed["out"] = fresh, "staged_out"
             makers.append(("staged_out", copy_of("out")))  # not empty, since padding rows keep their contents
-    if checker.options.return_softmax_lse and "lse" not in layouts:
-        layouts["lse"] = contiguous(lse_shape(fresh.shape), "float32")
-        makers.append(("lse", empty(layouts["lse"], checker.device)))
 
 
 def lse_shape(out_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -262,7 +209,7 @@ def lse_shape(out_shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*batch, heads, tokens)
 
 
-def _append(checker: Checker, description: Description) -> Problem:
+def _append(layer: Layer, checker: Checker, description: Description) -> Problem:
     """Also gives attention the append's results in place of its lengths and queries."""
     layouts, problem, renamed = checker.layouts, description.problem, description.renamed
     for field in ("k", "v"):
@@ -281,10 +228,12 @@ def _append(checker: Checker, description: Description) -> Problem:
         own[result] = layouts[name] = contiguous(layouts[name].shape, layouts[name].dtype)
         description.makers.append((result, empty(own[result], checker.device)))
     renamed[Op.FORWARD] |= results
-    for name in ("k_new", "v_new", *(name for name in _OF_THE_APPEND if Op.FORWARD not in OPTIONS[name].ops)):
+    for name in _ONLY_OF_THE_APPEND:
         layouts.pop(name, None)
     variant = replace(problem.variant, head_dim=layouts["k"].shape[-1]) if problem.only_qv else problem.variant
-    return problem.replace(op=Op.APPEND, variant=variant, layouts=Arguments(**own))
+    append = problem.replace(op=Op.APPEND, variant=variant, layouts=Arguments(**own))
+    append.memo = layer.memo_for(Op.APPEND, *map(_strides_of, own.values()))
+    return append
 
 
 def _bounds(checker: Checker, appends: bool) -> tuple[int, int]:

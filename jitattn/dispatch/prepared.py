@@ -5,7 +5,7 @@ import logging
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import empty_strided
@@ -13,7 +13,7 @@ from torch import empty_strided
 from jitattn.core import counts, settings
 from jitattn.core.errors import JitAttnError
 from jitattn.core.log import logger, warn_once
-from jitattn.core.options import Op
+from jitattn.core.options import ATTENTION, Op
 from jitattn.core.problem import Arguments, Call, Problem
 from jitattn.dispatch.describe import Description, Maker
 from jitattn.dispatch.selection import Selection, forced_backend, select, select_for_variant
@@ -31,7 +31,7 @@ class PreparedCall(NamedTuple):
     launches: bytes = b""  # the launcher enqueues all of them in one step
     pick: Callable[[Call], Sequence[Any]] = tuple  # their tensors
     after: Sequence[Callable[[Call], object]] = ()
-    differentiable: Sequence[str] = ()
+    differentiable: tuple[str, ...] = ()
 
     def run(self, call: Call) -> None:
         makers, before, launches, pick, after, _ = self
@@ -51,7 +51,7 @@ def selection_for(description: Description) -> tuple[Selection, Family | None]:
     forced = forced_backend(problem.backend)
     if description.has_backward and forced in (None, *OWN):
         forward = Problem(**{name: value for name, value in vars(problem).items() if name != "needs_gradients"})
-        selection, family = selection_for(description._replace(problem=forward, has_backward=False))
+        selection, family = selection_for(replace(description, problem=forward, has_backward=False))
         # On torch's own operations, an empty tensor would drop out of autograd's graph.
         if selection.backend is not Backend.TORCH or description.is_empty or 0 in problem.layouts.k.shape:
             return selection._replace(backward=select(forward.replace(op=Op.BACKWARD), forced)[0]), family
@@ -64,11 +64,13 @@ def selection_for(description: Description) -> tuple[Selection, Family | None]:
 
 def prepare(description: Description) -> PreparedCall:
     """Obtains every kernel before anything runs, so that a call that fails has not written to a cache."""
-    problem, append = description.problem, description.append
-    selection, family = selection_for(description)
-    if problem.op in (Op.FORWARD, Op.BACKWARD):
-        is_idle = problem.op is Op.BACKWARD and 0 in problem.layouts.k.shape
-        if selection.backend is Backend.TORCH and forced_backend(problem.backend) is None and not is_idle:
+    problem, append, selections = description.problem, description.append, description.selections
+    forced, choose = forced_backend(problem.backend), selections.select if selections else select
+    is_usual = selections and not description.is_empty
+    selection, family = choose(problem, forced) if is_usual else selection_for(description)
+    is_torch = selection.backend is Backend.TORCH
+    if problem.op in ATTENTION:
+        if is_torch and forced is None and not (problem.op is Op.BACKWARD and 0 in problem.layouts.k.shape):
             _report_fallback(problem, selection)
         chosen = settings.current()
         if chosen.record or chosen.lockfile or chosen.compile != "allow":
@@ -77,13 +79,12 @@ def prepare(description: Description) -> PreparedCall:
             recording.note(problem)
     work = [(problem, family)] if family else []
     if append and append.batch:
-        is_torch = selection.backend is Backend.TORCH
-        appender, family = select(append, Backend.TORCH if is_torch else forced_backend(problem.backend))
+        appender, family = choose(append, Backend.TORCH if is_torch else forced)
         if appender.backend is Backend.TORCH and not is_torch:
             _report_fallback(problem, appender)
         work.insert(0, (append, family))
     try:
-        prepared = _assembled(description, [(each, family.steps(each)) for each, family in work])
+        prepared = _assembled(description, work)
     except JitAttnError as error:
         if problem.device.kind == "cuda" and torch.cuda.is_current_stream_capturing():
             raise JitAttnError(
@@ -92,10 +93,14 @@ def prepare(description: Description) -> PreparedCall:
             ) from error
         raise
     if logger.isEnabledFor(logging.DEBUG) and problem.op is Op.FORWARD:
-        shapes = ", ".join(f"{name} {layout.shape}" for name, layout in vars(problem.layouts).items())
-        line = f"{problem.variant.name} on {selection.backend}: {shapes}"
-        return prepared._replace(before=(lambda _: logger.debug("%s", line), *prepared.before))
+        return _logged(prepared, problem, selection)
     return prepared
+
+
+def _logged(prepared: PreparedCall, problem: Problem, selection: Selection) -> PreparedCall:
+    shapes = ", ".join(f"{name} {layout.shape}" for name, layout in vars(problem.layouts).items())
+    line = f"{problem.variant.name} on {selection.backend}: {shapes}"
+    return prepared._replace(before=(lambda _: logger.debug("%s", line), *prepared.before))
 
 
 def _report_fallback(problem: Problem, selection: Selection) -> None:
@@ -107,44 +112,54 @@ def _report_fallback(problem: Problem, selection: Selection) -> None:
         warn_once(f"No kernel serves {what}, so it runs much more slowly, on {selection}.{advice}")
 
 
-def _assembled(description: Description, work: Sequence[tuple[Problem, Sequence[Step]]]) -> PreparedCall:
+def _assembled(description: Description, work: Sequence[tuple[Problem, Family]]) -> PreparedCall:
     launches, scratch_bytes = b"", 0
-    picked: list[str] = []
-    before: list[Callable[[Call], object]] = []
-    after: list[Callable[[Call], object]] = []
-    for problem, steps in work:
-        names, renamed = tuple(vars(problem.layouts)), description.renamed.get(problem.op)
-        if needed := max([step.scratch_bytes if type(step) is Launch else 0 for step in steps]):
+    picked: tuple[str, ...] = ()
+    before: tuple[Callable[[Call], object], ...] = ()
+    after = before
+    for problem, family in work:
+        steps: Sequence[Any] = family.steps(problem)
+        device, names, needed = problem.device, tuple(vars(problem.layouts)), 0
+        for step in steps:
+            if type(step) is Launch and step.scratch_bytes > needed:
+                needed = step.scratch_bytes
+        if needed:
             scratch_bytes, names = max(scratch_bytes, needed), (*names, "partials")
-        sources = [renamed.get(name, name) for name in names] if renamed else names
-        if type(steps[0]) is not Launch or problem.device.kind == "cpu":
-            (after if launches else before).extend(
-                functools.partial(_on_the_host, step, names, sources) for step in steps
-            )
+        renamed = description.renamed.get(problem.op)
+        sources = tuple(map(renamed.get, names, names)) if renamed else names
+        if type(steps[0]) is not Launch or device.kind == "cpu":
+            on_the_host = _on_the_host(steps, names, sources)
+            before, after = (before, after + on_the_host) if launches else (before + on_the_host, after)
             continue
-        for step in cast("Sequence[Launch]", steps):
-            recipe = replace(step.recipe, arch=problem.device.stand_in) if problem.device.stand_in else step.recipe
-            launches += kernel.load(recipe, problem.device.index).pack(step, ("",) * len(picked) + names)
-        if problem.op is Op.FORWARD and 0 in problem.layouts.k.shape:  # it has no address for a tensor map
-            sources = [
-                sources[names.index("q")] if name in ("k", "v") else each
-                for name, each in zip(names, sources, strict=True)
-            ]
+        slots = ("",) * len(picked) + names
+        for step in steps:
+            recipe = replace(step.recipe, arch=device.stand_in) if device.stand_in else step.recipe
+            launches += kernel.load(recipe, device.index).pack(step, slots)
+        if problem.op is Op.FORWARD and 0 in problem.layouts.k.shape:
+            sources = _without_keys(names, sources)
         picked += sources
-    makers, device = description.makers, description.device
+    makers = description.makers
     if scratch_bytes:
-        size = (scratch_bytes,)
-        makers = [*makers, ("partials", lambda _: empty_strided(size, (1,), dtype=torch.uint8, device=device))]
+        makers = [*makers, ("partials", _scratch(scratch_bytes, description.device))]
     if "out" in description.renamed.get(Op.FORWARD, ()):
-        after.append(lambda call: call["out"].copy_(call["staged_out"]))
+        after += (_unstage,)
     # Thousands of these are kept, so they share what they can: the garbage collector visits whatever is their own.
-    differentiable = _shared(tuple(description.differentiable))
-    return PreparedCall(tuple(makers), tuple(before), launches, _picker(*picked), tuple(after), differentiable)
+    return PreparedCall(tuple(makers), before, launches, _picker(*picked), after, description.differentiable)
+
+
+def _without_keys(names: Sequence[str], sources: Sequence[str]) -> tuple[str, ...]:
+    """An empty k or v has no address for a tensor map, so q stands in."""
+    q = sources[names.index("q")]
+    return tuple(q if name in ("k", "v") else each for name, each in zip(names, sources, strict=True))
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
-    return names
+def _scratch(size: int, device: torch.device) -> Maker:
+    return lambda _: empty_strided((size,), (1,), dtype=torch.uint8, device=device)
+
+
+def _unstage(call: Call) -> None:
+    call["out"].copy_(call["staged_out"])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -152,7 +167,13 @@ def _picker(*names: str) -> Callable[[Call], Sequence[Any]]:
     return operator.itemgetter(*names) if names else tuple
 
 
-def _on_the_host(step: Step, names: Sequence[str], sources: Sequence[str], call: Call) -> None:
+def _on_the_host(
+    steps: Sequence[Step], names: Sequence[str], sources: Sequence[str]
+) -> tuple[Callable[[Call], object], ...]:
+    return tuple(functools.partial(_run_step, step, names, sources) for step in steps)
+
+
+def _run_step(step: Step, names: Sequence[str], sources: Sequence[str], call: Call) -> None:
     tensors = {name: call[source] for name, source in zip(names, sources, strict=True)}
     if isinstance(step, Launch):
         from jitattn.runtime import interpreter

@@ -1,13 +1,14 @@
 """Reads a call into layouts and checked scalars, for the checks between its arguments to build on."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from jitattn.core.dtypes import ITEM_BYTES
-from jitattn.core.options import OPTIONS
+from jitattn.core.options import OPTIONS, SIZES
 from jitattn.core.problem import Call, Layout, Problem
+from jitattn.core.scalars import count
 from jitattn.dispatch.spellings import NAMES, PLAIN
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in (*ITEM_BYTES, "int32")}
@@ -29,6 +30,23 @@ class Reader:
         self.names = NAMES[call.get("entry", PLAIN)]
         self.layouts: dict[str, Layout] = {}
         self.device, self.options = self._read(call)
+        self._tensors = [(field, type(call[field]), layout.dtype) for field, layout in self.layouts.items()]
+        self._sizes = [field for field in vars(self.options) if field in SIZES]
+
+    def resized(self, call: Call) -> Self | None:
+        """A copy with the sizes of another call of the same layer. None if that has another class of tensor."""
+        other = object.__new__(type(self))
+        other.__dict__ = self.__dict__.copy()
+        layouts = other.layouts = {}
+        for field, kind, dtype in self._tensors:
+            if type(tensor := call[field]) is not kind:
+                return None
+            layouts[field] = _named(Layout, (tuple(tensor.shape), tensor.stride(), dtype))
+        other.options = Problem()
+        (scalars := other.options.__dict__).update(self.options.__dict__)
+        for field in self._sizes:
+            scalars[field] = count(self.names[field], call[field])
+        return other
 
     def _read(self, call: Call) -> tuple[Any, Problem]:
         device, first, layouts, scalars = None, "", self.layouts, {}

@@ -61,6 +61,26 @@ def select(problem: Problem, forced: Backend | None) -> tuple[Selection, Family]
     return Selection(backend, reasons, asked[-1].name), asked[-1]
 
 
+class Selections:
+    """`select` for the calls of one layer, whose sizes only decide which family suits and what its `limit` says."""
+
+    def __init__(self) -> None:
+        # The candidates of the backend that is asked first, and the answer for each that has served.
+        self._known: dict[tuple[Op, Backend | None], dict[Family, tuple[Selection, Family] | None]] = {}
+
+    def select(self, problem: Problem, forced: Backend | None) -> tuple[Selection, Family]:
+        for family, answer in self._known.get((problem.op, forced), {}).items():
+            if family.suits(problem):
+                if answer and not family.limit(problem):
+                    return answer
+                break
+        selection, family = answer = select(problem, forced)
+        if selection.backend is forced or not selection.reasons:
+            candidates = registry.candidates(selection.backend, problem.op, problem.variant, problem.device.arch)
+            self._known.setdefault((problem.op, forced), dict.fromkeys(candidates))[family] = answer
+        return answer
+
+
 def select_for_variant(variant: Variant, device: Device, forced: Backend | None) -> Selection:
     """As `select`, for a layer whose calls are not known yet."""
     return Selection(

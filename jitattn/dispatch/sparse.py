@@ -9,7 +9,8 @@ from jitattn.core.packed_keys import PACKINGS, VALUE_DIM
 from jitattn.core.problem import Arguments, Call, Layout
 from jitattn.core.variant import Variant
 from jitattn.dispatch import describe
-from jitattn.dispatch.describe import Description, Maker, contiguous, copy_of, layout_fault
+from jitattn.dispatch.checks import layout_fault
+from jitattn.dispatch.describe import Description, Maker, contiguous, copy_of
 from jitattn.dispatch.lookup import dispatch
 from jitattn.dispatch.reader import Reader
 from jitattn.families.index_lists import PREFIXES
@@ -153,7 +154,7 @@ def describe_sparse(call: Call) -> Description:
     problem.variant, problem.layouts, problem.device = variant, Arguments(**layouts), describe.device_of(checker.device)
     if problem.softmax_scale is None:
         problem.softmax_scale = variant.head_dim**-0.5
-    floats = [name for name, layout in given.items() if layout.dtype in ITEM_BYTES]
+    floats = tuple([name for name, layout in given.items() if layout.dtype in ITEM_BYTES])
     if describe.needs_gradients(call, floats):
         problem.needs_gradients = True
     return Description(problem, checker.device, differentiable=floats, makers=makers, renamed={problem.op: renamed})

@@ -11,6 +11,7 @@ from jitattn.core.variant import Variant
 from jitattn.families.cuda import recipes
 from jitattn.families.cuda.parameters import Values, divisor, stride_names
 from jitattn.families.family import APPEND, Family, Serves, up_to
+from jitattn.families.memo import for_any_sizes
 from jitattn.runtime.launch import Launch
 
 _THREADS, _CHUNK_CHANNELS = 128, 8
@@ -54,24 +55,30 @@ def _sizes(layout: Layout | None, channels: int) -> tuple[int, int, int, int]:
     return tokens[-1], heads, ctas, ctas * math.prod(tokens)
 
 
-def _launches(problem: Problem) -> tuple[Launch]:
+@for_any_sizes
+def _layer_values(problem: Problem) -> Values:
     variant, layouts, cos = problem.variant, problem.layouts, problem.layouts.rotary_cos
-    keys, queries = _sizes(layouts.k, variant.head_dim + variant.head_dim_v), _sizes(layouts.q, variant.head_dim)
     values: Values = {
-        **dict(zip(("k_rows", "kv_heads", "ctas_per_key", "key_ctas"), keys, strict=True)),
-        **dict(zip(("q_rows", "heads", "ctas_per_query", "query_ctas"), queries, strict=True)),
         **{f"{name}_stride": table.strides[0] if (table := getattr(layouts, name)) else 0 for name in _TABLES},
-        "batch": problem.batch,
         "page_size": variant.page_size,
         "by_page_size": divisor(variant.page_size),
         "queries_advance": variant.mask != "full",  # or else each is rotated at the first new key's position
         "rotary_wide": cos is not None and cos.dtype == "float32",
-        "rotary_pairs": cos.shape[1] if cos else 0,
         "rotary_interleaved": problem.rotary_interleaved,
     }
     for name, strides in _STRIDES.items():
         layout = getattr(layouts, name, None)
         values.update(zip(strides, layout.byte_strides() if layout else (0, 0, 0), strict=True))
+    return values
+
+
+def _launches(problem: Problem) -> tuple[Launch]:
+    variant, layouts, cos = problem.variant, problem.layouts, problem.layouts.rotary_cos
+    keys, queries = _sizes(layouts.k, variant.head_dim + variant.head_dim_v), _sizes(layouts.q, variant.head_dim)
+    values = _layer_values(problem).copy()
+    values["k_rows"], values["kv_heads"], values["ctas_per_key"], values["key_ctas"] = keys
+    values["q_rows"], values["heads"], values["ctas_per_query"], values["query_ctas"] = queries
+    values["batch"], values["rotary_pairs"] = problem.batch, cos.shape[1] if cos else 0
     ctas = max(keys[-1] + queries[-1], -(-problem.batch // _THREADS))  # the first threads also write the new lengths
     arch = problem.device.arch
     return (Launch(_recipe(variant, arch), (ctas, 1, 1), values, overlaps_predecessor=arch == HOPPER),)

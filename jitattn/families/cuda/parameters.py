@@ -7,6 +7,7 @@ from jitattn.compiler.recipe import Parameter
 from jitattn.core.dtypes import DTYPES
 from jitattn.core.problem import Problem
 from jitattn.families import hook_parameters
+from jitattn.families.memo import for_any_sizes
 
 Values: TypeAlias = dict[str, object]
 
@@ -63,8 +64,8 @@ def divisor(by: int) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _layer_values(group_size: int, page_size: int, left: int, right: int, chunk: int, softcap: float) -> Values:
-    """Those that a layer keeps from one step to the next, and zeros for the tensors that a call lacks."""
+def _option_values(group_size: int, page_size: int, left: int, right: int, chunk: int, softcap: float) -> Values:
+    """Those that the options give, and zeros for the tensors that a call lacks."""
     return {parameter.name: 0 for parameter in (*COMMON, *DESCALES) if parameter.kind != "pointer"} | {
         "group_size": group_size,
         "page_size": page_size,
@@ -78,26 +79,33 @@ def _layer_values(group_size: int, page_size: int, left: int, right: int, chunk:
     }
 
 
-def common_values(problem: Problem, decode_tokens: int) -> Values:
-    """Requests with more than `decode_tokens` queries are the prefill kernel's."""
-    layouts, variant, mask = (
-        problem.layouts,
-        problem.variant,
-        (problem.window_left, problem.window_right, problem.attention_chunk),
-    )
-    values = _layer_values(variant.group_size, variant.page_size, *mask, problem.softcap).copy()
-    values["batch"], values["q_rows"], values["k_rows"] = problem.batch, layouts.q.shape[-3], problem.key_capacity
-    values["decode_tokens"], values["scale"] = decode_tokens, problem.softmax_scale
+@for_any_sizes
+def layer_values(problem: Problem) -> Values:
+    layouts, variant = problem.layouts, problem.variant
+    mask = problem.window_left, problem.window_right, problem.attention_chunk
+    values = _option_values(variant.group_size, variant.page_size, *mask, problem.softcap).copy()
+    values["scale"] = problem.softmax_scale
     for name, layout in vars(layouts).items():
         if name in STRIDES:
             batch, row, head = STRIDES[name]
             values[batch], values[row], values[head] = layout.byte_strides()
         elif name in _OTHER_STRIDES:
             values.update(zip(_OTHER_STRIDES[name], layout.strides, strict=False))
-    if lse := layouts.lse:
-        values["lse_batch_stride"], values["lse_head_stride"] = (0, *lse.strides)[-3:-1]
     if layouts.sinks:
         values["sink_type"] = DTYPES[layouts.sinks.dtype].code
-    if variant.hooks:
+    return values
+
+
+def common_values(problem: Problem, decode_tokens: int, of_layer: Values | None = None) -> Values:
+    """Adds the sizes to a copy of `layer_values`, or of a family's own that include them.
+
+    Requests with more than `decode_tokens` queries are the prefill kernel's.
+    """
+    layouts, values = problem.layouts, (of_layer or layer_values(problem)).copy()
+    values["batch"], values["q_rows"], values["k_rows"] = problem.batch, layouts.q.shape[-3], problem.key_capacity
+    values["decode_tokens"] = decode_tokens
+    if lse := layouts.lse:
+        values["lse_batch_stride"], values["lse_head_stride"] = (0, *lse.strides)[-3:-1]
+    if problem.variant.hooks:
         values.update(hook_parameters.values(problem))
     return values

@@ -11,7 +11,7 @@ from jitattn.core.dtypes import FP8
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import split_kv, tiles
-from jitattn.families.cuda.parameters import STRIDES, Values, common_values
+from jitattn.families.cuda.parameters import STRIDES, Values, common_values, layer_values
 from jitattn.families.cuda.recipes import (
     SERVES,
     SWIZZLE_BYTES,
@@ -23,6 +23,7 @@ from jitattn.families.cuda.recipes import (
     softmax_limit,
 )
 from jitattn.families.family import Family
+from jitattn.families.memo import for_any_sizes
 from jitattn.families.sm90 import recipes
 from jitattn.families.sm90.recipes import GROUP_ROWS, SHARED_BYTES_LIMIT, Loader, packed_heads
 from jitattn.families.sm90.tensor_maps import add_key_maps, clipping_map, tail_bytes
@@ -199,6 +200,17 @@ def _choices(
     return shape, None if loader == "gather" else (box_keys(variant), _has_tail_boxes(variant)), whole, split
 
 
+@for_any_sizes
+def _layer_part(problem: Problem, pack: int) -> tuple[tiles.Shape, Recipe, Recipe, Values, bool]:
+    """The tile, the kernel without and with splits, the values with the tensor maps, and whether it may start early."""
+    shape, boxes, whole, split = _choices(problem.variant, problem.layouts.cache_leftpad is not None, pack)
+    values = layer_values(problem)
+    values = values | _query_maps(problem.variant, pack, problem.heads, _Q_STRIDES(values), _OUT_STRIDES(values))
+    if boxes:
+        add_key_maps(values, problem, *boxes)
+    return shape, whole, split, values, may_start_early(problem)
+
+
 def _pack_for(problem: Problem, decode_tokens: int) -> int:
     """The one that makes the fewest tiles, if one request is the longest and the others are of their mean length."""
     choices, longest, others = packs(problem.variant), problem.max_seqlen_q, problem.batch - 1
@@ -219,14 +231,10 @@ def _all_recipes(variant: Variant, _: str) -> list[Recipe]:
 
 
 def launch(problem: Problem, decode_tokens: int = 0, scratch_start: int = 0) -> Launch:
-    pack = _pack_for(problem, decode_tokens)
-    shape, boxes, whole, split = _choices(problem.variant, problem.layouts.cache_leftpad is not None, pack)
-    values = common_values(problem, decode_tokens)
-    values |= _query_maps(problem.variant, pack, problem.heads, _Q_STRIDES(values), _OUT_STRIDES(values))
+    shape, whole, split, of_layer, early = _layer_part(problem, _pack_for(problem, decode_tokens))
+    values = common_values(problem, decode_tokens, of_layer)
     grid, scratch_bytes = tiles.schedule(problem, values, shape, decode_tokens, scratch_start)
-    if boxes:
-        add_key_maps(values, problem, *boxes)
-    early = decode_tokens > 0 or may_start_early(problem)
+    early = early or decode_tokens > 0
     return Launch(split if scratch_bytes else whole, grid, values, scratch_start + scratch_bytes, early)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jitattn.core.problem import Problem
 from jitattn.families import hook_parameters
+from jitattn.families.memo import for_any_sizes
 from jitattn.families.triton import recipes, split_kv
 from jitattn.families.triton.arguments import (
     Values,
@@ -51,7 +52,8 @@ def schedule(problem: Problem) -> Schedule:
     return Schedule(role, head_packs, rows, partial_rows, tiles, extra_tiles, tiles_per_request, splits, min_keys)
 
 
-def _arguments(problem: Problem, tiling: Schedule) -> Values:
+@for_any_sizes
+def _strides(problem: Problem) -> Values:
     layouts, page_size = problem.layouts, problem.variant.page_size
     return {
         **strided("q", layouts.q),
@@ -63,12 +65,18 @@ def _arguments(problem: Problem, tiling: Schedule) -> Values:
         **per_head("q_descale", layouts.q_descale),
         **per_head("k_descale", layouts.k_descale),
         **per_head("v_descale", layouts.v_descale),
+    }
+
+
+def _arguments(problem: Problem, tiling: Schedule) -> Values:
+    return {
+        **_strides(problem),
         **scoring(problem),
         "batch": problem.batch,
         "kv_heads": tiling.head_packs,
         "packs_per_kv_head": tiling.head_packs // problem.kv_heads,
         "group": problem.heads // tiling.head_packs,
-        "seqlen_q": layouts.q.shape[-3],
+        "seqlen_q": problem.layouts.q.shape[-3],
         "seqlen_k": problem.key_capacity,
         "tile_rows": tiling.tile_rows,
         "tiles_per_request": tiling.tiles_per_request,
