@@ -6,8 +6,9 @@ from torch import Tensor
 from jitattn.core.problem import Call
 
 
-def add_dropout(call: Call, dropout_p: float) -> None:
+def dropout_options(dropout_p: float, v: object) -> Call:
     """The seeds are drawn on the device, so a graph's replay draws anew, and a checkpoint's recomputation alike."""
-    call["dropout_p"], v = dropout_p, call["v"]
+    options: Call = {"dropout_p": dropout_p}
     if isinstance(v, Tensor) and (isinstance(dropout_p, Tensor) or dropout_p):  # the checks refuse other types
-        call["dropout_seeds"] = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=v.device)
+        options["dropout_seeds"] = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=v.device)
+    return options

@@ -1,7 +1,6 @@
 """The FlashAttention-3 interface, with SGLang's order of arguments. docs/api.md is its guide.
 
-Each function names its arguments after the rows of core/options.py, in a dict: a record would take three times as long.
-CPython builds a literal of over 15 keys one key at a time, so further ones are assigned.
+Each function lists its arguments in a tuple. Its form names them after the rows of core/options.py, in the same order.
 """
 
 import inspect
@@ -13,18 +12,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from jitattn.api.dropout import add_dropout
+from jitattn.api.dropout import dropout_options
 from jitattn.core.options import KEYWORDS
 from jitattn.core.problem import Call
 from jitattn.dispatch.bound_hooks import GivenHooks
 from jitattn.dispatch.lookup import dispatch
 from jitattn.dispatch.operators import trace
+from jitattn.dispatch.positional import Form, dispatch_positional
 from jitattn.dispatch.spellings import KVCACHE
 
 if TYPE_CHECKING:
     from jitattn.hooks.block_masks import BlockMask
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_NO_WINDOW = (-1, -1)
 
 # Keywords of other libraries' functions that change no result.
 _INERT = frozenset(("ver", "fa_version", "scheduler_metadata"))
@@ -49,14 +51,15 @@ _DIALECTS = {
 }
 
 
-def _add_keywords(call: Call, keywords: dict[str, Any]) -> None:
+def _options_among(keywords: dict[str, Any], v: object) -> Call:
+    options: Call = {}
     for name, value in keywords.items():
         if name == "dropout_p":
-            add_dropout(call, value)
+            options.update(dropout_options(value, v))
         elif name == "deterministic" and value is False:
             continue
         elif name in KEYWORDS or name == "_backend":  # which `get_attn_backend` binds
-            call[name.removeprefix("_")] = value
+            options[name.removeprefix("_")] = value
         elif name in _UNSERVED:
             served = _UNSERVED[name]
             if value is not None and (served is None or isinstance(value, Tensor) or value != served):
@@ -67,6 +70,7 @@ def _add_keywords(call: Call, keywords: dict[str, Any]) -> None:
                 f" It belongs to the functions of {home}." for home, own in _DIALECTS.items() if name in own.split()
             ]
             raise TypeError(f"Got an unexpected keyword argument {name!r}.{''.join(homes)}")
+    return options
 
 
 def _bound(given: Any) -> Any:
@@ -85,7 +89,7 @@ def _either(name: str, given: Tensor | None, alias: str, keywords: dict[str, Any
 
 def _sides(window_size: Any) -> Sequence[Any]:
     if window_size is None:
-        return -1, -1
+        return _NO_WINDOW
     if not isinstance(window_size, (tuple, list)):
         if not isinstance(window_size, Tensor) or window_size.ndim != 1:
             raise TypeError(f"window_size has type {type(window_size).__name__}, but must be a pair (left, right).")
@@ -96,8 +100,8 @@ def _sides(window_size: Any) -> Sequence[Any]:
 
 
 def _attend(
-    call: Call,
-    form: str | None,
+    form: Form,
+    values: tuple[Any, ...],
     keywords: dict[str, Any],
     window_size: Sequence[Any] | Tensor | None,
     qv: Tensor | None,
@@ -112,21 +116,23 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Adds the arguments that are not one option each, and those that most calls need not pay for."""
     if not (qv is sinks is alibi_slopes is q_descale is k_descale is v_descale is None):
-        call.update(qv=qv, sinks=sinks, alibi_slopes=alibi_slopes)
-        call.update(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-        form = f"{form} and more"
-    if keywords:
-        size = len(call)
-        _add_keywords(call, keywords)
-        form = form if len(call) == size else None
-    left, right = window_size if type(window_size) is tuple and len(window_size) == 2 else _sides(window_size)
-    if type(left) is Tensor or type(right) is Tensor:
-        left, right = (side.item() if isinstance(side, Tensor) else side for side in (left, right))
-    call["window_left"], call["window_right"] = left, right
+        form += "qv", "sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale"
+        values += qv, sinks, alibi_slopes, q_descale, k_descale, v_descale
+    if keywords and (options := _options_among(keywords, values[2])):
+        form, values = form + tuple(options), values + tuple(options.values())
+    if (compiling := is_compiling()) or window_size is not _NO_WINDOW:
+        left, right = window_size if type(window_size) is tuple and len(window_size) == 2 else _sides(window_size)
+        if type(left) is Tensor or type(right) is Tensor:
+            left, right = (side.item() if isinstance(side, Tensor) else side for side in (left, right))
+        form += "window_left", "window_right"
+        values += left, right
     if score_mod is not None or mask_mod is not None or block_mask is not None:
-        call["hooks"] = GivenHooks(score_mod, () if mask_mod is None else (mask_mod,), block_mask)
-        form = None
-    return trace(call) if is_compiling() else dispatch(call, form)
+        form += ("hooks",)
+        values += (GivenHooks(score_mod, () if mask_mod is None else (mask_mod,), block_mask),)
+    elif not compiling:
+        return dispatch_positional(form, values)
+    call = dict(zip(form, values, strict=True))
+    return trace(call) if compiling else dispatch(call)
 
 
 def _scale_by_position(given: float, by_keyword: float | None) -> float:
@@ -163,7 +169,7 @@ def flash_attn_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Sequence[Any] | Tensor | None = (-1, -1),
+    window_size: Sequence[Any] | Tensor | None = _NO_WINDOW,
     attention_chunk: int | None = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -189,15 +195,18 @@ def flash_attn_func(
     """
     if _scale is not None:
         softmax_scale = _scale_by_position(_scale, softmax_scale)
-    call = {
-        "q": q, "k": k, "v": v, "out": out, "softmax_scale": softmax_scale, "causal": causal,
-        "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax, "only_qv": only_qv,
-        "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_attn_probs,
-    }  # fmt: skip
+    form = (
+        "q", "k", "v", "out", "softmax_scale", "causal", "attention_chunk", "softcap", "softmax", "only_qv",
+        "num_splits", "sm_margin", "return_softmax_lse",
+    )  # fmt: skip
+    values = (
+        q, k, v, out, softmax_scale, causal, attention_chunk, softcap, softmax, only_qv,
+        num_splits, sm_margin, return_attn_probs,
+    )  # fmt: skip
     if deterministic:
         keywords["deterministic"] = deterministic
     results = _attend(
-        call, "dense", keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
+        form, values, keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
         score_mod, mask_mod, block_mask,
     )  # fmt: skip
     return results if return_attn_probs else results[0]
@@ -220,7 +229,7 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Sequence[Any] | Tensor | None = (-1, -1),
+    window_size: Sequence[Any] | Tensor | None = _NO_WINDOW,
     attention_chunk: int | None = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -257,16 +266,18 @@ def flash_attn_varlen_func(
     if keywords:
         page_table = _either("page_table", page_table, "block_table", keywords)
         qv, sinks = _either("qv", qv, "q_v", keywords), _either("sinks", sinks, "s_aux", keywords)
-    call = {
-        "q": q, "k": k, "v": v, "out": out, "softmax_scale": softmax_scale, "causal": causal,
-        "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax, "only_qv": only_qv,
-        "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_softmax_lse,
-        "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k,
-    }  # fmt: skip
-    call["seqused_q"], call["seqused_k"], call["page_table"] = seqused_q, seqused_k, page_table
-    call["max_seqlen_q"], call["max_seqlen_k"] = max_seqlen_q, max_seqlen_k
+    form = (
+        "q", "k", "v", "out", "softmax_scale", "causal", "attention_chunk", "softcap", "softmax", "only_qv",
+        "num_splits", "sm_margin", "return_softmax_lse",
+        "cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "page_table", "max_seqlen_q", "max_seqlen_k",
+    )  # fmt: skip
+    values = (
+        q, k, v, out, softmax_scale, causal, attention_chunk, softcap, softmax, only_qv,
+        num_splits, sm_margin, return_softmax_lse,
+        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, max_seqlen_q, max_seqlen_k,
+    )  # fmt: skip
     out, lse = _attend(
-        call, "varlen", keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
+        form, values, keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
         score_mod, mask_mod, block_mask,
     )  # fmt: skip
     return (out, lse, None, None) if return_softmax_lse else out
@@ -294,7 +305,7 @@ def flash_attn_with_kvcache(
     v_descale: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[Any] | Tensor | None = (-1, -1),
+    window_size: Sequence[Any] | Tensor | None = _NO_WINDOW,
     attention_chunk: int | None = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
@@ -321,24 +332,27 @@ def flash_attn_with_kvcache(
     """
     if type(max_seqlen_q) is Tensor or type(max_seqlen_k) is Tensor:
         max_seqlen_q, max_seqlen_k = _bound(max_seqlen_q), _bound(max_seqlen_k)
-    call = {
-        "entry": KVCACHE, "q": q, "k": k_cache, "v": v_cache, "out": out, "softmax_scale": softmax_scale,
-        "causal": causal, "attention_chunk": attention_chunk, "softcap": softcap, "softmax": softmax,
-        "only_qv": only_qv, "num_splits": num_splits, "sm_margin": sm_margin, "return_softmax_lse": return_softmax_lse,
-    }  # fmt: skip
-    call["cu_seqlens_q"], call["max_seqlen_q"], call["max_seqlen_k"] = cu_seqlens_q, max_seqlen_q, max_seqlen_k
-    form = "seqused_k" if isinstance(cache_seqlens, Tensor) else "cache_seqlen"
-    call["page_table"], call[form] = page_table, cache_seqlens
+    form: Form = (
+        "q", "k", "v", "out", "softmax_scale", "causal", "attention_chunk", "softcap", "softmax", "only_qv",
+        "num_splits", "sm_margin", "return_softmax_lse",
+        "entry", "cu_seqlens_q", "max_seqlen_q", "max_seqlen_k", "page_table", "seqused_k",
+    )  # fmt: skip
+    values: tuple[Any, ...] = (
+        q, k_cache, v_cache, out, softmax_scale, causal, attention_chunk, softcap, softmax, only_qv,
+        num_splits, sm_margin, return_softmax_lse,
+        KVCACHE, cu_seqlens_q, max_seqlen_q, max_seqlen_k, page_table, cache_seqlens,
+    )  # fmt: skip
+    if not isinstance(cache_seqlens, Tensor):
+        form = (*form[:-1], "cache_seqlen")
     if cache_batch_idx is not None or cache_leftpad is not None:
-        call["cache_batch_idx"], call["cache_leftpad"] = cache_batch_idx, cache_leftpad
-        form += " and rows"
+        form += "cache_batch_idx", "cache_leftpad"
+        values += cache_batch_idx, cache_leftpad
     if not (k is v is rotary_cos is rotary_sin is None):  # callers pass the rest of these even when they append nothing
-        call.update(k_new=k, v_new=v, cu_seqlens_k_new=cu_seqlens_k_new, rotary_interleaved=rotary_interleaved)
-        call.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
-        call["rotary_seqlens"] = None if rotary_cos is None else rotary_seqlens
-        form += " and new tokens"
+        rotary_seqlens = None if rotary_cos is None else rotary_seqlens
+        form += "k_new", "v_new", "cu_seqlens_k_new", "rotary_interleaved", "rotary_cos", "rotary_sin", "rotary_seqlens"
+        values += k, v, cu_seqlens_k_new, rotary_interleaved, rotary_cos, rotary_sin, rotary_seqlens
     out, lse = _attend(
-        call, form, keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
+        form, values, keywords, window_size, qv, sinks, alibi_slopes, q_descale, k_descale, v_descale,
         score_mod, mask_mod, block_mask,
     )  # fmt: skip
     return (out, lse, None, None) if return_softmax_lse else out
@@ -360,7 +374,7 @@ def get_scheduler_metadata(
     page_size: int | None = None,
     max_seqlen_k_new: int = 0,
     causal: bool = False,
-    window_size: Sequence[Any] | Tensor | None = (-1, -1),
+    window_size: Sequence[Any] | Tensor | None = _NO_WINDOW,
     attention_chunk: int | None = 0,
     has_softcap: bool = False,
     num_splits: int = 0,

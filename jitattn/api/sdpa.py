@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitattn.api.dropout import add_dropout
+from jitattn.api.dropout import dropout_options
 from jitattn.core.problem import Call
 from jitattn.dispatch import heads_first
 from jitattn.dispatch.bound_hooks import GivenHooks
@@ -104,7 +104,7 @@ def attend(
     elif score_mod is not None or block_mask is not None:
         call["hooks"] = GivenHooks(score_mod and _from_zero(score_mod, keys - queries), block_mask=block_mask)
     if dropout_p:
-        add_dropout(call, dropout_p)
+        call.update(dropout_options(dropout_p, call["v"]))
     if return_lse:
         call["return_softmax_lse"] = True
     out, lse = heads_first.dispatch(call)

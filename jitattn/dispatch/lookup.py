@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, is_grad_enabled
 
@@ -12,7 +12,7 @@ from jitattn.dispatch import autocast, autograd, bound_hooks
 from jitattn.dispatch.describe import Describe, describe, needs_gradients
 from jitattn.dispatch.prepared import PreparedCall, prepare, selection_for
 from jitattn.dispatch.selection import Selection
-from jitattn.runtime.launcher import signature
+from jitattn.runtime.launcher import ODD_TYPE, signature
 
 # A server meets new shapes at every step. A full table is emptied, which costs each call in use one more miss.
 MOST_PREPARED = 4096
@@ -35,7 +35,7 @@ def key_of(*arguments: Any) -> int | None:
     """Stands for every scalar, and each tensor's metadata and alignment. Odd types are left to the checks."""
     try:
         return signature(*arguments)
-    except (AttributeError, TypeError, RuntimeError):
+    except ODD_TYPE:
         return None
 
 
@@ -76,13 +76,19 @@ def prepare_under(key: Hashable, call: Call, describe: Describe = describe) -> P
     return prepared
 
 
-def _missed(key: Hashable, call: Call, describe: Describe) -> PreparedCall:
+def missed(key: Hashable, call: Call, describe: Describe = describe) -> PreparedCall:
     """A float32 call is kept under a longer key, so that no other call pays for asking whether autocast is on."""
     if not autocast.may_apply(call):
         return prepare_under(key, call, describe)
     dtype = autocast.apply(call)
     key = key and (key, dtype)
     return recall(key, call) or prepare_under(key, call, describe)
+
+
+def explain(call: Call, describe: Describe = describe) -> NoReturn:
+    if autocast.may_apply(call):
+        autocast.apply(call)
+    raise Explained(selection_for(describe(call))[0])
 
 
 def run_bound(call: Call, describe: Describe = describe) -> None:
@@ -97,15 +103,13 @@ def dispatch(call: Call, form: str | None = None, describe: Describe = describe)
     hooks = bound_hooks.bind_into(call) if "hooks" in call else None
     try:
         key: Hashable = signature(*call.values()), form or tuple(call)
-    except (AttributeError, TypeError, RuntimeError):
+    except ODD_TYPE:
         key = None
     if hooks is not None:
         call["hooks"] = hooks
     if explaining.get():
-        if autocast.may_apply(call):
-            autocast.apply(call)
-        raise Explained(selection_for(describe(call))[0])
-    (recall(key, call) or _missed(key, call, describe)).run(call)
+        explain(call, describe)
+    (recall(key, call) or missed(key, call, describe)).run(call)
     return call["out"], call.get("lse")
 
 

@@ -148,7 +148,7 @@ def test_each_argument_reaches_its_option(function, monkeypatch):
     arguments = {name: torch.zeros(0) for name in inspect.signature(function).parameters.keys() - inert | KEYWORDS}
     window = arguments["window_size"] = object(), object()
     call = {}
-    monkeypatch.setattr(flash, "dispatch", lambda given, _: call.update(given) or (None, None))
+    monkeypatch.setattr(flash, "dispatch", lambda given: call.update(given) or (None, None))
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)
     function(**arguments)
 
