@@ -114,7 +114,7 @@ def test_triton(backend, case):
         ("common/tiles/merge.cuh", "partials[split].slice", "partials[0].slice", "error"),
     ],
 )
-@for_cases([Case(SPLIT, kv_heads=1, **PAGED)], (EMULATED_CUDA,))
+@for_cases([Case(SPLIT + decodes(*[40] * 17), kv_heads=1, **PAGED)], (EMULATED_CUDA,))  # which takes both kernels
 @pytest.mark.sampled(every=3)
 def test_a_fault_is_noticed(backend, case, header, old, new, complaint, monkeypatch):
     def broken(recipe):

@@ -120,6 +120,23 @@ def test_each_tiling_in_a_mixed_batch(backend, case):
 
 
 @for_cases(
+    (
+        Case((*LONG, (chunk, chunk), *decodes(*SKEWED[:70])), **PAGED | fields)
+        for chunk in (40, 3000)
+        for fields in [
+            {"window": (100, 0), "sinks": "float32"},
+            {"leftpad": (5, 0), "alibi": "per_head", "dtype": "float16"},
+            {"page_size": 1, "softcap": 30.0, "max_seqlen": "half"},
+        ]
+    ),
+    (CUDA,),
+)
+def test_many_decodes_beside_a_light_and_a_heavy_chunk(backend, case):
+    assert jitattn.explain(prepare(case, backend.device).run).family.endswith("/mixed")
+    check(case, backend.device)
+
+
+@for_cases(
     [
         *(Case(((128, keys),) * batch, kv_heads=4, **PAGED) for batch, keys in LAST_WAVES),
         Case(((128, 6144),) * 4 + ((128, 130),), kv_heads=4, sinks="float32", **PAGED),  # some splits are empty

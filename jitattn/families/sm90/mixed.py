@@ -11,6 +11,12 @@ from jitattn.families.family import Family
 from jitattn.families.sm90 import prefill, wide
 from jitattn.runtime.launch import Launch
 
+# This fraction of the SMs draws nearly all the bandwidth, and the rest start on the prefills. Above a half, the decode
+# kernel's counters would reach those of the prefill kernel's merge.
+_DECODE_FRACTION = 0.5
+# A chunk that is sure to keep the SMs busy needs some of the bandwidth itself.
+_BESIDE_A_HEAVY_CHUNK, _HEAVY_SCORES_PER_SM = 0.43, 2**18
+
 
 def _repays_two_launches(problem: Problem) -> bool:
     """A prefill's tile reads a decode's keys as fast as they come, unless it has to upcast, run hooks or go wide."""
@@ -20,14 +26,18 @@ def _repays_two_launches(problem: Problem) -> bool:
     return decode.is_mixed(problem) and (fills_a_wave or not is_light)
 
 
+def _decode_sms(problem: Problem) -> int:
+    least_scores = problem.heads * problem.max_seqlen_q**2 // 2
+    is_heavy = least_scores >= _HEAVY_SCORES_PER_SM * problem.usable_sms
+    return max(int(problem.usable_sms * (_BESIDE_A_HEAVY_CHUNK if is_heavy else _DECODE_FRACTION)), 1)
+
+
 def _beside(name: str, long: Family, launch: Callable[[Problem, int, int], Launch]) -> Family:
     """`long` is the family for the longer requests, and `launch` makes its launch."""
 
     def launches(problem: Problem) -> tuple[Launch, Launch]:
-        # Half of the SMs draw nearly all the bandwidth, and the rest start on the prefills. With more, the decode
-        # kernel's counters would reach those of the prefill kernel's merge.
-        tokens, ctas = decode.few_tokens(problem.variant), max(problem.usable_sms // 2, 1)
-        short = decode.launch(problem, tokens, ctas, beside_prefill=True)
+        tokens = decode.few_tokens(problem.variant)
+        short = decode.launch(problem, tokens, _decode_sms(problem), beside_prefill=True)
         return short, launch(problem, tokens, round_up(short.scratch_bytes, split_kv.LINE_BYTES))
 
     return replace(
