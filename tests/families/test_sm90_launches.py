@@ -126,6 +126,12 @@ def test_every_launch_is_listed_and_within_the_limits(launches_of):
                 assert values["partial_bytes"] <= 2 * 64 * (2048 + 128) * H100.sms
 
 
+@pytest.mark.parametrize("tokens", [1, 8, 40])
+def test_no_grid_is_too_deep_for_a_huge_batch_of_short_requests(launches_of, tokens):
+    for _, grid, *_ in launches_of("cuda", paged_problem(65536, 65536 * tokens, tokens, 64)):
+        assert max(grid[1:]) <= 65535
+
+
 def test_num_splits_of_one_splits_no_request(launches_of):
     for drawn in random_problems():
         for problem in (drawn, as_mla(drawn), as_wide(drawn)):

@@ -8,7 +8,7 @@ from jitattn.core.problem import Problem
 from jitattn.core.targets import RESERVED_BYTES
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import decode, stream_k
-from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM, round_up, row_bytes
+from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM, MAX_REQUESTS, round_up, row_bytes
 from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
 from jitattn.families.sm90 import merged, recipes
 from jitattn.families.sm90.decode import FAMILY as DECODE
@@ -77,8 +77,9 @@ def _suits(problem: Problem) -> bool:
 def _launches(problem: Problem) -> tuple[Launch, ...]:
     variant = problem.variant
     rows = next(each for each in tile_rows(variant) if each >= problem.max_seqlen_q * variant.group_size)
-    ctas, is_short = problem.usable_sms * _ctas_per_sm(variant, rows), problem.max_seqlen_k <= _MAX_UNSPLIT_KEYS
-    partition = stream_k.UNSPLIT if is_short else stream_k.balanced(ctas, problem.kv_heads)
+    ctas = problem.usable_sms * _ctas_per_sm(variant, rows)
+    stays_whole = problem.max_seqlen_k <= _MAX_UNSPLIT_KEYS and problem.batch <= MAX_REQUESTS
+    partition = stream_k.UNSPLIT if stays_whole else stream_k.balanced(ctas, problem.kv_heads)
     return merged.launches_over_cache(problem, recipes_of, rows, partition, problem.kv_heads)
 
 

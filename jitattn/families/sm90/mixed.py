@@ -14,7 +14,7 @@ from jitattn.runtime.launch import Launch
 # This fraction of the SMs draws nearly all the bandwidth, and the rest start on the prefills. Above a half, the decode
 # kernel's counters would reach those of the prefill kernel's merge.
 _DECODE_FRACTION = 0.5
-# A chunk that is sure to keep the SMs busy needs some of the bandwidth itself.
+# A chunk that keeps the SMs busy by its own length needs some of the bandwidth itself.
 _BESIDE_A_HEAVY_CHUNK, _HEAVY_SCORES_PER_SM = 0.43, 2**18
 
 
@@ -27,8 +27,8 @@ def _repays_two_launches(problem: Problem) -> bool:
 
 
 def _decode_sms(problem: Problem) -> int:
-    least_scores = problem.heads * problem.max_seqlen_q**2 // 2
-    is_heavy = least_scores >= _HEAVY_SCORES_PER_SM * problem.usable_sms
+    own_scores = problem.heads * problem.max_seqlen_q**2 // 2
+    is_heavy = own_scores >= _HEAVY_SCORES_PER_SM * problem.usable_sms
     return max(int(problem.usable_sms * (_BESIDE_A_HEAVY_CHUNK if is_heavy else _DECODE_FRACTION)), 1)
 
 
