@@ -2,7 +2,7 @@
 
 Calls are of one layer if they have the same options, but for the values of `SIZES`, and tensors that agree in:
 
-- device, dtype and rank, which sizes are 0 or 1, and whether the last stride is 1;
+- class, device, dtype and rank, which sizes are 0 or 1, and whether the last stride is 1;
 - from three axes on, the last two sizes, and the address and each stride modulo 16;
 - the page size.
 
@@ -56,11 +56,11 @@ _numbers = itertools.count()
 
 def check(call: Call) -> tuple[Layer, Checker]:
     """Gives the call's layer, and a checker that the caller may change. A layer's first call gets all the checks."""
-    form, sizes = _form_of(tuple(call))
+    form, unread = _form_of(tuple(call))
     values = (call | {"hooks": None} if "hooks" in call else call).values()  # `bind_into` has spelled them out
     try:
         page_size = call.get("page_table") is not None and call["v"].shape[1]
-        key = outline(sizes, *values), form, page_size
+        key = outline(unread, *values), form, page_size
     except (*ODD_TYPE, LookupError):
         key = None
     if (layer := _layers.get(key)) and (checker := layer.checker.resized(call)):
@@ -76,8 +76,9 @@ def check(call: Call) -> tuple[Layer, Checker]:
 
 @functools.lru_cache(maxsize=1024)
 def _form_of(names: tuple[str, ...]) -> tuple[int, int]:
-    """A number that no other names get, and a bit for the place of each size."""
-    return next(_numbers), sum(1 << place for place, name in enumerate(names[:63]) if name in SIZES)
+    """A number that no other names get, and a bit for the place of each size and of whatever hooks have captured."""
+    unread = (place for place, name in enumerate(names[:63]) if name in SIZES or name not in OPTIONS)
+    return next(_numbers), sum(1 << place for place in unread)
 
 
 def _new_layer(call: Call) -> Layer:

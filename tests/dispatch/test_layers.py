@@ -127,6 +127,13 @@ def test_new_sizes_make_no_new_layer(pretend):
     assert (len(prepared), len(layers._layers)) == (7, 1)
 
 
+def test_a_hook_s_moving_number_makes_no_new_layer(pretend):
+    prepared = pretend()
+    for offset in range(5, 10):
+        dense(mask_mod=lambda b, h, q_idx, kv_idx, offset=offset: kv_idx <= q_idx + offset)()
+    assert ([problem.numbers for _, problem in prepared], len(layers._layers)) == ([(n,) for n in range(5, 10)], 1)
+
+
 def test_the_table_of_layers_is_bounded(pretend, monkeypatch):
     pretend()
     monkeypatch.setattr(layers, "MOST_LAYERS", 4)
