@@ -74,6 +74,12 @@ def test_each_kind_of_batch_gets_its_kernels(launches_of, batch, total_q, longes
         assert [each.values["decode_tokens"] for each in bound] == [4, 4]
 
 
+@pytest.mark.parametrize(("tokens_each", "kernels"), [(1, ["decode", "prefill"]), (30, ["prefill"])])
+def test_many_decodes_of_one_kv_head_get_their_own_kernel(launches_of, tokens_each, kernels):
+    problem = paged_problem(81, 500 + 80 * tokens_each, 500, 4096, kv_heads=1)
+    assert [each.recipe.entry for each in launches_of("cuda", problem)] == kernels
+
+
 def test_a_few_decodes_over_fp8_still_get_their_own_kernel(launches_of):
     problem = paged_problem(9, 2056, 2048, 4096)
     problem = problem.replace(variant=dataclasses.replace(problem.variant, kv_dtype=FP8))

@@ -1,5 +1,6 @@
 """A batch of decodes and prefills, whose kernels run side by side. Each takes the requests of its own lengths."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,12 +19,19 @@ _DECODE_FRACTION = 0.5
 _BESIDE_A_HEAVY_CHUNK, _HEAVY_SCORES_PER_SM = 0.43, 2**18
 
 
+def _has_many_decodes(problem: Problem) -> bool:
+    """Beside its longest request. Small heads need fewer, as their tile's softmax takes longer than their loads."""
+    variant, others = problem.variant, problem.batch - 1
+    other_tokens = math.prod(problem.layouts.q.shape[:-2]) - problem.max_seqlen_q
+    return others >= (16 if variant.head_dim <= 64 else 64) and other_tokens <= others * decode.few_tokens(variant)
+
+
 def _repays_two_launches(problem: Problem) -> bool:
     """A prefill's tile reads a decode's keys as fast as they come, unless it has to upcast, run hooks or go wide."""
     variant = problem.variant
     is_light = variant.kv_dtype != FP8 and variant.hooks is None and not wide.is_wide(variant)
     fills_a_wave = 16 * problem.batch * problem.kv_heads >= 15 * problem.usable_sms
-    return decode.is_mixed(problem) and (fills_a_wave or not is_light)
+    return decode.is_mixed(problem) and (fills_a_wave or not is_light or _has_many_decodes(problem))
 
 
 def _decode_sms(problem: Problem) -> int:
