@@ -30,6 +30,14 @@ def test_the_published_table_is_consistent():
     assert re.findall(r"`(\S+)`", ahead) == [row.case for row in rows if float(row.speed) < 1]
 
 
+def test_the_headline_is_that_of_the_drawn_cases():
+    section = chart.PAGE.read_text().partition("## Drawn cases")[2]
+    rows = (re.search(rf"^\| {name} \|(.*)\|$", section, re.MULTILINE)[1] for name in ("Geometric mean", "Lowest"))
+    means, lowest = ([float(cell) for cell in row.split("|")] for row in rows)
+    headline = re.findall(r"\*\*(\d\.\d\d)\*\*", PAGES["README.md"])
+    assert headline == [f"{statistics.geometric_mean(means):.2f}", f"{min(lowest):.2f}"]
+
+
 def test_the_published_chart_shows_the_table():
     labels = [text.text for text in ElementTree.parse(chart.CHART).iterfind(".//{*}text")]
     expected = [label for row in chart.published() for label in (row.case, row.speed)]
