@@ -1,8 +1,8 @@
 """A kernel loaded on a device, and launches of it that lack only their tensors."""
 
-import functools
 import operator
 import struct
+import sys
 from collections.abc import Sequence
 
 from jitattn import store
@@ -14,7 +14,7 @@ from jitattn.runtime.launch import Launch
 # These mirror the structs in csrc/launch.cc.
 _HOLE = struct.Struct("<3i")
 _HOLE_KINDS: dict[Kind, int] = {"pointer": 0, "tensor_map": 1, "counters": 2}
-_LAUNCH = struct.Struct("<Q6I")
+_LAUNCH, _LAUNCH_SIZES = struct.Struct("<Q4I"), struct.Struct("<2I")  # its start, and its end
 
 _VALUE_FORMATS: dict[Kind, str] = {"tensor_map": "128s", "i32": "i", "i64": "q", "f32": "f"}
 
@@ -28,23 +28,15 @@ def _block_format(parameters: Sequence[Parameter]) -> str:
     return "".join(pieces)
 
 
-def _holes(parameters: Sequence[Parameter], slots: tuple[str, ...]) -> bytes:
-    """A tensor that has no slot has no hole, and so a null pointer."""
+def _holes(parameters: Sequence[Parameter], slots: tuple[str, ...], block_bytes: int) -> bytes:
+    """Behind their number and the block's size. A tensor that has no slot has no hole, and so a null pointer."""
     places = {name: place for place, name in enumerate(slots)} | {"counters": 0}
-    return b"".join(
+    holes = [
         _HOLE.pack(_HOLE_KINDS[parameter.kind], start, places[name])
         for parameter, start in zip(parameters, offsets(parameters), strict=True)
         if parameter.kind in _HOLE_KINDS and (name := parameter.tensor) in places
-    )
-
-
-def _launch_format(
-    parameters: Sequence[Parameter], block: str, slots: tuple[str, ...]
-) -> tuple[struct.Struct, tuple[int, int, bytes]]:
-    """That of a whole launch, and the fields between its grid and its values, which no call changes."""
-    holes = _holes(parameters, slots)
-    fixed = len(holes) // _HOLE.size, struct.calcsize(f"<{block}"), holes
-    return struct.Struct(f"{_LAUNCH.format}{len(holes)}s{block}"), fixed
+    ]
+    return _LAUNCH_SIZES.pack(len(holes), block_bytes) + b"".join(holes)
 
 
 class Kernel:
@@ -52,10 +44,12 @@ class Kernel:
         parameters = artifact.parameters
         # Triton appends two scratch pointers to every kernel. Ours use neither, so both are null.
         scratch = (Parameter("global_scratch", "pointer"), Parameter("profile_scratch", "pointer"))
-        block = _block_format(parameters + (scratch if artifact.language == "triton" else ()))
         self.name = artifact.name
-        self._format = functools.cache(functools.partial(_launch_format, parameters, block))
-        self._values = operator.itemgetter(*(p.name for p in parameters if p.kind in _VALUE_FORMATS))
+        self._parameters = parameters
+        self._block = struct.Struct("<" + _block_format(parameters + scratch * (artifact.language == "triton")))
+        self._holes: dict[tuple[str, ...], bytes] = {}  # by the slots
+        # Names that come from a file are copies, which a dict would have to compare letter by letter.
+        self._values = operator.itemgetter(*(sys.intern(p.name) for p in parameters if p.kind in _VALUE_FORMATS))
         self._promised = [p.name for p in parameters if p.multiple_of_16 and p.kind in _VALUE_FORMATS]
         try:
             self._handle = launcher.load(
@@ -72,11 +66,14 @@ class Kernel:
 
     def pack(self, launch: Launch, slots: tuple[str, ...]) -> bytes:
         """The launcher takes several of these, joined, and then the tensors that `slots` names."""
-        values, (whole, fixed) = launch.values, self._format(slots)
+        values, block, (x, y, z) = launch.values, self._block, launch.grid
+        if (holes := self._holes.get(slots)) is None:
+            holes = self._holes[slots] = _holes(self._parameters, slots, block.size)
         for name in self._promised:
             if values[name] % 16:  # type: ignore[operator]
                 raise LaunchError(f"{self.name} was compiled for a multiple of 16 as {name}, but got {values[name]}.")
-        return whole.pack(self._handle, *launch.grid, launch.overlaps_predecessor, *fixed, *self._values(values))
+        head = _LAUNCH.pack(self._handle, x, y, z, launch.overlaps_predecessor)
+        return head + holes + block.pack(*self._values(values))
 
 
 def load(recipe: Recipe, device: int) -> Kernel:

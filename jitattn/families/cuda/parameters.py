@@ -1,6 +1,7 @@
 """The parameters that all the CUDA kernels take, and their values for a problem."""
 
 import functools
+import sys
 from typing import TypeAlias
 
 from jitattn.compiler.recipe import Parameter
@@ -65,8 +66,8 @@ def divisor(by: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _option_values(group_size: int, page_size: int, left: int, right: int, chunk: int, softcap: float) -> Values:
-    """Those that the options give, and zeros for the tensors that a call lacks."""
-    return {parameter.name: 0 for parameter in (*COMMON, *DESCALES) if parameter.kind != "pointer"} | {
+    """Those that the options give, and zeros for the tensors that a call lacks. `Kernel` interns its names too."""
+    return {sys.intern(each.name): 0 for each in (*COMMON, *DESCALES) if each.kind != "pointer"} | {
         "group_size": group_size,
         "page_size": page_size,
         "by_page_size": divisor(page_size),
@@ -84,7 +85,6 @@ def layer_values(problem: Problem) -> Values:
     layouts, variant = problem.layouts, problem.variant
     mask = problem.window_left, problem.window_right, problem.attention_chunk
     values = _option_values(variant.group_size, variant.page_size, *mask, problem.softcap).copy()
-    values["scale"] = problem.softmax_scale
     for name, layout in vars(layouts).items():
         if name in STRIDES:
             batch, row, head = STRIDES[name]
@@ -97,13 +97,13 @@ def layer_values(problem: Problem) -> Values:
 
 
 def common_values(problem: Problem, decode_tokens: int, of_layer: Values | None = None) -> Values:
-    """Adds the sizes to a copy of `layer_values`, or of a family's own that include them.
+    """Adds the sizes and the scale to a copy of `layer_values`, or of a family's own that include them.
 
     Requests with more than `decode_tokens` queries are the prefill kernel's.
     """
     layouts, values = problem.layouts, (of_layer or layer_values(problem)).copy()
     values["batch"], values["q_rows"], values["k_rows"] = problem.batch, layouts.q.shape[-3], problem.key_capacity
-    values["decode_tokens"] = decode_tokens
+    values["decode_tokens"], values["scale"] = decode_tokens, problem.softmax_scale
     if lse := layouts.lse:
         values["lse_batch_stride"], values["lse_head_stride"] = (0, *lse.strides)[-3:-1]
     if problem.variant.hooks:
