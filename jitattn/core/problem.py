@@ -1,7 +1,6 @@
 """One call, checked and described: everything that a family of kernels may base its choices on."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from jitattn.core.dtypes import ITEM_BYTES, DType
@@ -67,11 +66,30 @@ class Device:
         return self.stand_in or self.arch
 
 
-class Arguments(SimpleNamespace):
-    """Values by the names of their options. It holds those that are in use, and reads any other as its default."""
+class Arguments:
+    """Values by the names of their options. It holds those that are in use, and reads any other as its default.
+
+    Python is slower to read the attributes of a SimpleNamespace.
+    """
+
+    def __init__(self, **values: Any) -> None:
+        self.__dict__ = values
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Arguments) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
     def replace(self, **changes: Any) -> Self:
-        return type(self)(**vars(self) | changes)
+        other = object.__new__(type(self))
+        other.__dict__ = vars(self) | changes
+        return other
 
 
 for _option in OPTIONS.values():
@@ -143,11 +161,13 @@ class Problem(Arguments):
     @property
     def key_capacity(self) -> int:
         """The length of a request that states none."""
-        table = self.layouts.page_table
+        table: Layout | None = self.layouts.page_table
         if table is None:
-            return int(self.layouts.k.shape[-3])
+            keys: Layout = self.layouts.k
+            return keys.shape[-3]
         return table.shape[1] * self.variant.page_size if len(table.shape) == 2 else self.max_seqlen_k
 
     @property
     def usable_sms(self) -> int:
-        return max(self.device.sms - self.sm_margin, 1)
+        sms: int = self.device.sms - self.sm_margin
+        return sms if sms > 0 else 1

@@ -19,8 +19,6 @@ def integer(name: str, value: Any) -> int:
 
 
 def count(name: str, value: object) -> int:
-    if type(value) is int and 0 <= value < LARGEST_LIMIT:  # the usual case, in the fewest steps
-        return value
     if (number := integer(name, value)) < 0:
         raise ValueError(f"{name} is {number}, but cannot be negative.")
     return number

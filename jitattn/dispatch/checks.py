@@ -5,14 +5,16 @@ import math
 from torch import Tensor
 
 from jitattn.core.dtypes import FP8, ITEM_BYTES, out_dtype_for
-from jitattn.core.options import DESCALE, INDEXES, OFFSETS, OPTIONS, PER_REQUEST
+from jitattn.core.options import DESCALE, INDEXES, OFFSETS, PER_REQUEST, names_of
 from jitattn.core.problem import Call, Layout
 from jitattn.core.scalars import LARGEST_LIMIT
 from jitattn.core.variant import Variant
 from jitattn.dispatch.reader import Reader
 from jitattn.dispatch.spellings import KVCACHE, PLAIN, PLANNED
 
-_BY_REQUEST = (OFFSETS, PER_REQUEST, INDEXES, DESCALE)
+_INT32 = frozenset(names_of(OFFSETS, PER_REQUEST, INDEXES))
+_DESCALES = frozenset(names_of(DESCALE))
+_ENTRIES_BEYOND_THE_BATCH = dict.fromkeys(names_of(PER_REQUEST), 0) | dict.fromkeys(names_of(OFFSETS), 1)
 _RARE = frozenset(("sinks", "alibi_slopes", "k_new", "v_new", "rotary_cos", "rotary_sin"))
 
 
@@ -26,8 +28,9 @@ class Checker(Reader):
             raise ValueError("only_qv is True, but qv is None. Pass qv.")
         self._require(self.q, self.k, "v")
         self.out_dtype = out_dtype_for(self.layouts[self.q].dtype)
-        self._like_out = [field for field in ("qv", "out") if field in self.layouts]
-        self._by_request = [(field, kind) for field in self.layouts if (kind := OPTIONS[field].kind) in _BY_REQUEST]
+        self._like_out: list[str] = [field for field in ("qv", "out") if field in self.layouts]
+        self._by_request = [each for each in _ENTRIES_BEYOND_THE_BATCH.items() if each[0] in self.layouts]
+        self._descales = [field for field in self.layouts if field in _DESCALES]
         self._has_rare = not _RARE.isdisjoint(self.layouts) or self.options.rope or not self.options.softmax
 
     def check(self, *, sizes_only: bool = False) -> None:
@@ -41,19 +44,24 @@ class Checker(Reader):
             self._check_dtypes()
             self._check_keys()
         q, k, v = layouts[self.q].shape, layouts[self.k].shape, layouts["v"].shape
-        if v[:-1] != k[:-1]:
+        if v != k and v[:-1] != k[:-1]:
             raise self._bad_shape("v", f"that of {self.names['k']}, {k}, but for its last size")
         if not sizes_only:
             options.heads, options.kv_heads = self._heads()
-        self.out_shape = q[:-1] + v[-1:]
+        self.out_shape = q if q[-1] == v[-1] else q[:-1] + v[-1:]
         for field in self._like_out:
             if layouts[field].shape != self.out_shape:
                 raise self._bad_shape(
                     field, f"{self.out_shape}: {self.names['q']}'s, with {self.names['v']}'s head size"
                 )
-        self.batch = options.batch = layouts["cu_seqlens_q"].shape[0] - 1 if "cu_seqlens_q" in layouts else q[0]
-        self.capacity = self._capacity()  # the most keys that a request can have
-        self._check_kinds()
+        batch = layouts["cu_seqlens_q"].shape[0] - 1 if "cu_seqlens_q" in layouts else q[0]
+        self.batch = options.batch = batch
+        self.capacity = self._capacity(k)  # the most keys that a request can have
+        for field, more in self._by_request:
+            if layouts[field].shape != (batch + more,):
+                raise self._bad_shape(field, f"({batch + more},): one entry for each request{', and one more' * more}")
+        for field in self._descales:
+            self._check_descale(field, (batch, options.kv_heads))
         if self._has_rare or options.cache_seqlen:
             self._check_per_head()
             self._check_append()
@@ -87,6 +95,9 @@ class Checker(Reader):
                 raise self._bad_dtype(field, f"{self.names[like]}'s torch.{wanted}", wanted)
         if "out" in layouts and layouts["out"].dtype != self.out_dtype:
             raise TypeError(f"out has dtype torch.{layouts['out'].dtype}, but the result has torch.{self.out_dtype}.")
+        for field, layout in layouts.items():
+            if field in _INT32 and layout.dtype != "int32":  # type: ignore[comparison-overlap]
+                raise self._bad_dtype(field, "torch.int32", "int32")
 
     def _check_keys(self) -> None:
         layouts, k = self.layouts, self.layouts[self.k].shape
@@ -113,9 +124,8 @@ class Checker(Reader):
             raise ValueError(f"{self.names['k']} has head size {k[-1]}, but must have {self.names['q']}'s, {q[-1]}.")
         return q[-2], k[-2]
 
-    def _capacity(self) -> int:
-        layouts, batch = self.layouts, self.batch
-        k, table = layouts[self.k].shape, layouts.get("page_table")
+    def _capacity(self, k: tuple[int, ...]) -> int:
+        layouts, batch, table = self.layouts, self.batch, self.layouts.get("page_table")
         if table is None and "cu_seqlens_k" in layouts:
             return k[0]
         if table is not None and len(table.shape) == 1 and self.options.entry == PLANNED:
@@ -131,19 +141,6 @@ class Checker(Reader):
         if not k[0]:
             return 0
         return k[1] if table is None else k[1] * table.shape[1]
-
-    def _check_kinds(self) -> None:
-        layouts, batch = self.layouts, self.batch
-        for field, kind in self._by_request:
-            layout = layouts[field]
-            if kind is DESCALE:
-                self._check_descale(field, (batch, self.options.kv_heads))
-            elif layout.dtype != "int32":  # type: ignore[comparison-overlap]
-                raise self._bad_dtype(field, "torch.int32", "int32")
-            elif kind is PER_REQUEST and layout.shape != (batch,):
-                raise self._bad_shape(field, f"({batch},): one entry for each request")
-            elif kind is OFFSETS and layout.shape != (batch + 1,):
-                raise self._bad_shape(field, f"({batch + 1},): one entry for each request, and one more")
 
     def _check_per_head(self) -> None:
         layouts, heads = self.layouts, self.options.heads

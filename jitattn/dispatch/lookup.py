@@ -21,7 +21,16 @@ MOST_PREPARED = 4096
 explaining: ContextVar[bool] = ContextVar("explaining", default=False)
 
 _prepared: dict[Hashable, PreparedCall] = {}
-settings.on_change(_prepared.clear)
+# For the keys of calls that have needed gradients: which tensors to ask.
+_differentiable: dict[Hashable, tuple[str, ...]] = {}
+
+
+def _forget() -> None:
+    _prepared.clear()
+    _differentiable.clear()
+
+
+settings.on_change(_forget)
 
 
 class Explained(BaseException):
@@ -51,7 +60,7 @@ def recall(key: Hashable, call: Call) -> PreparedCall | None:
 
 def remember(key: Hashable, prepared: PreparedCall) -> PreparedCall:
     if len(_prepared) >= MOST_PREPARED:
-        _prepared.clear()
+        _forget()
     if key is not None:
         _prepared[key] = prepared
     return prepared
@@ -59,9 +68,8 @@ def remember(key: Hashable, prepared: PreparedCall) -> PreparedCall:
 
 def prepare_under(key: Hashable, call: Call, describe: Describe = describe) -> PreparedCall:
     """For a call that `recall` did not find."""
-    # The entry under "gradients" only says which tensors to ask.
-    known = _prepared.get((key, "gradients"))
-    if known and (known := _prepared.get((key, needs_gradients(call, known.differentiable)))):
+    names = _differentiable and _differentiable.get(key)
+    if names and (known := _prepared.get((key, needs_gradients(call, names)))):
         return known
     description = describe(call)
     if not description.problem.needs_gradients:
@@ -71,8 +79,8 @@ def prepare_under(key: Hashable, call: Call, describe: Describe = describe) -> P
     else:
         prepared = prepare(description)
     if key is not None:
-        remember((key, "gradients"), prepared)
         remember((key, needs_gradients(call, prepared.differentiable)), prepared)
+        _differentiable[key] = prepared.differentiable
     return prepared
 
 
