@@ -107,7 +107,8 @@ LENGTHS = (
     Option("cache_batch_idx", PER_REQUEST, "Each request's row of the cache, or of the page table.", ops=_BOTH),
     Option("page_table", INDEXES, "Slot `s` lies in page `page_table[row, s // page_size]`.", ops=_BOTH),
 )
-SIZES = ("max_seqlen_q", "max_seqlen_k", "cache_seqlen")  # the counts that change from one step of a layer to the next
+# The scalars that may change from one step of a layer to the next.
+MOVING = ("max_seqlen_q", "max_seqlen_k", "cache_seqlen", "softmax_scale")
 APPENDING = (
     Option("k_new", TOKENS, "New keys. Token `t` goes to slot `cache_seqlens[b] + t`.", ops=_RESOLVED, shown_as="k"),
     Option(

@@ -1,6 +1,6 @@
 """What no size changes, which is worked out once for all the calls of a layer.
 
-Calls are of one layer if they have the same options, but for the values of `SIZES`, and tensors that agree in:
+Calls are of one layer if they have the same options, but for the values of `MOVING`, and tensors that agree in:
 
 - class, device, dtype and rank, which sizes are 0 or 1, and whether the last stride is 1;
 - from three axes on, the last two sizes, and the address and each stride modulo 16;
@@ -11,14 +11,15 @@ Nothing else may decide what a `Layer` holds.
 
 import functools
 import itertools
-from collections.abc import Hashable
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from jitattn.core import options, settings
 from jitattn.core.dtypes import ITEM_BYTES, DType
-from jitattn.core.options import INDEXES, OFFSETS, OPTIONS, PER_REQUEST, ROWS, SIZES, SPECIALISING, TOKENS
-from jitattn.core.problem import Call
+from jitattn.core.options import INDEXES, MOVING, OFFSETS, OPTIONS, PER_REQUEST, ROWS, SPECIALISING, TOKENS, Op
+from jitattn.core.problem import Call, Layout
 from jitattn.core.variant import Mask, Variant, mask_for
 from jitattn.dispatch.checks import Checker, layout_fault
 from jitattn.dispatch.selection import Selections
@@ -26,6 +27,7 @@ from jitattn.dispatch.spellings import PLAIN, PLANNED
 from jitattn.runtime.launcher import ODD_TYPE, outline
 
 MOST_LAYERS = 512
+_MOST_MEMOS = 8  # of a layer. The strides of a dense call change with its lengths, and seldom come again.
 
 # With only_qv, q is zero and k is a slice of v. At this head size that is MLA's own variant, so it needs no new kernel.
 _ONLY_QV_HEAD_DIM = 64
@@ -33,6 +35,7 @@ _ONLY_QV_HEAD_DIM = 64
 _TOKENS = frozenset(options.names_of(TOKENS)) - {"out"}
 _UNIT_STRIDE = frozenset(options.names_of(OFFSETS, PER_REQUEST, INDEXES, ROWS))
 _SPECIALISING = frozenset(each.name for each in SPECIALISING)
+_strides_of = operator.itemgetter(Layout._fields.index("strides"))
 
 
 @dataclass(slots=True, eq=False)
@@ -41,12 +44,19 @@ class Layer:
     floats: tuple[str, ...]  # its floating tensors
     copied: tuple[str, ...]  # the inputs that a kernel cannot take as they are
     stages_out: bool  # likewise for the caller's `out`
-    selections: Selections
+    adapters: Sequence[Callable[..., None]] = ()  # that `describe` runs for each call
+    renamed: dict[Op, dict[str, str]] = field(default_factory=dict)  # as in its descriptions
+    selections: Selections = field(default_factory=Selections)
+    operands: dict[Hashable, Any] = field(default_factory=dict)  # what `prepare` keeps for each list of tensors
+    _memos: dict[Hashable, dict[Any, Any]] = field(default_factory=dict)
 
-    @functools.lru_cache(maxsize=128)  # noqa: B019, as it keeps few layers alive
-    def memo_for(self, *strides: object) -> dict[Any, Any]:
-        """For its problems with these strides. Those of a dense call change with its lengths."""
-        return {}
+    def memo_for(self, layouts: dict[str, Layout], op: Op = Op.FORWARD) -> dict[Any, Any]:
+        """For its problems with the strides of these."""
+        if (memo := self._memos.get(key := (op, *map(_strides_of, layouts.values())))) is None:
+            if len(self._memos) >= _MOST_MEMOS:
+                self._memos.clear()
+            memo = self._memos[key] = {}
+        return memo
 
 
 _layers: dict[Hashable, Layer] = {}
@@ -54,8 +64,11 @@ settings.on_change(_layers.clear)
 _numbers = itertools.count()
 
 
-def check(call: Call) -> tuple[Layer, Checker]:
-    """Gives the call's layer, and a checker that the caller may change. A layer's first call gets all the checks."""
+def check(call: Call, complete: Callable[[Layer], None]) -> tuple[Layer, Checker]:
+    """Gives the call's layer, and a checker that the caller may change. A layer's first call gets all the checks.
+
+    A new layer goes through `complete` before another thread can find it.
+    """
     form, unread = _form_of(tuple(call))
     values = (call | {"hooks": None} if "hooks" in call else call).values()  # `bind_into` has spelled them out
     try:
@@ -66,7 +79,7 @@ def check(call: Call) -> tuple[Layer, Checker]:
     if (layer := _layers.get(key)) and (checker := layer.checker.resized(call)):
         checker.check(sizes_only=True)
         return layer, checker
-    layer = _new_layer(call)
+    complete(layer := _new_layer(call))
     if len(_layers) >= MOST_LAYERS:
         _layers.clear()
     if key is not None:
@@ -76,8 +89,8 @@ def check(call: Call) -> tuple[Layer, Checker]:
 
 @functools.lru_cache(maxsize=1024)
 def _form_of(names: tuple[str, ...]) -> tuple[int, int]:
-    """A number that no other names get, and a bit for the place of each size and of whatever hooks have captured."""
-    unread = (place for place, name in enumerate(names[:63]) if name in SIZES or name not in OPTIONS)
+    """A number that no other names get, and a bit for the place of each of `MOVING` and of what hooks capture."""
+    unread = (place for place, name in enumerate(names[:63]) if name in MOVING or name not in OPTIONS)
     return next(_numbers), sum(1 << place for place in unread)
 
 
@@ -91,12 +104,13 @@ def _new_layer(call: Call) -> Layer:
     if problem.softmax_scale is None:
         channels = (0 if problem.only_qv else variant.head_dim) + (variant.head_dim_v if variant.qv else 0)
         problem.softmax_scale = channels**-0.5
+    for name in ("layouts", "memo", "max_seqlen_q", "max_seqlen_k"):  # so that no call has to grow its copy
+        vars(problem).setdefault(name, None)
     return Layer(
         checker,
-        floats=tuple([field for field, layout in layouts.items() if layout.dtype in ITEM_BYTES]),
-        copied=tuple([field for field in layouts if _needs_copy(checker, call, field)]),
+        floats=tuple([name for name, layout in layouts.items() if layout.dtype in ITEM_BYTES]),
+        copied=tuple([name for name in layouts if _needs_copy(checker, call, name)]),
         stages_out="out" in layouts and layout_fault(call["out"], layouts["out"], variant) is not None,
-        selections=Selections(),
     )
 
 

@@ -3,24 +3,28 @@
 import functools
 import logging
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import empty_strided
 
+from jitattn.compiler.recipe import Recipe
 from jitattn.core import counts, settings
 from jitattn.core.errors import JitAttnError
 from jitattn.core.log import logger, warn_once
 from jitattn.core.options import ATTENTION, Op
-from jitattn.core.problem import Arguments, Call, Problem
+from jitattn.core.problem import Arguments, Call, Device, Problem
 from jitattn.dispatch.describe import Description, Maker
+from jitattn.dispatch.layers import Layer
 from jitattn.dispatch.selection import Selection, forced_backend, select, select_for_variant
 from jitattn.families.family import Family, Step
 from jitattn.families.registry import OWN, Backend
 from jitattn.runtime import kernel, launcher
 from jitattn.runtime.launch import Launch
+
+_TORCH, _FORWARD = Backend.TORCH, Op.FORWARD  # an enum is slow to give its members
 
 
 class PreparedCall(NamedTuple):
@@ -47,7 +51,9 @@ class PreparedCall(NamedTuple):
 
 def selection_for(description: Description) -> tuple[Selection, Family | None]:
     """Families are promised a row of q, so a call with none gets no family."""
-    problem = description.problem
+    problem, layer = description.problem, description.layer
+    if layer and (answer := layer.selections.recall(problem)):
+        return answer
     forced = forced_backend(problem.backend)
     if description.has_backward and forced in (None, *OWN):
         forward = Problem(**{name: value for name, value in vars(problem).items() if name != "needs_gradients"})
@@ -56,21 +62,25 @@ def selection_for(description: Description) -> tuple[Selection, Family | None]:
         if selection.backend is not Backend.TORCH or description.is_empty or 0 in problem.layouts.k.shape:
             return selection._replace(backward=select(forward.replace(op=Op.BACKWARD), forced)[0]), family
     if not description.is_empty:
-        return select(problem, forced)
+        return layer.selections.select(problem, forced) if layer else select(problem, forced)
     if problem.needs_gradients:
         return select(problem, forced)[0], None
     return select_for_variant(problem.variant, problem.device, forced), None
 
 
+def _selection_for_append(append: Problem, layer: Layer | None) -> tuple[Selection, Family]:
+    if layer is None:
+        return select(append, forced_backend(append.backend))
+    return layer.selections.recall(append) or layer.selections.select(append, forced_backend(append.backend))
+
+
 def prepare(description: Description) -> PreparedCall:
     """Obtains every kernel before anything runs, so that a call that fails has not written to a cache."""
-    problem, append, selections = description.problem, description.append, description.selections
-    forced, choose = forced_backend(problem.backend), selections.select if selections else select
-    is_usual = selections and not description.is_empty
-    selection, family = choose(problem, forced) if is_usual else selection_for(description)
-    is_torch = selection.backend is Backend.TORCH
+    problem, append = description.problem, description.append
+    selection, family = selection_for(description)
+    is_torch = selection.backend is _TORCH
     if problem.op in ATTENTION:
-        if is_torch and forced is None and not (problem.op is Op.BACKWARD and 0 in problem.layouts.k.shape):
+        if is_torch and forced_backend(problem.backend) is None:
             _report_fallback(problem, selection)
         chosen = settings.current()
         if chosen.record or chosen.lockfile or chosen.compile != "allow":
@@ -79,8 +89,8 @@ def prepare(description: Description) -> PreparedCall:
             recording.note(problem)
     work = [(problem, family)] if family else []
     if append and append.batch:
-        appender, family = choose(append, Backend.TORCH if is_torch else forced)
-        if appender.backend is Backend.TORCH and not is_torch:
+        appender, family = select(append, _TORCH) if is_torch else _selection_for_append(append, description.layer)
+        if appender.backend is _TORCH and not is_torch:
             _report_fallback(problem, appender)
         work.insert(0, (append, family))
     try:
@@ -104,7 +114,8 @@ def _logged(prepared: PreparedCall, problem: Problem, selection: Selection) -> P
 
 
 def _report_fallback(problem: Problem, selection: Selection) -> None:
-    if problem.device.kind != "cpu":
+    needs_no_kernel = problem.op is Op.BACKWARD and 0 in problem.layouts.k.shape
+    if problem.device.kind != "cpu" and not needs_no_kernel:
         counts.add("fallbacks")
         logger.info("%s with q %s falls back to %s", problem.variant.name, problem.layouts.q.shape, selection)
         what = "a backward pass" if problem.op is Op.BACKWARD else "a call"
@@ -112,39 +123,57 @@ def _report_fallback(problem: Problem, selection: Selection) -> None:
         warn_once(f"No kernel serves {what}, so it runs much more slowly, on {selection}.{advice}")
 
 
+class _Operands:
+    """Where the steps of a problem find their tensors, and the kernels that they have used. No size changes these."""
+
+    def __init__(self, description: Description, problem: Problem, has_scratch: bool, earlier: "_Operands | None"):
+        """`earlier` are those of the launches that go before."""
+        self.names = (*vars(problem.layouts), *["partials"] * has_scratch)
+        self.sources = tuple(map(description.renamed.get(problem.op, {}).get, self.names, self.names))
+        picked = earlier.picked if earlier else ()
+        lacks_keys = problem.op is Op.FORWARD and 0 in problem.layouts.k.shape
+        self.slots = ("",) * len(picked) + self.names
+        own = _without_keys(self.names, self.sources) if lacks_keys else self.sources
+        self.picked: tuple[str, ...] = picked + own
+        self.pick = _picker(*self.picked)
+        self.kernels: dict[Recipe, kernel.Kernel] = {}
+
+    def load(self, recipe: Recipe, device: Device) -> kernel.Kernel:
+        built = replace(recipe, arch=device.stand_in) if device.stand_in else recipe
+        return self.kernels.setdefault(recipe, kernel.load(built, device.index))
+
+
 def _assembled(description: Description, work: Sequence[tuple[Problem, Family]]) -> PreparedCall:
-    launches, scratch_bytes = b"", 0
-    picked: tuple[str, ...] = ()
+    known: dict[Hashable, _Operands] = description.layer.operands if description.layer else {}
+    launches, scratch_bytes, launched = b"", 0, None
     before: tuple[Callable[[Call], object], ...] = ()
     after = before
     for problem, family in work:
         steps: Sequence[Any] = family.steps(problem)
-        device, names, needed = problem.device, tuple(vars(problem.layouts)), 0
+        device, needed = problem.device, 0
         for step in steps:
             if type(step) is Launch and step.scratch_bytes > needed:
                 needed = step.scratch_bytes
-        if needed:
-            scratch_bytes, names = max(scratch_bytes, needed), (*names, "partials")
-        renamed = description.renamed.get(problem.op)
-        sources = tuple(map(renamed.get, names, names)) if renamed else names
+        if needed > scratch_bytes:
+            scratch_bytes = needed
+        if (operands := known.get(key := (problem.op, needed > 0, launched))) is None:
+            operands = known[key] = _Operands(description, problem, needed > 0, launched)
         if type(steps[0]) is not Launch or device.kind == "cpu":
-            on_the_host = _on_the_host(steps, names, sources)
+            on_the_host = _on_the_host(steps, operands.names, operands.sources)
             before, after = (before, after + on_the_host) if launches else (before + on_the_host, after)
             continue
-        slots = ("",) * len(picked) + names
         for step in steps:
-            recipe = replace(step.recipe, arch=device.stand_in) if device.stand_in else step.recipe
-            launches += kernel.load(recipe, device.index).pack(step, slots)
-        if problem.op is Op.FORWARD and 0 in problem.layouts.k.shape:
-            sources = _without_keys(names, sources)
-        picked += sources
-    makers = description.makers
+            loaded = operands.kernels.get(step.recipe) or operands.load(step.recipe, device)
+            launches += loaded.pack(step, operands.slots)
+        launched = operands
+    makers = tuple(description.makers)
     if scratch_bytes:
-        makers = [*makers, ("partials", _scratch(scratch_bytes, description.device))]
-    if "out" in description.renamed.get(Op.FORWARD, ()):
+        makers += (("partials", _scratch(scratch_bytes, description.device)),)
+    if "out" in description.renamed.get(_FORWARD, ()):
         after += (_unstage,)
+    pick = launched.pick if launched else tuple
     # Thousands of these are kept, so they share what they can: the garbage collector visits whatever is their own.
-    return PreparedCall(tuple(makers), before, launches, _picker(*picked), after, description.differentiable)
+    return tuple.__new__(PreparedCall, (makers, before, launches, pick, after, description.differentiable))
 
 
 def _without_keys(names: Sequence[str], sources: Sequence[str]) -> tuple[str, ...]:
@@ -164,7 +193,7 @@ def _unstage(call: Call) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _picker(*names: str) -> Callable[[Call], Sequence[Any]]:
-    return operator.itemgetter(*names) if names else tuple
+    return operator.itemgetter(*names)
 
 
 def _on_the_host(

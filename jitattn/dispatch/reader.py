@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from jitattn.core.dtypes import ITEM_BYTES
-from jitattn.core.options import OPTIONS, SIZES
-from jitattn.core.problem import Call, Layout, Problem
-from jitattn.core.scalars import count
+from jitattn.core.options import MOVING, OPTIONS
+from jitattn.core.problem import Arguments, Call, Layout, Problem
 from jitattn.dispatch.spellings import NAMES, PLAIN
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in (*ITEM_BYTES, "int32")}
@@ -17,6 +16,7 @@ _SCALARS = {name: (option.kind.check, option.default) for name, option in OPTION
 _NEVER_NONE = frozenset(name for name, option in OPTIONS.items() if not option.kind.takes_none)
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 
+_blank = object.__new__
 _named = tuple.__new__  # makes a NamedTuple in half the time of its constructor
 
 
@@ -30,22 +30,28 @@ class Reader:
         self.names = NAMES[call.get("entry", PLAIN)]
         self.layouts: dict[str, Layout] = {}
         self.device, self.options = self._read(call)
-        self._tensors = [(field, type(call[field]), layout.dtype) for field, layout in self.layouts.items()]
-        self._sizes = [field for field in vars(self.options) if field in SIZES]
+        self._tensors = [(field, type(call[field]), layout, *layout) for field, layout in self.layouts.items()]
+        self._moving = [(name, self.names[name], _SCALARS[name][0]) for name in vars(self.options) if name in MOVING]
 
     def resized(self, call: Call) -> Self | None:
-        """A copy with the sizes of another call of the same layer. None if that has another class of tensor."""
-        other = object.__new__(type(self))
+        """A copy with the sizes of another call of the same layer. None if that has another class of tensor.
+
+        Its `layouts` are those of its `options`.
+        """
+        other, problem, arguments = _blank(type(self)), _blank(Problem), _blank(Arguments)
         other.__dict__ = self.__dict__.copy()
-        layouts = other.layouts = {}
-        for field, kind, dtype in self._tensors:
+        scalars = problem.__dict__ = self.options.__dict__.copy()
+        layouts = arguments.__dict__ = other.layouts = {}
+        other.options, scalars["layouts"] = problem, arguments
+        for field, kind, known, known_shape, known_strides, dtype in self._tensors:
             if type(tensor := call[field]) is not kind:
                 return None
-            layouts[field] = _named(Layout, (tuple(tensor.shape), tensor.stride(), dtype))
-        other.options = Problem()
-        (scalars := other.options.__dict__).update(self.options.__dict__)
-        for field in self._sizes:
-            scalars[field] = count(self.names[field], call[field])
+            # The layer's key says whether a last stride is 1.
+            shape, strides = tensor.shape, known_strides if known_strides == (1,) else tensor.stride()
+            is_known = shape == known_shape and strides == known_strides  # as a cache's is
+            layouts[field] = known if is_known else _named(Layout, (tuple(shape), strides, dtype))
+        for field, name, check in self._moving:
+            scalars[field] = check(name, call[field])
         return other
 
     def _read(self, call: Call) -> tuple[Any, Problem]:

@@ -66,18 +66,20 @@ class Selections:
 
     def __init__(self) -> None:
         # The candidates of the backend that is asked first, and the answer for each that has served.
-        self._known: dict[tuple[Op, Backend | None], dict[Family, tuple[Selection, Family] | None]] = {}
+        self._known: dict[Op, dict[Family, tuple[Selection, Family] | None]] = {op: {} for op in Op}
+
+    def recall(self, problem: Problem) -> tuple[Selection, Family] | None:
+        for family, answer in self._known[problem.op].items():
+            if family.suits(problem):
+                return None if answer is None or family.limit(problem) else answer
+        return None
 
     def select(self, problem: Problem, forced: Backend | None) -> tuple[Selection, Family]:
-        for family, answer in self._known.get((problem.op, forced), {}).items():
-            if family.suits(problem):
-                if answer and not family.limit(problem):
-                    return answer
-                break
+        """`forced` must be the same for all of the layer's calls."""
         selection, family = answer = select(problem, forced)
         if selection.backend is forced or not selection.reasons:
             candidates = registry.candidates(selection.backend, problem.op, problem.variant, problem.device.arch)
-            self._known.setdefault((problem.op, forced), dict.fromkeys(candidates))[family] = answer
+            self._known[problem.op] = dict.fromkeys(candidates) | self._known[problem.op] | {family: answer}
         return answer
 
 

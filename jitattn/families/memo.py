@@ -12,7 +12,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def for_any_sizes(function: _Function) -> _Function:
     """Keeps the result for a problem and further positional arguments. Callers share it, and must not change it.
 
-    The function may read the variant, the device, the numbers of heads, the options but for `SIZES`, and which tensors
+    The function may read the variant, the device, the numbers of heads, the options but for `MOVING`, and which tensors
     there are, with their dtypes, strides and `byte_strides`. It must not read `batch`, a shape or the layout of `lse`.
     """
 

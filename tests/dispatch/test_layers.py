@@ -89,6 +89,7 @@ def draw(layer, step):
         "sinks": lambda: tensor(heads),
         "k_descale": lambda: tensor(batch, kv_heads, dtype=torch.float32),
         "window_size": lambda: (64, 0),
+        "softmax_scale": lambda: step.choice([0.1, 0.2, -0.1, *[math.inf, math.nan] * is_faulty]),
         "return_attn_probs" if kind == "dense" else "return_softmax_lse": lambda: True,
     }
     given |= {name: make() for name, make in optional.items() if layer.random() < 0.3}
@@ -125,6 +126,23 @@ def test_new_sizes_make_no_new_layer(pretend):
         tensors = {"q": randn(tokens, 4, 64), "k": randn(tokens, 2, 64), "v": randn(tokens, 2, 64)}
         varlen(**tensors, cu_seqlens_q=starts, cu_seqlens_k=starts, max_seqlen_q=batch, max_seqlen_k=tokens)()
     assert (len(prepared), len(layers._layers)) == (7, 1)
+
+
+def test_a_new_scale_makes_no_new_layer_and_is_checked(pretend):
+    prepared, scales = pretend(), [0.1, 0.2, -0.3]
+    for scale in scales:
+        dense(softmax_scale=scale)()
+    assert ([problem.softmax_scale for _, problem in prepared], len(layers._layers)) == (scales, 1)
+    with pytest.raises(ValueError, match="softmax_scale is inf"):
+        dense(softmax_scale=math.inf)()
+
+
+def test_a_layer_keeps_few_memos(pretend):
+    pretend()
+    for tokens in range(2, 3 * layers._MOST_MEMOS):
+        dense(q=randn(2, tokens, 4, 64))()
+        (layer,) = layers._layers.values()
+        assert 0 < len(layer._memos) <= layers._MOST_MEMOS
 
 
 def test_a_hook_s_moving_number_makes_no_new_layer(pretend):
