@@ -73,6 +73,8 @@ def draw(layer, step):
         padding, start, stride = layer.choice([0, 0, 16]) + 4 * (fault == 4), int(fault == 5), 1 + (fault == 6)
         stored = (*shape[:-1], shape[-1] * stride + padding)
         flat = torch.empty(math.prod(stored) + start, dtype=torch.int64 if fault == 7 else dtype or torch.bfloat16)
+        if not flat.is_floating_point():  # the torch backend reads the indices of a call that no kernel serves
+            flat.zero_()
         made = flat[start:].view(stored)[..., : shape[-1] * stride : stride]
         return made.numpy() if fault == 8 and made.dtype == torch.int32 and len(shape) == 2 else made
 
