@@ -1,6 +1,7 @@
 """What SGLang's backend for FlashAttention would run wrongly on jitattn, and what no kernel serves."""
 # mypy: disable-error-code="import-not-found"
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from jitattn.integrations.sglang import gemma
 # Methods with which a model makes a mask for one other backend, and leaves it out for the rest.
 _IMAGE_MASKS = ("prepare_attn_masks", "_build_cross_attention_custom_mask")
 _OWN_IMAGE_MASKS = ("Gemma4UnifiedForConditionalGeneration", "MossVLForConditionalGeneration")
+_ANCHORED_DRAFTS = ("Inkling2ForConditionalGenerationMTP",)  # their own code anchors each local layer's window
 _SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 # Other towers pass masks, windows or padded batches, each with a meaning of its own.
 _TOWERS = ("gemma3", "gemma4", "qwen2_5_vl")
@@ -78,8 +80,13 @@ def of_flags(flags: Any, config: Any) -> Iterator[str]:
 
 def of_draft(flags: Any, config: Any) -> Iterator[str]:
     """What shows before the target is built, whose weights load ahead of the draft's."""
-    for reason in _of_config(config, flags.speculative_draft_kv_cache_dtype or flags.kv_cache_dtype):
-        yield f"{reason} in the draft"
+    cache_flag = flags.speculative_draft_kv_cache_dtype or flags.kv_cache_dtype
+    reasons = list(_of_config(config, cache_flag))
+    if config.dtype == torch.float16 and config.quantization:
+        reasons += of_checkpoint(_quantisation(flags, config), config.dtype, cache_flag)
+    if config.hf_config.architectures[0] in _ANCHORED_DRAFTS and config.hf_config.local_layer_ids:
+        reasons.append("anchored windows")
+    yield from (f"{reason} in the draft" for reason in reasons)
     if is_deepseek_dsa(config.hf_config):
         yield "a draft's sparse layers by --speculative-draft-attention-backend (they follow the target's)"
 
@@ -91,9 +98,9 @@ def of_tower(config: Any) -> Iterator[str]:
         yield "a tower under SGLANG_VIT_ENABLE_CUDA_GRAPH, which knows its backends by name"
 
 
-def of_checkpoint(model: Any, dtype: torch.dtype, cache_flag: str) -> Iterator[str]:
-    """Under `auto`, a quantised checkpoint chooses the cache's dtype. That shows once the model is built."""
-    algorithm = getattr(getattr(model, "quant_config", None), "kv_cache_quant_algo", None)
+def of_checkpoint(quantisation: Any, dtype: torch.dtype, cache_flag: str) -> Iterator[str]:
+    """Under `auto`, a quantised checkpoint chooses the cache's dtype."""
+    algorithm = getattr(quantisation, "kv_cache_quant_algo", None)
     if cache_flag == "auto" and str(algorithm).upper() == "FP8":
         yield from _of_dtypes(dtype, torch.float8_e4m3fn, "auto, which this checkpoint makes fp8,")
 
@@ -124,6 +131,16 @@ def of_model(runner: Any, layers: list[Any], is_deterministic: bool) -> Iterator
     else:
         yield from _of_heads({(each.head_dim, each.v_head_dim) for each in layers}, runner.dtype, runner.kv_cache_dtype)
     yield from of_windows(runner.model, is_deterministic)
+
+
+def _quantisation(flags: Any, config: Any) -> Any:
+    """As the loader will read it. Each method spells the cache's dtype in its own way, some in a file of their own."""
+    with contextlib.suppress(Exception):  # a method may need a worker's state. `of_model` then sees the cache itself.
+        from sglang.srt.configs.load_config import LoadConfig
+        from sglang.srt.model_loader.weight_utils import get_quant_config
+
+        return get_quant_config(config, LoadConfig(download_dir=flags.download_dir), {})
+    return None
 
 
 def _of_config(config: Any, cache_flag: str) -> Iterator[str]:

@@ -54,7 +54,8 @@ def _build_model(build: Any, model_config: Any, *arguments: Any, **keywords: Any
     if is_published("exec") and set(_our_names()) & set(attention_backends()) and not model_config.is_draft_model:
         from jitattn.integrations.sglang import refusals
 
-        refusals.refuse(refusals.of_checkpoint(model, model_config.dtype, get_model().kv_cache_dtype))
+        quantisation = getattr(model, "quant_config", None)
+        refusals.refuse(refusals.of_checkpoint(quantisation, model_config.dtype, get_model().kv_cache_dtype))
         refusals.refuse(refusals.of_windows(model, get_exec().deterministic.enable_deterministic_inference))
     return model
 

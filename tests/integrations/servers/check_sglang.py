@@ -57,6 +57,17 @@ DECODE = kit.DenseAttentionCase("decode", "jitattn", kit.ForwardMode.DECODE, 4, 
 VERIFY = replace(DECODE, forward_mode=kit.ForwardMode.TARGET_VERIFY, prefix_lens=(4, 7), extend_lens=(3, 3))
 FP8, TWO_WAY = torch.float8_e4m3fn, {"use_bidirectional_attention": "vision"}
 ONLY_FOR_THE_DRAFT = {"attention_backend": "triton", "speculative_draft_attention_backend": "jitattn"}
+FP8_WEIGHTS = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+FP8_SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+WITH_AN_FP8_CACHE = (
+    FP8_WEIGHTS | {"kv_cache_quant_algo": "FP8"},
+    {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_scheme": FP8_SCHEME},
+    {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}, "kv_cache_scheme": FP8_SCHEME},
+)
+
+
+def quantised(method, dtype="float16"):
+    return {"dtype": dtype, "quantization_config": method}
 
 
 def drafts(topk):
@@ -280,6 +291,12 @@ def test_what_of_mla_is_refused_with_the_flags(family, fields, chosen, refusal, 
         ("llama", {"head_dim": 100}, ONLY_FOR_THE_DRAFT, "multiples of 8.* in the draft"),
         ("llama", {}, {"speculative_draft_kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2.* in the draft"),
         ("llama", {"dtype": "float16"}, {"kv_cache_dtype": "fp8_e4m3"}, "float16 in the draft"),
+        *(("llama", quantised(each), {}, "checkpoint makes fp8.* in the draft") for each in WITH_AN_FP8_CACHE),
+        ("llama", quantised(WITH_AN_FP8_CACHE[0]), ONLY_FOR_THE_DRAFT, "checkpoint makes fp8.* in the draft"),
+        ("llama", quantised(WITH_AN_FP8_CACHE[0]), {"speculative_draft_attention_backend": "triton"}, None),
+        ("llama", quantised(WITH_AN_FP8_CACHE[0], "bfloat16"), {}, None),
+        ("llama", quantised(FP8_WEIGHTS), {}, None),
+        ("llama", quantised({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}), {}, None),
         ("deepseek_v3", {"kv_lora_rank": 256}, {}, "keys of 320 in the draft"),
         ("deepseek_v32", {}, ONLY_FOR_THE_DRAFT, "a draft's sparse layers"),
     ],
@@ -293,6 +310,26 @@ def test_a_draft_is_refused_with_the_flags(family, fields, chosen, refusal, monk
     paths = {"model_path": str(tmp_path / "target"), "speculative_draft_model_path": str(tmp_path / "draft")}
     flags = ServerArgs(**paths, device="cpu", **{"attention_backend": "jitattn"} | drafts(1) | chosen)
     with pytest.raises(JitAttnError, match=refusal) if refusal else contextlib.nullcontext():
+        flags.resolve_once()
+
+
+@pytest.mark.parametrize("local_layers", [[0], []], ids=str)
+def test_a_draft_s_anchored_windows_are_refused_with_the_flags(local_layers, monkeypatch, tmp_path):
+    """SGLang makes this draft's config from the target's."""
+    inkling2 = pytest.importorskip("sglang.srt.configs.inkling2", reason="SGLang 0.5 anchors no window")
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    sizes = {"hidden_size": 256, "num_hidden_layers": 2}
+    draft = sizes | {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64, "intermediate_size": 64}
+    draft |= {"max_position_embeddings": 4096, "q_bias": False, "o_bias": False, "rms_norm_eps": 1e-6}
+    draft |= {"rope_theta": 1e4, "sliding_window_size": 16, "local_layer_ids": local_layers, "block_size": 4}
+    draft |= {"markov_rank": 8, "markov_head_type": "rnn_hidden", "target_layer_ids": [0, 2]}
+    config = {"model_type": inkling2.Inkling2MMConfig.model_type, "architectures": ["Inkling2ForConditionalGeneration"]}
+    config |= {"text_config": sizes | {"n_layers_per_attn_res_block": 1}, "mtp_config": draft}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    chosen = ONLY_FOR_THE_DRAFT | {"speculative_algorithm": "DSPARK", "disable_radix_cache": True}
+    flags = ServerArgs(model_path=str(tmp_path), device="cuda", **chosen)  # DSpark refuses a CPU
+    refusal = pytest.raises(JitAttnError, match="anchored windows in the draft")
+    with refusal if local_layers else contextlib.nullcontext():
         flags.resolve_once()
 
 
