@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from jitattn import JitAttnError
+from jitattn.integrations.releases import RELEASES
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, module in {"check": check, "speed": speed}.items():
         command = commands.add_parser(name, help=str(module.__doc__).partition("\n")[0], description=module.__doc__)
         command.set_defaults(main=module.main)
+        command.add_argument("--server", default="vllm", choices=RELEASES, help="default: %(default)s")
         command.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
         command.add_argument("--logs", type=Path, default=Path("build/servers"), help="default: %(default)s")
         command.add_argument("--seconds", type=float, default=3600, help="engines are ended after so many")

@@ -20,7 +20,6 @@ from typing import Any
 import torch
 
 import jitattn
-from jitattn.integrations.releases import RELEASES
 from tools.benchmark.run import Figure, Run
 from tools.servers import bits, images, models
 from tools.servers.ask import ask
@@ -34,7 +33,6 @@ TELLING = 0.15  # with a larger error in the baseline, a wrong kernel could pass
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--server", default="vllm", choices=RELEASES, help="default: %(default)s")
     parser.add_argument("--cases", default="", metavar="REGEX", type=re.compile, help="only those whose names match")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16), help="engines at a time")
 
@@ -81,7 +79,7 @@ def _figures(cases: list[Case], settings: ModuleType, folder: Path, run: Run) ->
                 errors[case] = _error(answers, exact[case.model], folder / case.model)
                 print(f"  {case}: {errors[case]:.4f} with {note}", flush=True)
                 yield from bits.figures(case, counts, on_gpu)
-            except (EngineError, jitattn.JitAttnError) as error:
+            except (EngineError, jitattn.JitAttnError, torch.OutOfMemoryError) as error:  # engines share the GPU
                 errors[case] = str(error)
             for each in (each for each in cases if case in (each, each.baseline) and each in errors):
                 if isinstance(ours := errors[each], str):

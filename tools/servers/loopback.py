@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from http.client import HTTPResponse
 from typing import Any
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -32,9 +33,11 @@ def serve(module: list[str], arguments: dict[str, Any], environment: dict[str, s
     raise RuntimeError("the server has ended")
 
 
-def ask(path: str, body: dict[str, Any] | None = None) -> bytes:
+def reply(path: str, body: dict[str, Any] | None = None) -> HTTPResponse:
     data = None if body is None else json.dumps(body).encode()
-    with _direct.open(
-        urllib.request.Request(_addresses[0] + path, data, {"Content-Type": "application/json"})
-    ) as reply:
-        return reply.read()
+    return _direct.open(urllib.request.Request(_addresses[0] + path, data, {"Content-Type": "application/json"}))
+
+
+def ask(path: str, body: dict[str, Any] | None = None) -> bytes:
+    with reply(path, body) as opened:
+        return opened.read()

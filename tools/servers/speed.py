@@ -1,22 +1,25 @@
-"""Measure vLLM's tokens a second with jitattn, beside its default backend.
+"""Measure a server's tokens a second with jitattn, beside its default backend.
 
-The two engines take turns at each load, with the same prompts. The weights are vLLM's dummies.
+The two engines take turns at each load, with the same prompts. The weights are the server's dummies.
 """
 
 import argparse
 import concurrent.futures as futures
 import contextlib
+import functools
 import json
 import random
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from tools.benchmark.run import Figure, Run
 from tools.servers.case import Case
 from tools.servers.process import EngineError, Process
-from tools.servers.vllm import engine, settings
+from tools.servers.sglang import settings as sglang
+from tools.servers.vllm import settings as vllm
 
 # Half the layers of Llama 3.1 8B. The MLA model has the heads of DeepSeek V3 on one of eight ranks.
 _SIZES = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 16}
@@ -24,15 +27,15 @@ _SIZES |= {"max_position_embeddings": 131072}
 DENSE = _SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 DENSE |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 MLA = _SIZES | {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "first_k_dense_replace": 16}
-MLA |= {"num_attention_heads": 16, "num_key_value_heads": 16}
+MLA |= {"num_attention_heads": 16, "num_key_value_heads": 16, "moe_layer_freq": 1}
 CACHE_GIB = {"dense": 10, "fp8": 5, "speculation": 11, "mla": 3}
-DRAFTS = 3
+CACHE_TOKENS = 163840  # SGLang's size is in tokens: these fill the dense model's
+DRAFTS, ACCEPTED = 3, 2  # Dummy weights would leave acceptance to rounding, which differs between backends.
 SHAPES = ((1, 512), (1, 32768), (16, 8192), (128, 1024))  # requests, and tokens in each
 DECODED, UNCLOCKED = 68, 4  # tokens of each request
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(server="vllm")
     parser.add_argument("--setups", default=",".join(CACHE_GIB), help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=4, help="each figure is the median of so many")
     parser.add_argument("--together", type=int, default=1, help="setups that start at once. Each takes up to 40 GiB.")
@@ -45,9 +48,9 @@ def _saved(config: dict[str, Any], folder: Path, run: Run) -> str:
     return str(folder)
 
 
-def _arguments(setup: str, default: bool, folder: Path, run: Run) -> dict[str, Any]:
+def _for_vllm(setup: str, default: bool, folder: Path, run: Run) -> dict[str, Any]:
     drafts = DRAFTS * (setup == "speculation")
-    found = settings.arguments(run, "decode-graphs", default and run.device == "cuda", 128 * (1 + drafts))
+    found = vllm.arguments(run, "decode-graphs", default and run.device == "cuda", 128 * (1 + drafts))
     found |= {"model": _saved(MLA if setup == "mla" else DENSE, folder / setup, run), "load_format": "dummy"}
     found |= {"skip_tokenizer_init": True, "max_num_seqs": 128, "kv_cache_dtype": "fp8" if setup == "fp8" else "auto"}
     found |= {"max_model_len": 33000, "max_num_batched_tokens": 8192, "kv_cache_memory_bytes": CACHE_GIB[setup] << 30}
@@ -58,14 +61,26 @@ def _arguments(setup: str, default: bool, folder: Path, run: Run) -> dict[str, A
             "max_num_seqs": 4,
             "kv_cache_memory_bytes": 2**24,
         }
-    if drafts:  # Dummy weights would leave acceptance to rounding, which differs between backends.
+    if drafts:
         draft = {"method": "draft_model", "model": _saved(DENSE | {"num_hidden_layers": 1}, folder / "draft", run)}
-        fixed = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0, 0.0]}
+        rates = [float(place < ACCEPTED) for place in range(drafts)]
+        fixed = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
         found["speculative_config"] = draft | fixed | {"num_speculative_tokens": drafts}
     return found
 
 
-def _round(pair: list[Process], index: int, is_small: bool) -> Iterator[tuple[str, list[float]]]:
+def _for_sglang(setup: str, default: bool, folder: Path, run: Run) -> dict[str, Any]:
+    case = Case(setup, cache="fp8_e4m3" if setup == "fp8" else "auto", default=default and run.device == "cuda")
+    found = sglang.arguments_of(case, Path(_saved(MLA if setup == "mla" else DENSE, folder / setup, run)), run)
+    if run.device == "cuda":
+        found |= {"context_length": 33000, "chunked_prefill_size": 8192}
+        found |= {"max_running_requests": 128, "max_total_tokens": CACHE_TOKENS}
+    if setup == "speculation":
+        found |= sglang.drafts("STANDALONE", _saved(DENSE | {"num_hidden_layers": 1}, folder / "draft", run), DRAFTS)
+    return found | {"load_format": "dummy"}
+
+
+def _round(engine: ModuleType, pair: list[Process], index: int, is_small: bool) -> Iterator[tuple[str, list[float]]]:
     generator = random.Random(index)
 
     def text(length: int) -> list[int]:
@@ -90,11 +105,11 @@ def _round(pair: list[Process], index: int, is_small: bool) -> Iterator[tuple[st
     yield "mixed", [sum(new_tokens) / each for each in in_turn(engine.seconds, prompts, new_tokens)]
 
 
-def _figures(setup: str, pair: list[Process], run: Run) -> Iterator[Figure]:
+def _figures(setup: str, engine: ModuleType, pair: list[Process], run: Run) -> Iterator[Figure]:
     rounds = dict[str, list[list[float]]]()
     print(f"{setup}: {' against '.join(each.call(engine.backends) for each in pair)}", flush=True)
     for index in range(run.options.rounds):
-        for load, rates in _round(pair, index, run.device == "cpu"):
+        for load, rates in _round(engine, pair, index, run.device == "cpu"):
             rounds.setdefault(load, []).append(rates)
         run.keep(f"{setup}: rounds", rounds)
     ratios = []
@@ -105,34 +120,40 @@ def _figures(setup: str, pair: list[Process], run: Run) -> Iterator[Figure]:
     yield Figure(f"{setup}: geometric mean of the ratios", statistics.geometric_mean(ratios), "")
 
 
-def _process(case: Case, folder: Path, run: Run) -> Process:
-    return Process(run.options.logs / f"{case}.log", settings.environment_of(case, folder, run), run.options.deadline)
+def _process(case: Case, settings: ModuleType, folder: Path, run: Run) -> Process:
+    environment = settings.environment_of(case, folder, run)
+    if settings is sglang and case.model == "speculation":
+        environment["SGLANG_SIMULATE_ACC_LEN"] = str(1 + ACCEPTED)
+    return Process(run.options.logs / f"{case}.log", environment, run.options.deadline)
 
 
-def _start(process: Process, arguments: dict[str, Any]) -> None:
-    """With a load whose first run compiles some of vLLM's own kernels."""
+def _start(engine: ModuleType, is_small: bool, process: Process, arguments: dict[str, Any]) -> None:
+    """With a load whose first run compiles some of the server's own kernels."""
     process.call(engine.start, arguments)
-    lengths = (9000, 10, 500, 3000, 10, 500) if arguments["max_model_len"] > 9000 else (10,)
+    lengths = (10,) if is_small else (9000, 10, 500, 3000, 10, 500)
     for _ in range(2):
         process.call(engine.seconds, [[3 + i] * length for i, length in enumerate(lengths)], [8] * len(lengths))
 
 
 def main(run: Run, folder: Path) -> None:
     setups, together = run.options.setups.split(","), run.options.together
+    settings, arguments_of = (vllm, _for_vllm) if run.options.server == "vllm" else (sglang, _for_sglang)
+    engine = settings.engine_of(Case("dense"))
+    start = functools.partial(_start, engine, run.device == "cpu")
     for group in (setups[first : first + together] for first in range(0, len(setups), together)):
         with contextlib.ExitStack() as stack:
             pairs, starts = dict[str, list[Process]](), dict[str, list[Any]]()
             pool = stack.enter_context(futures.ThreadPoolExecutor(2 * together))
             for setup in group:
-                arguments = [_arguments(setup, default, folder, run) for default in (False, True)]
-                processes = (_process(Case(setup, default=default), folder, run) for default in (False, True))
+                arguments = [arguments_of(setup, default, folder, run) for default in (False, True)]
+                processes = (_process(Case(setup, default=default), settings, folder, run) for default in (False, True))
                 pairs[setup] = [stack.enter_context(contextlib.closing(each)) for each in processes]
-                starts[setup] = [pool.submit(_start, *each) for each in zip(pairs[setup], arguments, strict=True)]
+                starts[setup] = [pool.submit(start, *each) for each in zip(pairs[setup], arguments, strict=True)]
             futures.wait(job for jobs in starts.values() for job in jobs)
             for setup, pair in pairs.items():
                 try:
                     for job in starts[setup]:
                         job.result()
-                    run.report(_figures(setup, pair, run))
+                    run.report(_figures(setup, engine, pair, run))
                 except EngineError as error:
                     run.report([Figure(setup, failure=str(error))])

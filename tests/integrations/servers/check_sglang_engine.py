@@ -1,5 +1,6 @@
 """SGLang's server generates with the backend, on SGLang's own platform for CPUs."""
 
+import json
 import sys
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from tests.integrations.models import decoder
 from tests.integrations.servers import serving
-from tools.servers import ask
+from tools.servers import ask, speed
 from tools.servers.__main__ import main
 from tools.servers.sglang.settings import CASES
 
@@ -87,6 +88,16 @@ def test_a_case_that_a_gpu_runs(case, tmp_path, monkeypatch):
 
     monkeypatch.setattr(ask, "_check_calls", check_preloads)
     assert not main(["check", "--server", "sglang", "--cpu", "--cases", f"^{case}$", "--logs", str(tmp_path)])
+
+
+@pytest.mark.parametrize("setup", speed.CACHE_GIB)
+def test_the_measurement_of_speed(setup, tmp_path, monkeypatch):
+    monkeypatch.setenv("JITATTN_RECORD", str(tmp_path / "calls.toml"))
+    options = ["--setups", setup, "--rounds", "1", "--logs", str(tmp_path), "--json", str(tmp_path / "speed.json")]
+    assert not main(["speed", "--server", "sglang", "--cpu", *options])
+    rounds = json.loads((tmp_path / "speed.json").read_text())[f"{setup}: rounds"]
+    assert len(rounds) == 8
+    assert all(rate > 0 for (rates,) in rounds.values() for rate in rates)
 
 
 def test_warm_up_covers_a_float32_model_whose_window_it_ignores(tmp_path):

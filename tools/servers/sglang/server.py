@@ -1,6 +1,7 @@
 """`sglang.launch_server`, asked for a batch at a time."""
 
 import json
+import time
 from typing import Any
 
 from tools.servers import images, loopback
@@ -9,13 +10,38 @@ from tools.servers.case import TOP, Answer, Prompt, Step
 _results: list[dict[str, Any]] = []
 
 
-def start(arguments: dict[str, Any], environment: dict[str, str]) -> None:
-    loopback.serve(["sglang.launch_server"], arguments, environment, "/model_info")
+def start(arguments: dict[str, Any], environment: dict[str, str] | None = None) -> None:
+    loopback.serve(["sglang.launch_server"], arguments, environment or {}, "/model_info")
+
+
+def _body(prompts: list[list[int]], new_tokens: list[int], **more: Any) -> dict[str, Any]:
+    sampling = [{"max_new_tokens": count, "temperature": 0, "ignore_eos": True, **more} for count in new_tokens]
+    return {"input_ids": prompts, "sampling_params": sampling}
+
+
+def seconds(prompts: list[list[int]], new_tokens: list[int]) -> float:
+    began = time.perf_counter()
+    loopback.ask("/generate", _body(prompts, new_tokens))
+    return time.perf_counter() - began
+
+
+def decode_rate(prompts: list[list[int]], new_tokens: int, unclocked: int) -> float:
+    """Tokens a second, from when each request has its first token until all end. The prompts must be in the cache.
+
+    Only a request's first and last tokens are streamed, or HTTP would set the pace. So `unclocked` is unused.
+    """
+    body = _body(prompts, [new_tokens] * len(prompts), stream_interval=new_tokens) | {"stream": True}
+    counts, marks = dict[int, int](), []
+    with loopback.reply("/generate", body) as lines:
+        for event in (json.loads(line.removeprefix(b"data:")) for line in lines if line.startswith(b"data: {")):
+            counts[event["index"]] = event["meta_info"]["completion_tokens"]
+            if len(counts) == len(prompts):
+                marks.append((time.perf_counter(), sum(counts.values())))
+    return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
 
 
 def _generate(prompts: list[list[int]], new_tokens: int, **more: Any) -> list[dict[str, Any]]:
-    sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-    body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True, "top_logprobs_num": TOP}
+    body = _body(prompts, [new_tokens] * len(prompts)) | {"return_logprob": True, "top_logprobs_num": TOP}
     results: list[dict[str, Any]] = json.loads(loopback.ask("/generate", body | more))
     _results.extend(each["meta_info"] for each in results)
     return results

@@ -45,6 +45,13 @@ def engine_of(case: Case) -> ModuleType:
     return server
 
 
+def drafts(algorithm: str, path: str, count: int) -> dict[str, Any]:
+    """A chain of so many."""
+    chain = {"num_steps": count, "eagle_topk": 1, "num_draft_tokens": count + 1}
+    flags = {"algorithm": algorithm, "draft_model_path": path, **chain}
+    return {f"speculative_{name}": value for name, value in flags.items()}
+
+
 def arguments_of(case: Case, path: Path, run: Run) -> dict[str, Any]:
     found: dict[str, Any] = {"model_path": str(path), "dtype": "bfloat16", "kv_cache_dtype": case.cache}
     found |= {"skip_tokenizer_init": True, "skip_server_warmup": True, "max_running_requests": 16}
@@ -58,16 +65,17 @@ def arguments_of(case: Case, path: Path, run: Run) -> dict[str, Any]:
         found |= {"enable_multimodal": True, "mm_attention_backend": "jitattn" if case.extra == "tower" else "sdpa"}
         if case.default:  # the one backend of its own that has the two-way masks of both, if no chunk cuts an image
             found |= {"attention_backend": run.options.baseline or "triton", "chunked_prefill_size": -1}
+            found["prefill_max_requests"] = 1  # there, Gemma 3 crashes if only some of a step's prompts have images
     if case.invariant:
         found["enable_deterministic_inference"] = True
     if case.extra in ("draft", "mtp"):
-        found["speculative_algorithm"] = "STANDALONE" if case.extra == "draft" else "EAGLE"
-        found["speculative_draft_model_path"] = str(path)
-        found |= {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4}
+        found |= drafts("STANDALONE" if case.extra == "draft" else "EAGLE", str(path), 3)
     if run.device == "cpu":
         return found | MODES["eager"] | {"device": "cpu", "disable_overlap_schedule": True}
     return found | MODES[case.mode]
 
 
 def environment_of(case: Case, folder: Path, run: Run) -> dict[str, str]:
-    return {"JITATTN_SGLANG_REPLACE_FA3": str(int(case.extra == "fa3"))}
+    found = {"JITATTN_SGLANG_REPLACE_FA3": str(int(case.extra == "fa3"))}
+    # Servers that start together could choose the same port for torch's store, which also listens on every address.
+    return found | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (folder / f"{case}.store").as_uri()}
