@@ -23,6 +23,16 @@ from jitattn.integrations.sglang import refusals
 _WIDEST_FP8_QUERY = 256  # over it, the parent class also leaves out the cache's descales
 
 
+class _QueriesOverFp8(torch.Tensor):
+    """MLA's queries, which lose too much in fp8. The parent class converts the whole cache to the dtype that they name.
+
+    It then passes on views of them, which are plain tensors of 16 bits.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    dtype = torch.float8_e4m3fn
+
+
 class JitAttnBackend(FlashAttentionBackend):
     # SGLang 1.0 would leave heads over 256 to FlashAttention-4, and check them against its limits.
     fa3_upgrades_to_fa4 = property(lambda self: False, lambda self, value: None)
@@ -61,8 +71,8 @@ class JitAttnBackend(FlashAttentionBackend):
                 shape = more["logical_batch_size"], more["kv_head_num"]
                 return q, q_rope, k_rope, layer.k_scale.expand(shape), layer.v_scale.expand(shape)
             return super().prepare_paged_mha_query(q, q_rope, k_rope, layer, **more)
-        if looks_absorbed(layer.head_dim, layer.v_head_dim):  # or each call would convert the whole cache to q's dtype
-            q, q_rope = q.to(self.kv_cache_dtype), q_rope if q_rope is None else q_rope.to(self.kv_cache_dtype)
+        if looks_absorbed(layer.head_dim, layer.v_head_dim) and self.kv_cache_dtype == _QueriesOverFp8.dtype:
+            q = q.as_subclass(_QueriesOverFp8)
         return q, q_rope, k_rope, None, None
 
 

@@ -11,6 +11,7 @@ import os
 import sys
 import unittest
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -142,7 +143,7 @@ def test_decode_from_the_buffers_of_a_graph(changes, preloading):
 
 @pytest.mark.parametrize("case", mla_kit.make_mla_cases("jitattn"), ids=lambda case: case.name)
 def test_mla_reads_an_fp8_cache_in_place(case, preloading, monkeypatch):
-    """Against the same attention in float32, over the values that the cache and the queries hold in fp8."""
+    """Against the same attention in float32, over the values that the cache holds. The queries are not rounded."""
     preloading(backend)
     make_runner = mla_kit.MockMLAModelRunner.__init__
 
@@ -151,14 +152,16 @@ def test_mla_reads_an_fp8_cache_in_place(case, preloading, monkeypatch):
         runner.model = kit.RadixAttention(case.num_heads, 576, 1.0, 1, 0, v_head_dim=512)
 
     monkeypatch.setattr(mla_kit.MockMLAModelRunner, "__init__", with_model)
+    monkeypatch.setattr(backend, "flash_attn_with_kvcache", spy := mock.Mock(wraps=backend.flash_attn_with_kvcache))
     sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "dtype": torch.bfloat16}
     made = mla_kit.build_mla_attention_fixture(NoSkipping(), case, device="cpu", fp8_kv_cache=True, **sizes)
     layer, calls = made.actual_module.attn_mqa, []
     layer.register_forward_hook(lambda _, arguments, out: calls.append((arguments[0], out)))
     mla_kit.run_mla_fixture_eager(made)
 
+    assert spy.call_args.kwargs["v_cache"].dtype == FP8
     ((q, out),) = calls
-    q, cache = q.to(torch.float8_e4m3fn).float().unflatten(1, (-1, 576)), made.runner.token_to_kv_pool.get_key_buffer(0)
+    q, cache = q.float().unflatten(1, (-1, 576)), made.runner.token_to_kv_pool.get_key_buffer(0)
     slots, want = made.runner.req_to_token_pool.req_to_token[made.forward_batch.req_pool_indices], []
     for queries, own, length in zip(q.split(case.input_lens), slots, case.seq_lens, strict=True):
         keys = cache.float()[own[:length], 0]
