@@ -109,7 +109,7 @@ def test_triton(backend, case):
             "",
             "wrong|deadlock|barrier",
         ),
-        ("sm90/prefill/consumer.cuh", "    release(shared_.value_pipe, item_ - 1);\n", "", "deadlock"),
+        ("sm90/prefill/consumer.cuh", "release(shared_.value_pipe, item_ - 1, was_issued);", "", "deadlock"),
         ("common/tiles/claims.cuh", "*p.counters = 0;", ";", "counters"),
         ("common/tiles/merge.cuh", "partials[split].slice", "partials[0].slice", "error"),
     ],

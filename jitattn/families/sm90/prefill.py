@@ -86,7 +86,9 @@ def tiling_for(variant: Variant) -> Tiling:
     tilings = (tiling for width, some in _TILINGS.items() if variant.head_dim_v <= width for tiling in some)
     tiling = next(tiling for tiling in tilings if _shared_bytes(variant, tiling) <= SHARED_BYTES_LIMIT)
     exps = min(tiling.overlapped_exps, 16) if variant.softcap else tiling.overlapped_exps  # a cap would spill with more
-    return replace(tiling, overlapped_exps=exps)
+    # Without a window, a narrow block would gain these tiles under 1%, and lengthen their compile by half.
+    narrow_keys = tiling.narrow_keys if variant.mask == "local" else tiling.block_keys
+    return replace(tiling, overlapped_exps=exps, narrow_keys=narrow_keys)
 
 
 def _anchor_keys(variant: Variant) -> int:

@@ -28,31 +28,18 @@ template <Type P_TYPE> class OnlineSoftmax {
  public:
   DEVICE explicit OnlineSoftmax(float to_log2) : to_log2_(to_log2) {}
 
-  template <int KEYS> DEVICE void start(u32* probs, float* scores) {
-    if constexpr (SAMPLES_FIRST_BLOCK) {
-      UNROLL for (int half = 0; half < 2; half++) raise_max(half, block_max<SAMPLED_KEYS>(scores, half));
-      note_huge_max();
-      float added[2];
-      exponentiate<KEYS>(probs, scores, added, exponent());
-      accept_sums<KEYS>(probs, scores, added, MAX_FIRST_SUM, [](float2) {});
-    } else {
-      UNROLL for (int half = 0; half < 2; half++) raise_max(half, block_max<KEYS>(scores, half));
-      exponentiate_at_new_max<KEYS>(probs, scores, row_sum_);
-    }
-  }
-
-  // These two may come before `update`. They spare it a failed speculation, and give the same bits. The first is for
-  // rows whose window starts after the first block.
-  template <int KEYS> DEVICE void start_late_rows(const float* scores) {
-    if (!any_lane(fminf(row_max_[0], row_max_[1]) == INITIAL_MAX)) return;
+  // Before `update`, for the first block. For rows whose window starts later, it spares `update` a failed speculation,
+  // and gives the same bits.
+  template <int KEYS> DEVICE void start_rows(const float* scores) {
+    if (MASK == Mask::local && !any_lane(fminf(row_max_[0], row_max_[1]) == INITIAL_MAX)) return;
     UNROLL for (int half = 0; half < 2; half++) {
-      const float largest = block_max<KEYS>(scores, half);
+      const float largest = block_max<SAMPLES_FIRST_BLOCK ? SAMPLED_KEYS : KEYS>(scores, half);
       if (row_max_[half] == INITIAL_MAX) raise_max(half, largest);
     }
     note_huge_max();
   }
 
-  // The second is for float16, while `wary_blocks` is above 0. That count is the warp's, and lasts from tile to tile.
+  // So does this in float16, while `wary_blocks` is above 0. That count is the warp's, and lasts from tile to tile.
   template <int KEYS> DEVICE void look_first(const float* scores, int& wary_blocks) {
     wary_blocks--;
     if (!any_lane(is_outgrown_by<KEYS>(scores, MAX_EXPONENT))) return;
@@ -72,13 +59,12 @@ template <Type P_TYPE> class OnlineSoftmax {
       exponentiate<KEYS>(probs, scores, added, exponent());
     }
     fence_operands<KEYS / 4>(probs);
-    const auto rescale_output = [&](float2 factors) { scale_rows(output, factors); };
-    if constexpr (WIDE) accept_sums<KEYS>(probs, scores, added, MAX_SUM, rescale_output);
-    else accept_exponents<KEYS>(probs, scores, added, wary_blocks, rescale_output);
+    if constexpr (WIDE) accept_sums<KEYS>(probs, scores, added, output);
+    else accept_exponents<KEYS>(probs, scores, added, output, wary_blocks);
   }
 
   // With no registers to keep the scores in, every block computes a maximum, and the row max follows it only beyond
-  // RESCALE_THRESHOLD. Gives what the output so far is to be multiplied by. It needs no `start`.
+  // RESCALE_THRESHOLD. Gives what the output so far is to be multiplied by. It needs no `start_rows`.
   template <int KEYS> DEVICE float2 update_in_place(u32* probs, float* scores) {
     float rescale[2] = {1, 1}, added[2], mine[2];
     UNROLL for (int half = 0; half < 2; half++) {
@@ -126,8 +112,8 @@ template <Type P_TYPE> class OnlineSoftmax {
  private:
   static constexpr bool WIDE = P_TYPE == Type::bf16;  // its range is float32's
   // In bfloat16, this bounds a thread's probabilities in all blocks so far, so that the output cannot overflow for
-  // values up to 2^104. A row that starts near the bound would soon pass it.
-  static constexpr float MAX_SUM = 0x1p22f, MAX_FIRST_SUM = 0x1p10f;
+  // values up to 2^104.
+  static constexpr float MAX_SUM = 0x1p22f;
   // In float16, the row max follows an exponent beyond the first. A thread whose block sums to the second has none.
   static constexpr float MAX_EXPONENT = 15.5f, SAFE_SUM = 0x1p15f;
   // For so many blocks after that, a warp looks at the maximum first. That gives the same bits as a second pass.
@@ -140,17 +126,17 @@ template <Type P_TYPE> class OnlineSoftmax {
   static constexpr float HUGE_MAX = 0x1p22f;
 
   // Adds a block of bfloat16 whose probabilities were made with the old row max, and mends the rows that outgrew it.
-  template <int KEYS, class Rescale>
-  DEVICE void accept_sums(u32* probs, float* scores, float (&added)[2], float limit, Rescale rescale_output) {
+  template <int KEYS, int OUTPUTS>
+  DEVICE void accept_sums(u32* probs, float* scores, float (&added)[2], float (&output)[OUTPUTS]) {
     float totals[2] = {row_sum_[0] + added[0], row_sum_[1] + added[1]};
-    if (__builtin_expect(any_lane(fmaxf(totals[0], totals[1]) > limit || huge_), 0)) {
+    if (__builtin_expect(any_lane(fmaxf(totals[0], totals[1]) > MAX_SUM || huge_), 0)) {
       float rescale[2] = {1, 1};
       int shifts[2];
       bool is_lost[2];
       UNROLL for (int half = 0; half < 2; half++) {
         const float largest = lanes_max<1, 4>(totals[half]);
         is_lost[half] = largest > 0x1p120f || is_huge(half);
-        shifts[half] = largest > limit && !is_lost[half] ? exponent_of(largest) : 0;
+        shifts[half] = largest > MAX_SUM && !is_lost[half] ? exponent_of(largest) : 0;
       }
       if (any_lane(is_lost[0] | is_lost[1])) {
         UNROLL for (int half = 0; half < 2; half++) {
@@ -161,7 +147,7 @@ template <Type P_TYPE> class OnlineSoftmax {
         UNROLL for (int half = 0; half < 2; half++) totals[half] = fmaf(row_sum_[half], rescale[half], added[half]);
       }
       scale_down<KEYS>(probs, shifts, totals, rescale);
-      rescale_output({rescale[0], rescale[1]});
+      scale_rows(output, {rescale[0], rescale[1]});
     }
     UNROLL for (int half = 0; half < 2; half++) row_sum_[half] = totals[half];
   }
@@ -182,8 +168,8 @@ template <Type P_TYPE> class OnlineSoftmax {
   }
 
   // The same for float16.
-  template <int KEYS, class Rescale>
-  DEVICE void accept_exponents(u32* probs, float* scores, float (&added)[2], int& wary_blocks, Rescale rescale_output) {
+  template <int KEYS, int OUTPUTS> DEVICE void accept_exponents(u32* probs, float* scores, float (&added)[2],
+                                                                float (&output)[OUTPUTS], int& wary_blocks) {
     float2& rescale = pending_rescale_;
     const bool is_doubtful = (wary_blocks == 0) & (fmaxf(added[0], added[1]) > SAFE_SUM) | huge_;
     if (__builtin_expect(any_lane(is_doubtful | (fminf(rescale.x, rescale.y) < 1)), 0)) {
@@ -192,7 +178,7 @@ template <Type P_TYPE> class OnlineSoftmax {
         rescale = {rescale.x * more.x, rescale.y * more.y}, wary_blocks = WARY_BLOCKS;
         exponentiate_at_new_max<KEYS>(probs, scores, added);
       }
-      rescale_output(rescale);
+      scale_rows(output, rescale);
       rescale = {1, 1};
     }
     UNROLL for (int half = 0; half < 2; half++) row_sum_[half] += added[half];
@@ -317,26 +303,22 @@ template <Type P_TYPE> class NoSoftmax {
  public:
   DEVICE explicit NoSoftmax(float) {}
 
-  template <int KEYS> DEVICE void start(u32* probs, const float* scores) {
-    UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
-      probs[i / 2] = pack<P_TYPE>(masked_as_zero(scores[i]), masked_as_zero(scores[i + 1]));
-    }
-  }
-
-  template <int KEYS> DEVICE void start_late_rows(const float*) {}
+  template <int KEYS> DEVICE void start_rows(const float*) {}
   template <int KEYS> DEVICE void look_first(const float*, int&) {}
 
   template <int KEYS, int OVERLAPPED, int OUTPUTS, class Wait>
   DEVICE void update(u32* probs, const float* scores, float (&)[OUTPUTS], int&, Wait wait_pv) {
     wait_pv();
-    start<KEYS>(probs, scores);
+    accumulate<KEYS>(probs, scores, {});
   }
 
   template <int KEYS> DEVICE bool is_outgrown(const float*) const { return false; }
   DEVICE Exponent exponent() const { return {}; }
   template <int KEYS, int OUTPUTS> DEVICE Exponent catch_up(float*, float (&)[OUTPUTS]) { return {}; }
   template <int KEYS> DEVICE void accumulate(u32* probs, const float* scores, const Exponent&) {
-    start<KEYS>(probs, scores);
+    UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
+      probs[i / 2] = pack<P_TYPE>(masked_as_zero(scores[i]), masked_as_zero(scores[i + 1]));
+    }
   }
 
   DEVICE float row_max(int) const { return 0; }

@@ -54,12 +54,16 @@ class TileAttention {
       while (block_.key() + BLOCK_KEYS <= keys.begin && item_ + 1 != end_item) skip_block();
     }
     start();
-    // Should a block mask's table change meanwhile, the count that the producers go by must still hold.
-    ROLLED while (keys.end - block_.key() > NARROW_KEYS % BLOCK_KEYS && !(BLOCK_MASK && item_ == end_item)) {
-      advance<BLOCK_KEYS>();
+    // The first block enters the loop halfway: a softmax of its own would lengthen the compile by a fifth.
+    ROLLED for (bool is_first = true;; is_first = false) {
+      compute_probabilities<BLOCK_KEYS>(is_first);
+      // Should a block mask's table change meanwhile, the count that the producers go by must still hold.
+      if (keys.end - block_.key() <= NARROW_KEYS % BLOCK_KEYS || (BLOCK_MASK && item_ == end_item)) break;
+      multiply<BLOCK_KEYS>();
     }
     if (NARROW_KEYS < BLOCK_KEYS && block_.key() < keys.end) {
-      advance<NARROW_KEYS>();
+      multiply<NARROW_KEYS>();
+      compute_probabilities<NARROW_KEYS>(false);
       finish<NARROW_KEYS>();
     } else {
       finish<BLOCK_KEYS>();
@@ -78,24 +82,24 @@ class TileAttention {
     pingpong_.release();
     UNROLL for (float& x : output_) x = 0;
     wait_qk<BLOCK_KEYS, 0>();
-    modify_scores<BLOCK_KEYS, true>();
-    softmax_.start<BLOCK_KEYS>(probs_, scores_);
-    next_block();
   }
 
-  // Issues S = Q K^T for this block and O += P V for the block before it. The softmax runs beside the second.
-  template <int KEYS> DEVICE void advance() {
+  // Issues S = Q K^T for this block and O += P V for the block before it, and waits for the first.
+  template <int KEYS> DEVICE void multiply() {
     wait_for_block<Keys>(shared_.key_pipe, item_);
     pingpong_.acquire();
     issue_qk<KEYS>();
     issue_pv<BLOCK_KEYS>();
     pingpong_.release();  // the next consumer has the tensor cores during our softmax
-
     wait_qk<KEYS, 1>();
-    modify_scores<KEYS, false>();
+  }
+
+  // Beside the P V of the block before, if there is one.
+  template <int KEYS> DEVICE void compute_probabilities(bool is_first) {
+    modify_scores<KEYS>(is_first);
     softmax_.update<KEYS, smaller(OVERLAPPED_EXPS, KEYS / 2)>(probs_, scores_, output_, wary_blocks_, [&] {
       if constexpr (SOFTCAP) scheduling_barrier();  // or ptxas hoists the wait above the cap
-      wait_pv();
+      wait_pv(!is_first);
     });
     next_block();
   }
@@ -161,15 +165,15 @@ class TileAttention {
   }
 
   // wgmma reads P until here.
-  DEVICE void wait_pv() {
+  DEVICE void wait_pv(bool was_issued = true) {
     wgmma_wait<0>();
     fence_operands<OUTPUT_COLUMNS / 2>(output_);
     fence_operands<BLOCK_KEYS / 4>(probs_);
-    release(shared_.value_pipe, item_ - 1);
+    release(shared_.value_pipe, item_ - 1, was_issued);
   }
 
   // The soft cap, ALiBi and the hooks, and last the mask, which drops whatever those made of padding.
-  template <int KEYS, bool IS_FIRST> DEVICE void modify_scores() {
+  template <int KEYS> DEVICE void modify_scores(bool is_first) {
     UNROLL for (int i = 0; i < KEYS / 2; i++) scores_[i] = score_scale_.capped(scores_[i]);
     if constexpr (HOOKED) {
       if (biased()) bias_scores<KEYS>();
@@ -180,14 +184,14 @@ class TileAttention {
     // The usual block jumps over all the rest at once: each further branch would cost it about 1%.
     const bool is_masked =
         (MASK == Mask::local && block_.key() < unmasked_.begin) || block_.key() + KEYS > unmasked_.end;
-    const bool may_start_rows = !IS_FIRST && MASK == Mask::local && block_.key() <= unmasked_.begin;
-    const bool is_wary = !IS_FIRST && wary_blocks_ > 0;
+    const bool may_start_rows = is_first || (MASK == Mask::local && block_.key() <= unmasked_.begin);
+    const bool is_wary = wary_blocks_ > 0;
     if (!(is_masked | may_start_rows | is_wary)) return;
     if (is_masked) {
       if (!HOOKED && biased()) bias_scores<KEYS>();
       apply_mask<KEYS>(scores_, visible_, block_.key());
     }
-    if (may_start_rows) softmax_.start_late_rows<KEYS>(scores_);
+    if (may_start_rows) softmax_.start_rows<KEYS>(scores_);
     if (is_wary) softmax_.look_first<KEYS>(scores_, wary_blocks_);
   }
 
@@ -251,8 +255,8 @@ class TileAttention {
   DEVICE int head(int half) const { return tile_.head + fragment_row(half) % PACKED_HEADS; }
 
   // One thread arrives for the warpgroup, whose product has ended for all its warps once it has for one.
-  DEVICE static void release(Pipeline<STAGES>& pipe, u32 item) {
-    pipe.empty(item).arrive_if(threadIdx.x % WARPGROUP == 0);
+  DEVICE static void release(Pipeline<STAGES>& pipe, u32 item, bool holds_it = true) {
+    pipe.empty(item).arrive_if(holds_it & (threadIdx.x % WARPGROUP == 0));
   }
 
   DEVICE void next_block() {
