@@ -69,8 +69,8 @@ DEVICE Splitting split_long_tiles(const Params& p, TileOrder& order) {
 DEVICE Splitting choose_splits(const Params& p, TileOrder& order) {
   if (!CAN_SPLIT || !p.max_splits) return {order.total};
   if (order.max_cost - order.min_cost <= order.max_cost / 4) return split_tail(p, order);
-  // A long tile runs faster once the others have ended, so it must outlast them by far.
-  const float unsplit_limit = 1.4f * order.mean_load + MIN_SAVED_BLOCKS * BLOCK_KEYS;
+  // A long tile runs faster once the others have ended, so it must outlast them by a margin.
+  const float unsplit_limit = (HOPPER ? 1.15f : 1.4f) * order.mean_load + MIN_SAVED_BLOCKS * BLOCK_KEYS;
   if (any_lane(order.max_cost < unsplit_limit)) return {order.total};
   return split_long_tiles(p, order);
 }
