@@ -72,6 +72,18 @@ def test_drafts(backend, case):
 
 @for_cases(
     (
+        Case(lengths, kv_heads=1, **FOLLOWS_LENGTHS | fields)
+        for fields in [{"group": 16, "sinks": "float32"}, {"group": 8, "head_dim": 256, "page_size": 1}]
+        for lengths in (decodes(9000), decodes(9000, 0, 2, 700), decodes(3))
+    ),
+    (CUDA, *EMULATED[:1]),
+)
+def test_a_few_decodes_of_wide_rows_take_the_kernel_for_drafts(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    (
         Case(((tokens, keys), (0, 50), (tokens, 0), (1, 64))[:batch], **fields)
         for tokens, fields in [(6, {"group": 16, "kv_heads": 4, **PAGED}), (2, {"group": 16, **MLA})]
         for keys in (100, 250, 400)

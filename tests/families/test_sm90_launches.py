@@ -80,6 +80,20 @@ def test_many_decodes_of_one_kv_head_get_their_own_kernel(launches_of, tokens_ea
     assert [each.recipe.entry for each in launches_of("cuda", problem)] == kernels
 
 
+@pytest.mark.parametrize(
+    ("batch", "tokens", "keys", "kernels"),
+    [
+        (2, 4, 32768, ["drafts", "merge"]),
+        (2, 2, 32768, ["decode"]),
+        (2, 4, 1024, ["decode"]),
+        (64, 4, 32768, ["decode"]),
+    ],
+)
+def test_many_splits_of_wide_rows_are_merged_in_a_second_launch(launches_of, batch, tokens, keys, kernels):
+    bound = launches_of("cuda", paged_problem(batch, batch * tokens, tokens, keys, kv_heads=2))
+    assert [each.recipe.entry for each in bound] == kernels
+
+
 def test_a_few_decodes_over_fp8_still_get_their_own_kernel(launches_of):
     problem = paged_problem(9, 2056, 2048, 4096)
     problem = problem.replace(variant=dataclasses.replace(problem.variant, kv_dtype=FP8))

@@ -50,6 +50,11 @@ def tiling_for(variant: Variant, arch: str, is_stream_k: bool) -> Tiling:
     return Tiling(8 if is_stream_k else 4, stages, tile_rows)
 
 
+def columns_merged_at_once(variant: Variant, arch: str) -> int:
+    """Under stream-K, each thread of the CTA that merges takes four."""
+    return 4 * 32 * tiling_for(variant, arch, True).warps
+
+
 def few_tokens(variant: Variant) -> int:
     """The queries of a request that one Q tile holds."""
     return max(tile_rows_for(variant) // variant.group_size, 1)

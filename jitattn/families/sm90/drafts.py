@@ -18,6 +18,7 @@ from jitattn.runtime.launch import Launch
 
 _LARGE_GROUP = 8  # a smaller one fills a second warpgroup only with more tokens than servers draft
 _MAX_UNSPLIT_KEYS = 256  # take less time than a merge
+_MANY_SPLITS = 4  # of the mean request
 _MAX_STAGES = 6  # whose barriers fit in _BARRIER_BYTES
 _SM_BYTES, _BARRIER_BYTES = recipes.SHARED_BYTES_LIMIT + RESERVED_BYTES, 1024
 
@@ -66,9 +67,18 @@ def _is_for(variant: Variant) -> bool:
     return is_plain and variant.kv_dtype != FP8 and not is_wide(variant)
 
 
-def _suits(problem: Problem) -> bool:
+def _decode_would_merge_slowly(problem: Problem, rows: int) -> bool:
+    """One of its CTAs merges all of a request's splits. A few long requests have many, and wide rows take passes."""
     variant = problem.variant
-    if not decode.tile_rows_for(variant) < problem.max_seqlen_q * variant.group_size <= tile_rows(variant)[-1]:
+    has_many_splits = problem.batch * problem.kv_heads * _MANY_SPLITS <= problem.usable_sms and variant.mask != "local"
+    return has_many_splits and rows * variant.head_dim_v > decode.columns_merged_at_once(variant, recipes.ARCH)
+
+
+def _suits(problem: Problem) -> bool:
+    variant, rows = problem.variant, problem.max_seqlen_q * problem.variant.group_size
+    if rows > tile_rows(variant)[-1]:
+        return False
+    if rows <= decode.tile_rows_for(variant) and not _decode_would_merge_slowly(problem, rows):
         return False
     can = problem.num_splits != 1 and problem.softmax_scale > 0 and not FAMILY.refusal(problem)
     return can and not (decode.is_short(problem) and DECODE.suits(problem))
