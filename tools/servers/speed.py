@@ -33,6 +33,7 @@ CACHE_TOKENS = 163840  # SGLang's size is in tokens: these fill the dense model'
 DRAFTS, ACCEPTED = 3, 2  # Dummy weights would leave acceptance to rounding, which differs between backends.
 SHAPES = ((1, 512), (1, 32768), (16, 8192), (128, 1024))  # requests, and tokens in each
 DECODED, UNCLOCKED = 68, 4  # tokens of each request
+DECODES_A_ROUND = 3  # each is so short that one pause of the host moves it by a fifth
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -96,10 +97,9 @@ def _round(engine: ModuleType, pair: list[Process], index: int, is_small: bool) 
         seconds = in_turn(engine.seconds, prompts, [1] * len(prompts))
         if requests * length > 1000:
             yield f"prefill {requests}x{length}", [sum(map(len, prompts)) / each for each in seconds]
-        yield (
-            f"decode {requests}x{length}",
-            in_turn(engine.decode_rate, prompts, 16 if is_small else DECODED, UNCLOCKED),
-        )
+        decode = engine.decode_rate, prompts, 16 if is_small else DECODED, UNCLOCKED
+        for _ in range(1 if is_small else DECODES_A_ROUND):
+            yield f"decode {requests}x{length}", in_turn(*decode)
     prompts = [text(generator.randint(50, 3000)) for _ in range(2 if is_small else 96)]
     new_tokens = [2 if is_small else generator.randint(20, 200) for _ in prompts]
     yield "mixed", [sum(new_tokens) / each for each in in_turn(engine.seconds, prompts, new_tokens)]
