@@ -89,7 +89,7 @@ def compile_source(source: Source) -> Build:
     options = [f"-arch={_SERVED_BY.get(gpu, gpu)}", "--ptxas-options=-v", "--no-source-include", *recipe.flags]
     if version() >= (12, 9):
         options.append("--no-cache")  # or NVRTC writes a second copy into the home folder, and a hit there has no log
-    binary, log = _run(source.text, dict(source.headers), options, "CUBIN")
+    binary, log = _run(source.text, source.headers, options, "CUBIN")
     if not binary:
         cause = next((line for line in log.splitlines() if "error" in line), "it gave no binary")
         raise CompileError(f"{name()} cannot compile {recipe.name} for {recipe.arch}: {cause}", log)

@@ -7,7 +7,7 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from jitattn.compiler.recipe import LAUNCHER_ABI, Recipe
 from jitattn.core.errors import CompileError
@@ -20,6 +20,9 @@ _PACKAGE = Path(__file__).parents[1]
 TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
+_NAMED = re.compile(r'"([\w./]+\.(?:cuh|py|jinja))"')  # in a template, which must spell out all that it may include
+
+Files: TypeAlias = tuple[tuple[str, str], ...]  # each one's name and text
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,23 +31,52 @@ class Source:
 
     recipe: Recipe
     text: str
-    headers: tuple[tuple[str, str], ...]  # the name and text of each file that `text` includes, however indirectly
+    files: Files  # the template, and all that it may include, however indirectly
 
     @property
     def key(self) -> str:
-        described = [LAUNCHER_ABI, dataclasses.asdict(self.recipe), self.text, self.headers]
-        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+        return _key(self.recipe, self.files)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {name: text for name, text in self.files if name.endswith(".cuh")}
 
     def listing(self) -> str:
-        return "".join([self.text, *(f"\n// ---- {name}\n{text}" for name, text in self.headers)])
+        return "".join([self.text, *(f"\n// ---- {name}\n{text}" for name, text in self.headers.items())])
+
+
+def _key(recipe: Recipe, files: Files) -> str:
+    described = [LAUNCHER_ABI, dataclasses.asdict(recipe), files]
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
 @functools.cache
-def _environment(folder: Path) -> "jinja2.Environment":
-    import jinja2  # most commands render nothing
+def _read(path: Path) -> tuple[str, list[str]]:
+    """Its text, and what it may include."""
+    text = path.read_text(encoding="utf-8")
+    return text, (_NAMED if path.suffix == ".jinja" else _INCLUDE).findall(text)
+
+
+def _files(recipe: Recipe) -> Files:
+    folder, found = TEMPLATES / recipe.language, dict[str, str]()
+    wanted = [recipe.template, *_INCLUDE.findall(recipe.generated)]
+    try:
+        for name in wanted:
+            if name not in found:
+                found[name], included = _read(folder / name)
+                wanted += included
+    except OSError as error:
+        raise CompileError(f"{recipe.name} needs a file that is not in {folder}: {error}. Reinstall jitattn.") from None
+    return tuple(sorted(found.items()))
+
+
+@functools.lru_cache(maxsize=64)
+def _environment(files: Files) -> "jinja2.Environment":
+    """It has no other file, so a key covers all that was rendered."""
+    import jinja2
 
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(folder),
+        loader=jinja2.DictLoader(dict(files)),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -52,38 +84,12 @@ def _environment(folder: Path) -> "jinja2.Environment":
     )
 
 
-@functools.cache
-def _header(path: Path) -> tuple[str, list[str]]:
-    """Its text, and what it includes."""
-    return (text := path.read_text(encoding="utf-8")), _INCLUDE.findall(text)
-
-
-def _headers(text: str, folder: Path) -> dict[str, str]:
-    found: dict[str, str] = {}
-    wanted = _INCLUDE.findall(text)
-    for name in wanted:
-        if name not in found:
-            found[name], included = _header(folder / name)
-            wanted += included
-    return found
-
-
 def render(recipe: Recipe) -> Source:
-    folder = TEMPLATES / recipe.language
-    constants = dict(recipe.constants)
-    try:
-        template = _environment(folder).get_template(recipe.template)
-        text = template.render(
-            constants,
-            constants=constants,
-            parameters=recipe.parameters,
-            generated_source=recipe.generated,
-        )
-        headers = _headers(text, folder) if recipe.language == "cuda" else {}
-    except OSError as error:  # Jinja's TemplateNotFound among them
-        raise CompileError(f"{recipe.name} needs a file that is not in {folder}: {error}. Reinstall jitattn.") from None
-    return Source(recipe, text, tuple(sorted(headers.items())))
+    files, constants = _files(recipe), dict(recipe.constants)
+    more = {"constants": constants, "parameters": recipe.parameters, "generated_source": recipe.generated}
+    return Source(recipe, _environment(files).get_template(recipe.template).render(constants, **more), files)
 
 
 def key_of(recipe: Recipe) -> str:
-    return render(recipe).key
+    """It renders nothing, as Jinja would take a third of the time of a first call from the cache."""
+    return _key(recipe, _files(recipe))

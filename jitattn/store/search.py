@@ -87,12 +87,11 @@ class Store:
 
     def find(self, recipe: Recipe) -> Found:
         began = time.perf_counter()
-        source = compiler.render(recipe)
-        key = source.key
+        key = compiler.key_of(recipe)
         with self._thread_locks.setdefault(key, threading.Lock()):
             if key not in self._found:
                 pin = self._pin(recipe, key)
-                found = self._stored(key, pin) or self._produce(source, key, pin)
+                found = self._stored(key, pin) or self._produce(compiler.render(recipe), key, pin)
                 self._found[key] = found = replace(found, seconds=time.perf_counter() - began)
                 counts.add(found.source)
                 facts = rank(), recipe.name, recipe.arch, recipe.language, found.source, found.seconds

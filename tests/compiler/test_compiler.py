@@ -50,6 +50,24 @@ def test_the_key_follows_all_that_is_included_and_nothing_else(templates):
     assert compiler.key_of(RECIPE) != key
 
 
+def test_the_key_follows_the_template_and_its_macros_without_rendering_them(templates, monkeypatch):
+    importing = {RECIPE.template: '{% import "macros.jinja" as macros %}' + FILES[RECIPE.template]}
+    keys = {compiler.render(RECIPE).key}
+    monkeypatch.setattr(source, "_environment", None)
+    for macros in ("", "{% set a = 1 %}"):
+        templates(**importing, **{"macros.jinja": macros})
+        keys.add(compiler.key_of(RECIPE))
+    templates()
+    assert len(keys) == 3
+    assert compiler.key_of(RECIPE) in keys
+
+
+def test_a_template_cannot_read_a_file_that_its_key_leaves_out(templates):
+    templates(**{RECIPE.template: '{% include "inner" ~ ".cu" ~ "h" %}'})
+    with pytest.raises(jinja2.TemplateNotFound):
+        compiler.render(RECIPE)
+
+
 def test_the_key_follows_the_recipe_and_the_launcher(templates, monkeypatch):
     changes = {"arch": "sm_80", "flags": ("-G",), "constants": (("N", 2),), "threads": 64, "parameters": ()}
     recipes = [RECIPE, *(dataclasses.replace(RECIPE, **{name: value}) for name, value in changes.items())]

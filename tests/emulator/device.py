@@ -68,7 +68,7 @@ def _compiled(source):
         assert output.shared_bytes <= triton.SHARED_BYTES[recipe.arch]
         return output.ptx, output.threads, output.shared_bytes
     ptx, log = nvrtc._run(
-        source.text, dict(source.headers), [f"-arch={recipe.arch.replace('sm_', 'compute_')}", *recipe.flags], "PTX"
+        source.text, source.headers, [f"-arch={recipe.arch.replace('sm_', 'compute_')}", *recipe.flags], "PTX"
     )
     assert ptx, log
     return ptx.rstrip(b"\0").decode(), recipe.threads, recipe.shared_bytes

@@ -119,8 +119,8 @@ def test_triton(backend, case):
 def test_a_fault_is_noticed(backend, case, header, old, new, complaint, monkeypatch):
     def broken(recipe):
         source = render(recipe)
-        headers = {name: text.replace(old, new) if name == header else text for name, text in source.headers}
-        return dataclasses.replace(source, headers=tuple(headers.items()))
+        files = {name: text.replace(old, new) if name == header else text for name, text in source.files}
+        return dataclasses.replace(source, files=tuple(files.items()))
 
     monkeypatch.setattr(device, "render", broken)
     monkeypatch.setattr(device.store, "obtain", functools.cache(device.obtain.__wrapped__))
