@@ -94,6 +94,13 @@ def test_many_splits_of_wide_rows_are_merged_in_a_second_launch(launches_of, bat
     assert [each.recipe.entry for each in bound] == kernels
 
 
+def test_a_whole_warp_merges_a_lone_request_s_splits_unless_it_is_mla(launches_of):
+    problem = paged_problem(1, 4, 4, 32768, kv_heads=1)
+    lanes = [launches_of("cuda", each)[1].values["log2_merge_lanes"] for each in (problem, as_mla(problem))]
+    assert lanes[0] == 5
+    assert lanes[1] <= 3
+
+
 def test_a_few_decodes_over_fp8_still_get_their_own_kernel(launches_of):
     problem = paged_problem(9, 2056, 2048, 4096)
     problem = problem.replace(variant=dataclasses.replace(problem.variant, kv_dtype=FP8))
