@@ -12,7 +12,7 @@ from typer import Argument, Option
 from jitattn import compiler
 from jitattn.cli import options
 from jitattn.core import devices, settings, targets
-from jitattn.core.errors import InputError, JitAttnError
+from jitattn.core.errors import CompileError, InputError, JitAttnError
 from jitattn.store import Store
 from jitattn.store.kernel_file import KernelFile
 
@@ -78,6 +78,13 @@ def _facts(kernel: KernelFile) -> dict[str, object]:
     }
 
 
+def _is_of_this_release(kernel: KernelFile) -> bool:
+    try:
+        return compiler.key_of(kernel.recipe) == kernel.artifact.key
+    except CompileError:  # its template is gone
+        return False
+
+
 def show(
     kernel: Annotated[str, Argument(metavar="KEY_OR_NAME", help="A name, or the start of a key or a checksum.")],
     source: Annotated[bool, Option("--source", help="Print its source, with all that it includes.")] = False,
@@ -89,10 +96,9 @@ def show(
         raise InputError("Give --source or --sass, not both.")
     found = _pick(kernel, arch)
     if source:
-        rendered = compiler.render(found.recipe)
-        if rendered.key != found.artifact.key:
+        if not _is_of_this_release(found):
             raise JitAttnError(f"{found.recipe.name} was built by another release, and only that one has its source.")
-        print(rendered.listing())
+        print(compiler.render(found.recipe).listing())
     elif sass:
         if (code := _cuobjdump(found.artifact.binary, "-sass")) is None:
             raise JitAttnError("--sass needs cuobjdump, which comes with Triton and with the CUDA toolkit.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias
 
-# Part of every key. Raise it when the launcher would run an older binary wrongly.
+# Part of every key. Raise it when the launcher would run an older binary wrongly, or a template would render otherwise.
 LAUNCHER_ABI = 1
 
 Language: TypeAlias = Literal["cuda", "triton"]

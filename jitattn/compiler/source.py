@@ -72,7 +72,7 @@ def _files(recipe: Recipe) -> Files:
 
 @functools.lru_cache(maxsize=64)
 def _environment(files: Files) -> "jinja2.Environment":
-    """It has no other file, so a key covers all that was rendered."""
+    """It has no other file, so a key covers all that was rendered. New options here need a new LAUNCHER_ABI."""
     import jinja2
 
     return jinja2.Environment(

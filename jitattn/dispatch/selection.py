@@ -62,7 +62,7 @@ def select(problem: Problem, forced: Backend | None) -> tuple[Selection, Family]
 
 
 class Selections:
-    """`select` for the calls of one layer, whose sizes only decide which family suits and what its `limit` says."""
+    """`select` for the calls of one layer, whose sizes and scale only decide what `suits` and `limit` say."""
 
     def __init__(self) -> None:
         # The candidates of the backend that is asked first, and the answer for each that has served.

@@ -91,7 +91,7 @@ class Family:
     is_for: Callable[[Variant], bool] = lambda _: True
     suits: Callable[[Problem], bool] = any_work
 
-    # Reasons to refuse that `serves` cannot express.
+    # Reasons to refuse that `serves` cannot express. Only `limit` may look at a call's sizes or its scale.
     variant_limit: Callable[[Variant, str], str | None] = lambda *_: None
     limit: Callable[[Problem], str | None] = no_limit
 

@@ -118,6 +118,19 @@ def test_show(host):
     assert "EXIT" in host.cli(f"show {key} --sass").out
 
 
+@pytest.mark.parametrize("change", ["template='gone.cu.jinja'", "constants=()"])
+def test_show_says_that_another_release_has_the_source(host, change):
+    host.run(f"""
+        import dataclasses
+        from jitattn.store import files, kernel_file
+        built = compiler.compile_rendered(compiler.render(recipe())).artifact
+        old = kernel_file.pack(dataclasses.replace(recipe(), {change}), built)
+        files.publish(Path("cache", kernel_file.path_of(built.key, old.sha256)), old.data)
+        report()
+    """)
+    assert "built by another release" in host.cli("show tiny-d128-causal --source", 1).err
+
+
 def verdicts(done):
     return {line[5:15].strip(): line[:5].strip() for line in done.out.splitlines()}
 

@@ -1,4 +1,4 @@
-"""Drafts: more rows a request than the decode kernel's tile holds, and too few to divide the work by tiles."""
+"""Drafts: too many rows a request for the decode kernel's tile or its merge, and too few to share out by tiles."""
 
 import functools
 
