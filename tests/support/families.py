@@ -1,5 +1,6 @@
 """Reaching into the registry."""
 
+import jitattn
 from jitattn.core.options import Op
 from jitattn.families import registry
 
@@ -11,6 +12,7 @@ def family(name):
 def change(monkeypatch, name, **fields):
     for field, value in fields.items():
         monkeypatch.setitem(vars(family(name)), field, value)
+    jitattn.configure()  # families are frozen, so a layer remembers which one serves it
 
 
 def compiled_families():
