@@ -20,7 +20,16 @@ from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
 from jitattn.integrations.preload import entry_for, preload
 from jitattn.integrations.sglang import refusals
 
-_WIDEST_FP8_QUERY = 256  # over it, the parent class also leaves out the cache's descales
+_WIDEST_FP8_QUERY = 256
+
+
+class _StridedQueries(torch.Tensor):
+    """A slice of the QKV projection, which the parent class would copy in each layer. Its views are plain tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def contiguous(self, *_: Any, **__: Any) -> torch.Tensor:
+        return self
 
 
 class _QueriesOverFp8(torch.Tensor):
@@ -66,14 +75,19 @@ class JitAttnBackend(FlashAttentionBackend):
 
     def prepare_paged_mha_query(self, q: Any, q_rope: Any, k_rope: Any, layer: Any, **more: Any) -> Any:
         """Also gives the descales. SGLang writes MLA's fp8 cache with no scale."""
-        if not self.use_mla:
-            if layer.head_dim > _WIDEST_FP8_QUERY and self.kv_cache_dtype != q.dtype and layer.k_scale is not None:
-                shape = more["logical_batch_size"], more["kv_head_num"]
-                return q, q_rope, k_rope, layer.k_scale.expand(shape), layer.v_scale.expand(shape)
-            return super().prepare_paged_mha_query(q, q_rope, k_rope, layer, **more)
-        if looks_absorbed(layer.head_dim, layer.v_head_dim) and self.kv_cache_dtype == _QueriesOverFp8.dtype:
-            q = q.as_subclass(_QueriesOverFp8)
-        return q, q_rope, k_rope, None, None
+        has_fp8_cache, descales = self.kv_cache_dtype == torch.float8_e4m3fn, (None, None)
+        if self.use_mla:
+            is_absorbed = looks_absorbed(layer.head_dim, layer.v_head_dim)
+            return q.as_subclass(_QueriesOverFp8) if has_fp8_cache and is_absorbed else q, q_rope, k_rope, *descales
+        if has_fp8_cache and layer.k_scale is not None:
+            shape = more["logical_batch_size"], more["kv_head_num"]
+            descales = layer.k_scale.expand(shape), layer.v_scale.expand(shape)
+        # A decode gains less by fp8 queries than their cast costs. It takes them only to have a prefill's bits.
+        if has_fp8_cache and layer.head_dim <= _WIDEST_FP8_QUERY and (more["is_prefill"] or self.num_splits == 1):
+            q = q.to(self.kv_cache_dtype)
+        if not (q.is_contiguous() or torch.compiler.is_compiling()):  # a subclass would break the graph
+            q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).as_subclass(_StridedQueries)
+        return q, q_rope, k_rope, *descales
 
 
 class DraftSteps(FlashAttentionMultiStepBackend):

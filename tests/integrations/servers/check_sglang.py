@@ -141,6 +141,39 @@ def test_decode_from_the_buffers_of_a_graph(changes, preloading):
     torch.testing.assert_close(got, kit.expected_dense_fixture_output(made), atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.parametrize("mode", [kit.ForwardMode.DECODE, kit.ForwardMode.EXTEND], ids=str)
+def test_a_slice_of_the_projection_is_not_copied(mode, preloading, monkeypatch):
+    preloading(backend)
+    monkeypatch.setattr(backend, "flash_attn_with_kvcache", spy := mock.Mock(wraps=backend.flash_attn_with_kvcache))
+    case = DECODE if mode.is_decode() else replace(DECODE, forward_mode=mode, extend_lens=(3, 1, 5))
+    made, slices = kit.build_dense_attention_fixture(NoSkipping(), case, device="cpu"), []
+
+    def with_a_slice(_, arguments):
+        q, *rest = arguments
+        slices.append(torch.cat((q, torch.full_like(q, torch.nan)), 1)[:, : q.shape[1]])
+        return *slices, *rest
+
+    made.actual_module.attn.register_forward_pre_hook(with_a_slice)
+    torch.testing.assert_close(
+        kit.run_dense_fixture_eager(made), kit.expected_dense_fixture_output(made), atol=2e-3, rtol=2e-3
+    )
+    q = spy.call_args.kwargs["q"]
+    assert (type(q), q.data_ptr()) == (torch.Tensor, slices[0].data_ptr())
+
+
+@pytest.mark.parametrize(
+    ("is_prefill", "num_splits", "head_dim", "dtype"),
+    [(True, 0, 128, FP8), (False, 0, 128, torch.bfloat16), (False, 1, 128, FP8), (True, 0, 512, torch.bfloat16)],
+)
+def test_the_queries_over_an_fp8_cache(is_prefill, num_splits, head_dim, dtype, runner):
+    made, layer = ATTENTION_BACKENDS["jitattn"](runner), kit.RadixAttention(4, head_dim, 1.0, 2, 0)
+    made.kv_cache_dtype, made.num_splits = FP8, num_splits
+    layer.k_scale, layer.v_scale = torch.tensor(2.0), torch.tensor(3.0)
+    step = {"logical_batch_size": 3, "kv_head_num": 2, "is_prefill": is_prefill}
+    q, _, _, *descales = made.prepare_paged_mha_query(torch.ones(3, 4 * head_dim).bfloat16(), None, None, layer, **step)
+    assert (q.dtype, [each.tolist() for each in descales]) == (dtype, [[[2, 2]] * 3, [[3, 3]] * 3])
+
+
 @pytest.mark.parametrize("case", mla_kit.make_mla_cases("jitattn"), ids=lambda case: case.name)
 def test_mla_reads_an_fp8_cache_in_place(case, preloading, monkeypatch):
     """Against the same attention in float32, over the values that the cache holds. The queries are not rounded."""
