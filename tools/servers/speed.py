@@ -128,10 +128,9 @@ def _process(case: Case, settings: ModuleType, folder: Path, run: Run) -> Proces
 
 
 def _start(engine: ModuleType, is_small: bool, process: Process, arguments: dict[str, Any]) -> None:
-    """With a load whose first run compiles some of the server's own kernels."""
+    """With loads whose first run compiles some of the server's own kernels."""
     process.call(engine.start, arguments)
-    lengths = (10,) if is_small else (9000, 10, 500, 3000, 10, 500)
-    for _ in range(2):
+    for lengths in 2 * ([(10,)] if is_small else [(9000, 10, 500, 3000, 10, 500), (100,) * 128]):
         process.call(engine.seconds, [[3 + i] * length for i, length in enumerate(lengths)], [8] * len(lengths))
 
 

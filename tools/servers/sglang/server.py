@@ -12,6 +12,7 @@ _results: list[dict[str, Any]] = []
 
 def start(arguments: dict[str, Any], environment: dict[str, str] | None = None) -> None:
     loopback.serve(["sglang.launch_server"], arguments, environment or {}, "/model_info")
+    loopback.ask("/freeze_gc", {})  # without its warm-up, the server may ask for that before it listens
 
 
 def _body(prompts: list[list[int]], new_tokens: list[int], **more: Any) -> dict[str, Any]:

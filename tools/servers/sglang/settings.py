@@ -56,6 +56,7 @@ def arguments_of(case: Case, path: Path, run: Run) -> dict[str, Any]:
     found: dict[str, Any] = {"model_path": str(path), "dtype": "bfloat16", "kv_cache_dtype": case.cache}
     found |= {"skip_tokenizer_init": True, "skip_server_warmup": True, "max_running_requests": 16}
     found |= {"context_length": 4096 // shrink(run), "max_total_tokens": 16384 // shrink(run)}
+    found["sleep_on_idle"] = True  # or a waiting server spins, and may share a core with the one that is being timed
     found["chunked_prefill_size"] = 1024 // min(shrink(run), 8)
     if backend := run.options.baseline if case.default else "fa3" if case.extra == "fa3" else "jitattn":
         found["attention_backend"] = backend
