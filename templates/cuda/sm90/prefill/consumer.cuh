@@ -54,12 +54,20 @@ class TileAttention {
       while (block_.key() + BLOCK_KEYS <= keys.begin && item_ + 1 != end_item) skip_block();
     }
     start();
-    // The first block enters the loop halfway: a softmax of its own would lengthen the compile by a fifth.
-    ROLLED for (bool is_first = true;; is_first = false) {
-      compute_probabilities<BLOCK_KEYS>(is_first);
-      // Should a block mask's table change meanwhile, the count that the producers go by must still hold.
-      if (keys.end - block_.key() <= NARROW_KEYS % BLOCK_KEYS || (BLOCK_MASK && item_ == end_item)) break;
-      multiply<BLOCK_KEYS>();
+    // Should a block mask's table change meanwhile, the count that the producers go by must still hold.
+    const auto has_wide_block = [&] {
+      return keys.end - block_.key() > NARROW_KEYS % BLOCK_KEYS && !(BLOCK_MASK && item_ == end_item);
+    };
+    // A softmax of the first block's own lengthens the compile by a fifth. It pays where the softmax is the bound.
+    if constexpr (Q_TYPE == Type::e4m3) {
+      compute_probabilities<BLOCK_KEYS>(true);
+      ROLLED while (has_wide_block()) multiply<BLOCK_KEYS>(), compute_probabilities<BLOCK_KEYS>(false);
+    } else {
+      ROLLED for (bool is_first = true;; is_first = false) {
+        compute_probabilities<BLOCK_KEYS>(is_first);
+        if (!has_wide_block()) break;
+        multiply<BLOCK_KEYS>();
+      }
     }
     if (NARROW_KEYS < BLOCK_KEYS && block_.key() < keys.end) {
       multiply<NARROW_KEYS>();
