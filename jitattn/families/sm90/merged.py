@@ -84,7 +84,7 @@ def launches(
     # A lane merges four splits at a time. More lanes gain nothing once the merge's CTAs fill the GPU.
     ctas = -(-problem.max_seqlen_q * problem.heads * problem.variant.head_dim_v // _MERGE_COLUMNS)  # of each request
     sms, split_requests = problem.usable_sms, min(problem.batch, partition.ranges)
-    most = 5 if problem.variant.head_dim_v < _MERGE_COLUMNS else 3  # more than eight lanes slow MLA's rows down
+    most = 3 if problem.variant.qv or problem.variant.indices else 5  # more than eight lanes slow MLA's rows down
     log2_lanes = min((min(partition.ranges // 5, 4 * sms // ctas) // problem.batch).bit_length(), most)
     ctas = min(ctas << log2_lanes, 16 * sms // split_requests)
     values.update(log2_merge_lanes=log2_lanes, by_scratch_rows=divisor(cast("int", values["scratch_rows"])))
