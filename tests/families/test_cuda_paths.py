@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 import jitattn
 from tests.families.test_triton_targets import run_as
@@ -184,6 +185,45 @@ def test_splitting_the_last_wave(backend, case):
     (CUDA, *EMULATED[:3]),
 )
 def test_splitting_long_tiles_and_packing_with_spare_rows(backend, case):
+    check(case, backend.device)
+
+
+def on_20_sms(case, num_splits):
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    return replace(case, options=(("num_splits", num_splits), ("sm_margin", sms - 20)))
+
+
+@for_cases(
+    (
+        Case(((40, 100), (64, keys * 4 // 9), (32 * tiles, keys), (40, 90)), kv_heads=1, **PAGED | fields)
+        for tiles, keys in ((21, 2900), (41, 6400))
+        for fields in ({}, {"page_size": 1, "sinks": "float32"}, {"head_dim": 256}, {"kv_dtype": FP8})
+    ),
+    (CUDA,),
+)
+def test_only_the_tiles_that_would_start_late_are_split(backend, case):
+    """The third request has a tile more than its waves hold. A tile that is split has other bits."""
+    if backend.arch != "sm_90a":
+        pytest.skip("only Hopper's kernels split such tiles")
+    _, split = check(on_20_sms(case, 0), backend.device)
+    _, whole = check(on_20_sms(case, 1), backend.device)
+    short, medium, long, last = (split != whole).flatten(1).any(1).split([queries for queries, _ in case.lengths])
+    assert (short.any(), medium.any(), long[-32:].any(), last.any()) == (False, True, False, False)
+    assert long.any()
+
+
+@for_cases(
+    (
+        Case(lengths, **PAGED | {"kv_heads": 4} | fields)
+        for lengths in (
+            ((1090, 6000), (70, 2500), (0, 700), (20, 0), (33, 300)),
+            (*((20, keys % 300) for keys in SKEWED[:40]), (1100, 9000), (40, 5000)),  # beyond a warp's first look
+        )
+        for fields in [{"group": 4}, {"group": 6, "head_dim": 64}, {"group": 4, "head_dim": 512, "kv_heads": 2}]
+    ),
+    (CUDA,),
+)
+def test_a_little_over_a_wave_of_long_tiles(backend, case):
     check(case, backend.device)
 
 

@@ -65,7 +65,7 @@ DEVICE void find_long_split(const Params& p, Splitting& splitting, int split_id,
 DEVICE void find_in_order(const Params& p, TileOrder& order, Splitting& splitting, int claim, Tile& slot) {
   order.find(p, uniform(splitting.tile_of(claim)), [&](const Tile& tile) { slot = tile; });
   if (CAN_SPLIT && uniform(splitting.is_in_tail(claim))) {
-    const int split_id = claim - splitting.whole_tiles, splits = splitting.tail_splits;
+    const int split_id = claim - splitting.tail_start, splits = splitting.tail_splits;
     narrow(p, splitting, slot, split_id, split_id - small_quotient(split_id, splits) * splits, splits);
   }
 }

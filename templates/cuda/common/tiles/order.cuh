@@ -67,13 +67,14 @@ class TileOrder {
  public:
   DEVICE TileOrder(const Params& p, int ctas) {
     int tiles = 0;
-    float work = 0;
+    float work = 0, shared_work = 0;  // the second is over keys that all of a request's tiles read
     // A lane's requests are neighbours, so that few of its reads miss L1.
     ROLLED for (int per_lane = ceil_div(p.batch, WARP), i = 0; i < per_lane; i++) {
       const RequestTiles mine(p, Request::read_at_once(p, lane() * per_lane + i));
       if (mine.count == 0) continue;
       tiles += mine.count;
       work += mine.count * (BLOCK_KEYS + 0.5f * (mine.cost(0) + mine.cost(mine.count - 1)));
+      shared_work += float(mine.count) * mine.cost(0);
       min_cost = min(min_cost, mine.cost(0));
       max_cost = max(max_cost, mine.cost(mine.count - 1));
     }
@@ -81,15 +82,20 @@ class TileOrder {
     max_cost_left_ = max_cost = warp_max(max_cost);
     total = warp_sum(tiles) * p.head_packs;
 
-    // Hold back enough to keep everyone busy for as long as the longest tile takes.
+    // Hold back enough to keep everyone busy for as long as the longest tile takes. Where a request's tiles are of like
+    // costs, few are short enough to even out the end. Sorting then keeps them together, so more can be held back.
     work = lanes_sum<1, WARP>(work), mean_load = __fdividef(work * p.head_packs, ctas);
-    const float needed = __fdividef(float(ctas) * (BLOCK_KEYS + max_cost_left_), work + 1);
+    const int held_waves = HOPPER && 2 * lanes_sum<1, WARP>(shared_work) > work ? 4 : 1;
+    const float needed = __fdividef(float(held_waves * ctas) * (BLOCK_KEYS + max_cost_left_), work + 1);
     heads_ = {0, p.head_packs - uniform(min(int(needed) + 1, p.head_packs))};
     if (heads_.end == 0) start_next_band(p);
   }
 
   int total, min_cost = MAX_INT, max_cost = 0;
   float mean_load;  // the cost of all tiles, with a block each for starting and ending it, over the CTAs
+
+  // Before any `find`: whether all heads are held back.
+  DEVICE bool goes_from_long_to_short() const { return costs_.end != MAX_INT; }
 
   // Before any `find`. All heads are then held back, as no tile is short beside the load.
   DEVICE void leave_out_costs_above(const Params& p, int cost, int claims) {

@@ -45,20 +45,23 @@ struct alignas(16) Tile {
 };
 
 // Which tiles have their keys split: see split_kv.cuh. The scheduler's claims stand for the splits of long tiles and
-// then for whole ones, or else for whole tiles and then for the splits of the last wave's.
+// then for whole ones, or else for whole waves, the splits of the tail, and any short tiles that follow it.
 struct Splitting {
   int whole_tiles, splits;
-  int tail_splits;                 // of each tile in the last wave, or 0 if it is the long tiles that are split
+  int tail_splits;                 // of each tile in the tail, or 0 if it is the long tiles that are split
+  int tail_start;                  // its first claim, and its first tile
   int max_whole_cost;              // of a tile that is not long
   int claimed_here, last_claimed;  // of the splits that this CTA has claimed
 
   DEVICE int claims() const { return whole_tiles + splits; }
   DEVICE bool is_long(int claim) const { return CAN_SPLIT && !tail_splits && claim < splits; }
-  DEVICE bool is_in_tail(int claim) const { return CAN_SPLIT && tail_splits && claim >= whole_tiles; }
+  DEVICE bool is_in_tail(int claim) const { return CAN_SPLIT && tail_splits && u32(claim - tail_start) < splits; }
 
   // Its place in the order, unless it is long.
   DEVICE int tile_of(int claim) const {
-    if (is_in_tail(claim)) return whole_tiles + small_quotient(claim - whole_tiles, tail_splits);
-    return CAN_SPLIT && !tail_splits ? claim - splits : claim;
+    if (!CAN_SPLIT) return claim;
+    if (!tail_splits) return claim - splits;
+    const int splits_before = clamp(claim - tail_start, 0, splits);
+    return claim - splits_before + small_quotient(splits_before, tail_splits);
   }
 };
