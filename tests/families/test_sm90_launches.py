@@ -94,6 +94,30 @@ def test_many_splits_of_wide_rows_are_merged_in_a_second_launch(launches_of, bat
     assert [each.recipe.entry for each in bound] == kernels
 
 
+@pytest.mark.parametrize(
+    ("group", "head_dim", "tokens", "kernels"),
+    [
+        (16, 128, 4, ["drafts", "merge"]),
+        (16, 128, 5, ["prefill"]),
+        (12, 128, 8, ["prefill"]),
+        (16, 64, 8, ["drafts", "merge"]),
+        (16, 256, 8, ["drafts", "merge"]),
+        (96, 128, 1, ["drafts", "merge"]),  # too large a group for prefill to pack
+    ],
+)
+def test_drafts_of_over_64_rows_take_the_prefill_kernel_if_its_tile_is_faster(
+    launches_of, group, head_dim, tokens, kernels
+):
+    problem = paged_problem(48, 48 * tokens, tokens, 32768, kv_heads=1)
+    q, cache = contiguous(48 * tokens, group, head_dim), contiguous(1000, 16, 1, head_dim)
+    problem = problem.replace(
+        variant=dataclasses.replace(BASE, head_dim=head_dim, head_dim_v=head_dim, group_size=group),
+        layouts=problem.layouts.replace(q=q, out=q, k=cache, v=cache),
+        heads=group,
+    )
+    assert [each.recipe.entry for each in launches_of("cuda", problem)] == kernels
+
+
 def test_a_whole_warp_merges_a_lone_request_s_splits_unless_it_is_mla(launches_of):
     problem = paged_problem(1, 4, 4, 32768, kv_heads=1)
     lanes = [launches_of("cuda", each)[1].values["log2_merge_lanes"] for each in (problem, as_mla(problem))]

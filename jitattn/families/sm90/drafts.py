@@ -10,7 +10,7 @@ from jitattn.core.variant import Variant
 from jitattn.families.cuda import decode, stream_k
 from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM, MAX_REQUESTS, round_up, row_bytes
 from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
-from jitattn.families.sm90 import merged, recipes
+from jitattn.families.sm90 import merged, prefill, recipes
 from jitattn.families.sm90.decode import FAMILY as DECODE
 from jitattn.families.sm90.recipes import Loader
 from jitattn.families.sm90.wide import BLOCK_KEYS, TILE_ROWS, box_keys, is_wide
@@ -23,8 +23,16 @@ _MAX_STAGES = 6  # whose barriers fit in _BARRIER_BYTES
 _SM_BYTES, _BARRIER_BYTES = recipes.SHARED_BYTES_LIMIT + RESERVED_BYTES, 1024
 
 
+def _prefill_has_a_faster_tile(variant: Variant) -> bool:
+    """Arithmetic bounds two consumers. The prefill kernel's take the same rows, but blocks of twice the keys."""
+    tiling = prefill.tiling_for(variant)
+    return (tiling.consumers, tiling.block_keys) == (2, 2 * BLOCK_KEYS) and variant.group_size in prefill.packs(variant)
+
+
+@functools.lru_cache(maxsize=256)
 def tile_rows(variant: Variant) -> tuple[int, ...]:
-    return (TILE_ROWS, 2 * TILE_ROWS) if variant.group_size >= _LARGE_GROUP else (TILE_ROWS,)
+    has_two_consumers = variant.group_size >= _LARGE_GROUP and not _prefill_has_a_faster_tile(variant)
+    return (TILE_ROWS, 2 * TILE_ROWS) if has_two_consumers else (TILE_ROWS,)
 
 
 def _ctas_per_sm(variant: Variant, rows: int) -> int:
