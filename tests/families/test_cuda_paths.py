@@ -17,7 +17,7 @@ from tests.support.requests import draw_requests
 SKEWED = [int(random.Random(seed).lognormvariate(5, 1.5)) % 6000 for seed in range(300)]
 FOLLOWS_LENGTHS = {"capacity": 16_384, **PAGED}  # too long for a request to get CTAs of its own
 MLA = {"qv": True, "head_dim": 64, "head_dim_v": 512, "kv_heads": 1, **PAGED}
-TWO_CONSUMERS = {"group": 16, "head_dim": 64, **PAGED}  # in the kernel for drafts, from five tokens on
+DRAFTS = {"group": 8, "head_dim": 64, **PAGED}  # in the kernel for drafts, from three tokens to eight
 SPLITS = (("num_splits", 0),)
 
 # (batch, keys) with 16 tiles a request, and the waves of splits that 132 SMs make of the last wave.
@@ -54,9 +54,9 @@ def test_stream_k_and_split_kv_in_decode(backend, case):
         for fields in [
             {"group": 7},
             {"group": 12, "page_size": 1},  # on the prefill kernel from six tokens on
-            {"group": 12, "head_dim": 96, "page_size": 1, "sinks": "float32", "profile": "rising", "peak": 200.0},
+            {"group": 6, "head_dim": 96, "page_size": 1, "sinks": "float32", "profile": "rising", "peak": 200.0},
             {"group": 8, "head_dim": 64, "window": (127, 0), "sinks": "bfloat16"},
-            {"group": 16, "head_dim": 256, "page_size": 64, "softcap": 30.0, "dtype": "float16", "kv_heads": 1},
+            {"group": 8, "head_dim": 256, "page_size": 64, "softcap": 30.0, "dtype": "float16", "kv_heads": 1},
             {"group": 16, "head_dim": 64},
             {"group": 5, "head_dim": 72, "head_dim_v": 40, "leftpad": (5, 0), "causal": False},
             {"group": 9, "head_dim": 64, "max_seqlen": "half", "options": (("sm_margin", 1000),)},
@@ -76,7 +76,12 @@ def test_drafts(backend, case):
 @for_cases(
     (
         Case(lengths, kv_heads=1, **FOLLOWS_LENGTHS | fields)
-        for fields in [{"group": 16, "sinks": "float32"}, {"group": 8, "head_dim": 256, "page_size": 1}]
+        for fields in [
+            {"group": 16, "sinks": "float32"},
+            {"group": 8, "head_dim": 256, "page_size": 1},
+            {"group": 71, "head_dim": 64},
+            {"group": 136},
+        ]
         for lengths in (decodes(9000), decodes(9000, 0, 2, 700), decodes(3))
     ),
     (CUDA, *EMULATED[:1]),
@@ -88,7 +93,7 @@ def test_a_few_decodes_of_wide_rows_take_the_kernel_for_drafts(backend, case):
 @for_cases(
     (
         Case(((tokens, keys), (0, 50), (tokens, 0), (1, 64))[:batch], **fields)
-        for tokens, fields in [(6, {"kv_heads": 4, **TWO_CONSUMERS}), (2, {"group": 16, **MLA})]
+        for tokens, fields in [(6, {"kv_heads": 4, **DRAFTS}), (2, {"group": 16, **MLA})]
         for keys in (100, 250, 400)
         for batch in (1, 4)
     ),
@@ -102,7 +107,7 @@ def test_short_drafts_and_mla_have_one_block_to_a_split_or_no_split(backend, cas
     [
         *(Case(decodes(*[700] * batch, queries=2), **MLA | {"group": 128}) for batch in (8, 16, 64, 65)),
         Case(decodes(*[1500] * 32), **MLA | {"group": 16}),
-        Case(decodes(*[900] * 128, queries=8), kv_heads=2, **TWO_CONSUMERS),
+        Case(decodes(*[900] * 128, queries=8), kv_heads=2, **DRAFTS),
         Case(decodes(640, 1280, 1920, 1280, queries=2), **MLA | {"group": 128}),  # their mean is a whole number too
     ],
     (CUDA,),

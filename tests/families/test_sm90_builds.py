@@ -83,7 +83,7 @@ RECIPES = [
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
     *(mla.recipes_of(each, merged.loaders(each)[0], rows)[0] for each in MLAS for rows in swapped.tile_rows(each)),
     *(attention_recipes("cuda", each, ARCH)[0] for each in SPARSES),
-    *(drafts.recipes_of(each, merged.loaders(each)[0], rows)[0] for each in DRAFTS for rows in drafts.tile_rows(each)),
+    *(drafts.recipes_of(each, merged.loaders(each)[0], wide.TILE_ROWS)[0] for each in DRAFTS),
     *(wide.recipe(each, wide.loaders(each)[0]) for each in WIDES),
 ]
 
@@ -124,8 +124,7 @@ def test_kernel_is_healthy(recipe, tmp_path):
 def test_drafts_fit_their_shared_memory_at_every_width(size, size_v):
     """The kernel asserts that, as only the compiler knows how large its barriers are."""
     each = variant(size, size_v, page_size=16, group_size=8)
-    for rows in drafts.tile_rows(each):
-        assert compile_recipe(drafts.recipes_of(each, "paged_tma", rows).attention).artifact.binary
+    assert compile_recipe(drafts.recipes_of(each, "paged_tma", wide.TILE_ROWS).attention).artifact.binary
 
 
 @pytest.mark.exhaustive

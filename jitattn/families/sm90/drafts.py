@@ -10,50 +10,36 @@ from jitattn.core.variant import Variant
 from jitattn.families.cuda import decode, stream_k
 from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM, MAX_REQUESTS, round_up, row_bytes
 from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
-from jitattn.families.sm90 import merged, prefill, recipes
+from jitattn.families.sm90 import merged, recipes
 from jitattn.families.sm90.decode import FAMILY as DECODE
 from jitattn.families.sm90.recipes import Loader
 from jitattn.families.sm90.wide import BLOCK_KEYS, TILE_ROWS, box_keys, is_wide
 from jitattn.runtime.launch import Launch
 
-_LARGE_GROUP = 8  # a smaller one fills a second warpgroup only with more tokens than servers draft
 _MAX_UNSPLIT_KEYS = 256  # take less time than a merge
 _MANY_SPLITS = 4  # of the mean request
 _MAX_STAGES = 6  # whose barriers fit in _BARRIER_BYTES
 _SM_BYTES, _BARRIER_BYTES = recipes.SHARED_BYTES_LIMIT + RESERVED_BYTES, 1024
 
 
-def _prefill_has_a_faster_tile(variant: Variant) -> bool:
-    """Arithmetic bounds two consumers. The prefill kernel's take the same rows, but blocks of twice the keys."""
-    tiling = prefill.tiling_for(variant)
-    return (tiling.consumers, tiling.block_keys) == (2, 2 * BLOCK_KEYS) and variant.group_size in prefill.packs(variant)
-
-
-@functools.lru_cache(maxsize=256)
-def tile_rows(variant: Variant) -> tuple[int, ...]:
-    has_two_consumers = variant.group_size >= _LARGE_GROUP and not _prefill_has_a_faster_tile(variant)
-    return (TILE_ROWS, 2 * TILE_ROWS) if has_two_consumers else (TILE_ROWS,)
-
-
-def _ctas_per_sm(variant: Variant, rows: int) -> int:
+def _ctas_per_sm(variant: Variant) -> int:
     """With small heads, one consumer would not keep up with an SM's share of the bandwidth."""
-    return 2 if rows == TILE_ROWS and max(variant.head_dim, variant.head_dim_v) <= 128 else 1
+    return 2 if max(variant.head_dim, variant.head_dim_v) <= 128 else 1
 
 
 @functools.lru_cache(maxsize=256)
 def recipes_of(variant: Variant, loader: Loader, rows: int) -> merged.Kernels:
     suffix, constants, keys_and_values = recipes.loading(loader, variant.page_size, box_keys(variant))
     variant, name = stream_k.generic(variant)
-    name += f"-rows{rows}" * (rows != TILE_ROWS)
     key_bytes, value_bytes = (row_bytes(size, variant.dtype) for size in (variant.head_dim, variant.head_dim_v))
     fixed_bytes, stage_bytes = rows * key_bytes + _BARRIER_BYTES, BLOCK_KEYS * (key_bytes + value_bytes)
-    room = _SM_BYTES // _ctas_per_sm(variant, rows) - RESERVED_BYTES - fixed_bytes
+    room = _SM_BYTES // _ctas_per_sm(variant) - RESERVED_BYTES - fixed_bytes
     stages = min(room // stage_bytes, _MAX_STAGES)
     sizes = {"tile_rows": rows, "block_keys": BLOCK_KEYS}
     own: dict[str, Constant] = {
         "stages": stages,
-        "consumers": rows // TILE_ROWS,
-        "ctas_per_sm": _ctas_per_sm(variant, rows),
+        "consumers": 1,
+        "ctas_per_sm": _ctas_per_sm(variant),
         "gather_warps": 2 if loader == "gather" else 1,
         "output_columns": round_up(variant.head_dim_v, 16),
         "reads_keys_once": True,
@@ -64,7 +50,7 @@ def recipes_of(variant: Variant, loader: Loader, rows: int) -> merged.Kernels:
         variant,
         {**constants, **sizes, **own},
         (*keys_and_values, *stream_k.PARAMETERS),
-        threads=128 + 2 * rows,
+        threads=256,
         shared_bytes=fixed_bytes + stages * stage_bytes,
     )
     return merged.Kernels(attention, merged.merge_recipe(f"{name}-drafts", variant, sizes, stream_k.PARAMETERS))
@@ -84,7 +70,7 @@ def _decode_would_merge_slowly(problem: Problem, rows: int) -> bool:
 
 def _suits(problem: Problem) -> bool:
     variant, rows = problem.variant, problem.max_seqlen_q * problem.variant.group_size
-    if rows > tile_rows(variant)[-1]:
+    if rows > TILE_ROWS and problem.max_seqlen_q > 1:  # the prefill kernel's tile is faster, where a group fits it
         return False
     if rows <= decode.tile_rows_for(variant) and not _decode_would_merge_slowly(problem, rows):
         return False
@@ -93,12 +79,11 @@ def _suits(problem: Problem) -> bool:
 
 
 def _launches(problem: Problem) -> tuple[Launch, ...]:
-    variant = problem.variant
-    rows = next(each for each in tile_rows(variant) if each >= problem.max_seqlen_q * variant.group_size)
-    ctas = problem.usable_sms * _ctas_per_sm(variant, rows)
+    q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, TILE_ROWS)
+    ctas = problem.usable_sms * _ctas_per_sm(problem.variant)
     stays_whole = problem.max_seqlen_k <= _MAX_UNSPLIT_KEYS and problem.batch <= MAX_REQUESTS
-    partition = stream_k.UNSPLIT if stays_whole else stream_k.balanced(ctas, problem.kv_heads)
-    return merged.launches_over_cache(problem, recipes_of, rows, partition, problem.kv_heads)
+    partition = stream_k.UNSPLIT if stays_whole else stream_k.balanced(ctas, q_tiles)
+    return merged.launches_over_cache(problem, recipes_of, TILE_ROWS, partition, q_tiles)
 
 
 FAMILY = Family(
@@ -112,6 +97,6 @@ FAMILY = Family(
     ),
     is_for=_is_for,
     suits=_suits,
-    recipes=lambda variant, _: merged.all_recipes(variant, tile_rows(variant), recipes_of),
+    recipes=lambda variant, _: merged.all_recipes(variant, (TILE_ROWS,), recipes_of),
     steps=_launches,
 )

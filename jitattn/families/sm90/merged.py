@@ -71,7 +71,7 @@ def values_for(problem: Problem, rows: int, partition: stream_k.Partition) -> Va
     else:
         blocks = -(-problem.max_seqlen_k // wide.BLOCK_KEYS)
         is_tiny = blocks <= _MERGED_AT_ONCE and blocks * problem.batch <= partition.ranges
-        values.update(min_range_blocks=1 if is_tiny else 2, overhead_blocks=2 + (rows > wide.TILE_ROWS))
+        values.update(min_range_blocks=1 if is_tiny else 2, overhead_blocks=2)
     return values
 
 

@@ -1,4 +1,4 @@
-// A consumer warpgroup attends with 64 rows of a Q tile. Memory bounds it, so its steps overlap only another's.
+// The consumer warpgroup attends with a Q tile. Memory bounds it, so its steps overlap only another CTA's.
 #pragma once
 #include "common/mask.cuh"
 #include "common/softmax.cuh"
@@ -7,12 +7,11 @@
 
 class TileAttention {
  public:
-  DEVICE TileAttention(const Params& p, Shared& shared, const WorkTile& work, int consumer)
+  DEVICE TileAttention(const Params& p, Shared& shared, const WorkTile& work)
       : p_(p),
         shared_(shared),
         work_(work),
         tile_(work.tile(p)),
-        consumer_(consumer),
         scale_(ScoreScale::of(p, positive(p.scale))),
         softmax_(scale_.to_log2) {}
 
@@ -36,13 +35,10 @@ class TileAttention {
   }
 
  private:
-  DEVICE int row_of(int half) const { return consumer_ * WGMMA_ROWS + fragment_row(half); }
-
   DEVICE void load_queries() {
-    const int first_row = matrix_row() / 16 * 16, before = consumer_ * WGMMA_ROWS;
-    const char* const query =
-        tile_.row(before + matrix_row()).in(p_.q, p_.q_batch_stride, p_.q_row_stride, p_.q_head_stride);
-    gather_rows<16, false>(shared_.queries[consumer_], first_row, &query, 0, tile_.rows - before - first_row);
+    const int first_row = matrix_row() / 16 * 16;
+    const char* const query = tile_.row(matrix_row()).in(p_.q, p_.q_batch_stride, p_.q_row_stride, p_.q_head_stride);
+    gather_rows<16, false>(shared_.queries, first_row, &query, 0, tile_.rows - first_row);
     cp_async_wait_all();
     fence_proxy_async();
     sync_warpgroup();
@@ -64,9 +60,9 @@ class TileAttention {
     const auto& keys = shared_.keys.stages[item % STAGES];
     wait_for_block<Keys>(shared_.key_pipe, item);
     wgmma_fence();
-    wgmma_ss<BLOCK_KEYS, false>(scores, k_major(shared_.queries[consumer_], 0), k_major(keys, 0));
+    wgmma_ss<BLOCK_KEYS, false>(scores, k_major(shared_.queries, 0), k_major(keys, 0));
     UNROLL for (int step = 1; step < ceil_div(HEAD_DIM, 16); step++) {
-      wgmma_ss<BLOCK_KEYS, true>(scores, k_major(shared_.queries[consumer_], step), k_major(keys, step));
+      wgmma_ss<BLOCK_KEYS, true>(scores, k_major(shared_.queries, step), k_major(keys, step));
     }
     end_product(shared_.key_pipe, item);
     fence_operands<BLOCK_KEYS / 2>(scores);
@@ -88,7 +84,7 @@ class TileAttention {
   DEVICE void mask(float* scores, int first_key) const {
     Range visible[2];
     UNROLL for (int half = 0; half < 2; half++) {
-      visible[half] = work_.request().visible_keys(p_, tile_.row(row_of(half)).token);
+      visible[half] = work_.request().visible_keys(p_, tile_.row(fragment_row(half)).token);
     }
     apply_mask<BLOCK_KEYS>(scores, visible, first_key);
   }
@@ -96,12 +92,12 @@ class TileAttention {
   DEVICE void store(int half) const {
     const float row_max = softmax_.row_max(half), row_sum = softmax_.row_sum(half);
     const float* const fragment = output_ + 2 * half;
-    if (uniform(work_.is_split())) work_.store_partial<0, OUTPUT_COLUMNS>(p_, row_of(half), fragment);
-    if (row_of(half) < tile_.rows) {
+    if (uniform(work_.is_split())) work_.store_partial<0, OUTPUT_COLUMNS>(p_, fragment_row(half), fragment);
+    if (fragment_row(half) < tile_.rows) {
       if (work_.is_split()) {
-        if (first_column() == 0) work_.partial(p_, row_of(half)).max_and_sum = {row_max, row_sum};
+        if (first_column() == 0) work_.partial(p_, fragment_row(half)).max_and_sum = {row_max, row_sum};
       } else {
-        const QueryRow row = tile_.row(row_of(half));
+        const QueryRow row = tile_.row(fragment_row(half));
         const auto [factor, lse] = FinalScale::of(row_max, row_sum, sink_of(p_, row.head));
         u32* const to = reinterpret_cast<u32*>(output_row(p_, row)) + first_column() / 2;
         UNROLL for (int i = 0; i < HEAD_DIM_V / 2; i += 4) to[i] =
@@ -116,18 +112,17 @@ class TileAttention {
   Shared& shared_;
   const WorkTile& work_;
   const QTile tile_;
-  const int consumer_;
   const ScoreScale scale_;
   OnlineSoftmax<Q_TYPE> softmax_;
   float output_[OUTPUT_COLUMNS / 2] = {};
 };
 
-DEVICE void run_consumer(const Params& p, Shared& shared, int consumer) {
+DEVICE void run_consumer(const Params& p, Shared& shared) {
   ROLLED for (int iter = 0, item = 0;; iter++) {
     shared.work_pipe.wait_full(iter);
     const int blocks = uniform(shared.work(iter).blocks);
     if (blocks == 0) return;
-    TileAttention(p, shared, shared.work(iter), consumer).run({item, item + blocks});
+    TileAttention(p, shared, shared.work(iter)).run({item, item + blocks});
     item += blocks;
     __syncwarp();
     shared.work_pipe.empty(iter).arrive_if(lane() == 0);

@@ -18,7 +18,7 @@ template <class Kind, class Source> DEVICE void load_blocks(const Params& p, con
   }
 }
 
-// The consumers have no buffer to load them into ahead of time.
+// The consumer has no buffer to load them into ahead of time.
 DEVICE void prefetch_queries(const Params& p, const QTile& tile) {
   const char* const query = tile.row(threadIdx.x).in(p.q, p.q_batch_stride, p.q_row_stride, p.q_head_stride);
   if (threadIdx.x < tile.rows) UNROLL for (int at = 0; at < 2 * HEAD_DIM; at += 128) prefetch_to_l2(query + at);

@@ -7,7 +7,7 @@ using Keys = KvPipeline<KV_TYPE, HEAD_DIM>;
 using Values = KvPipeline<KV_TYPE, HEAD_DIM_V>;
 
 struct Shared {
-  SmemTile<WGMMA_ROWS, 2 * HEAD_DIM> queries[CONSUMERS];
+  SmemTile<WGMMA_ROWS, 2 * HEAD_DIM> queries;
   Keys::Buffers keys;
   Values::Buffers values;
 
@@ -18,7 +18,7 @@ struct Shared {
   Values::Pipe value_pipe;
 
   DEVICE void init() {
-    work_pipe.init(1, CONSUMERS * WARPS_PER_GROUP);
+    work_pipe.init(1, WARPS_PER_GROUP);
     key_pipe.init();
     value_pipe.init();
     fence_barrier_init();
