@@ -16,6 +16,7 @@ class Op(StrEnum):
     FORWARD = "forward"
     APPEND = "append"  # of new tokens to a cache. Attention follows it, and knows nothing of it.
     MERGE = "merge"  # of a user's states
+    SCATTER = "scatter"  # of a server's new tokens, to the slots that it names
     BACKWARD = "backward"  # the gradients of a forward pass
 
 

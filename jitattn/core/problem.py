@@ -137,6 +137,8 @@ class Problem(Arguments):
 
     A merge takes outputs `v` of (tokens, [states,] heads, dim), base-2 LSEs `s`, and `v_other` and `s_other` or None.
     It writes `v_out` and `s_out`, but for the tokens at which `mask` is false. Its tensors may have any strides.
+
+    A scatter takes the arguments of api/scatter.py, with any strides. `batch` counts its tokens, and is not 0.
     """
 
     op = Op.FORWARD
@@ -150,7 +152,7 @@ class Problem(Arguments):
     max_seqlen_k: int
     numbers: tuple[bool | int | float, ...] = ()  # that the hooks read
     block_grid: BlockGrid | None = None
-    is_aligned = True  # false for a merge with an output whose address is no multiple of 16
+    is_aligned = True  # false for a merge or a scatter with a tensor whose address is no multiple of 8 channels
     memo: dict[Any, Any] | None = None  # shared by problems that differ only in sizes: see families/memo.py
 
     def replace(self, **changes: Any) -> Self:

@@ -7,7 +7,7 @@ from enum import StrEnum
 
 from jitattn.compiler.recipe import Recipe
 from jitattn.core.errors import JitAttnError
-from jitattn.core.options import Op
+from jitattn.core.options import ATTENTION, Op
 from jitattn.core.targets import target_of
 from jitattn.core.variant import Variant
 from jitattn.families.family import Family, any_work, no_limit
@@ -29,7 +29,7 @@ OWN = (*COMPILED, Backend.TORCH)
 
 # Each module has `FAMILIES`, in the order in which they are asked.
 _MODULES = {
-    Backend.CUDA: ("sm90", "sm80", "cuda.append", "cuda.merge"),
+    Backend.CUDA: ("sm90", "sm80", "cuda.append", "cuda.merge", "cuda.scatter"),
     Backend.TRITON: ("triton",),
     Backend.TORCH: ("torch",),
     **{backend: (f"peers.{backend}",) for backend in Backend if backend not in OWN},
@@ -62,9 +62,9 @@ def layer_refusal(backend: Backend, variant: Variant, arch: str) -> str | None:
 
 
 def _takes_every_call(families: tuple[Family, ...], variant: Variant, arch: str) -> bool:
-    """Whether no later backend is ever asked. All the kernels that append, or that merge, have the same limits."""
+    """Whether no later backend is ever asked. Outside attention, all kernels for one job have the same limits."""
     is_served = bool(families) and not any(each.variant_refusal(variant, arch) for each in families)
-    return is_served and all(each.limit is no_limit or each.op in (Op.APPEND, Op.MERGE) for each in families)
+    return is_served and all(each.limit is no_limit or each.op not in ATTENTION for each in families)
 
 
 def recipes_for(

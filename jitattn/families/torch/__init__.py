@@ -29,4 +29,5 @@ FAMILIES = (
     _family("backward", Op.BACKWARD, _ATTENTION | {"deterministic"}),
     _family("append", Op.APPEND, APPEND),
     _family("merge", Op.MERGE, frozenset()),
+    _family("scatter", Op.SCATTER, frozenset()),
 )

@@ -11,7 +11,8 @@ from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families import states
 from jitattn.families.family import APPEND, BACKWARD, FLASH_ATTENTION, HOOKS, ROPE, SPARSE, Family, Serves, up_to
-from jitattn.families.triton import append, attention, backward, merge, recipes, sparse
+from jitattn.families.scatter import dtype_limit, layout_limit
+from jitattn.families.triton import append, attention, backward, merge, recipes, scatter, sparse
 from jitattn.families.triton.tiles import GENERATIONS
 
 _ARCHS = (*GENERATIONS, "")  # the last is the interpreter's
@@ -100,5 +101,15 @@ FAMILIES = (
         limit=lambda problem: _device_limit(problem) or states.layout_limit(problem),
         recipes=lambda variant, arch: (recipes.states(variant.dtype, arch),),
         steps=merge.launches,
+    ),
+    Family(
+        name="triton/scatter",
+        op=Op.SCATTER,
+        archs=_ARCHS,
+        serves=Serves(options=frozenset()),
+        variant_limit=lambda variant, arch: dtype_limit(variant, arch) or _interpreter_limit(variant, arch),
+        limit=lambda problem: _device_limit(problem) or layout_limit(problem),
+        recipes=lambda variant, arch: (recipes.scatter(variant.dtype, variant.kv_dtype, arch),),
+        steps=scatter.launches,
     ),
 )

@@ -8,10 +8,11 @@ from jitattn.core.dtypes import DTYPES, FP8, DType
 from jitattn.core.targets import capability_of
 from jitattn.core.variant import Variant
 from jitattn.families import hook_parameters
+from jitattn.families.scatter import name_of
 from jitattn.families.triton.tiles import GENERATIONS, Role, padded, tile_for
 
 APPEND_ROWS = 16
-STATE_ROWS = 8
+STATE_ROWS = SCATTER_ROWS = 8
 _MERGE_ELEMENTS = 4096  # of partial results, read at once
 
 _ELEMENTS = {name: each.triton_name for name, each in DTYPES.items()}
@@ -168,6 +169,19 @@ def states(dtype: DType, arch: str) -> Recipe:
     parameters += scalars("i32", "count", "rows", "heads", "vectors")
     name = f"states-{DTYPES[dtype].short_name}"
     return recipe(name, "states", arch, parameters, 4, 1, block_rows=STATE_ROWS, block_channels=128)
+
+
+@functools.cache
+def scatter(dtype: DType, kv_dtype: DType, arch: str) -> Recipe:
+    parameters = []
+    for name in "kv":
+        parameters += strided(name, _ELEMENTS[dtype])
+        parameters += strided(f"{name}_cache", _ELEMENTS[kv_dtype], aligned=kv_dtype != FP8)
+        parameters += [Parameter(f"{name}_descale", "pointer", "fp32"), *scalars("i64", f"{name}_descale_stride")]
+        parameters += scalars("i32", f"{name}_rows", f"{name}_heads", f"{name}_chunks")
+    parameters += [*indices("slots"), *scalars("i64", "slots_stride"), *scalars("i32", "capacity", "page_size")]
+    constants = {"block_rows": SCATTER_ROWS, "block_channels": 128, "fp8_alignment": 8}
+    return recipe(f"scatter-{name_of(dtype, kv_dtype)}", "scatter", arch, parameters, 4, 1, **constants)
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,6 +11,13 @@ DEVICE u32 to_e4m3(float x) {
   return __float_as_uint(x) >> 24 & 0x80 | (x != x ? 0x7f : magnitude < 0x1p-6f ? subnormal : normal);
 }
 
+DEVICE u32 pack_e4m3(float low, float high) {
+  u16 pair;
+  if constexpr (CAPABILITY >= 89) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  else pair = to_e4m3(low) | to_e4m3(high) << 8;
+  return pair;
+}
+
 template <Type TYPE> struct alignas(8 * bytes_of(TYPE)) Eight {
   u32 words[2 * bytes_of(TYPE)];
 
@@ -20,7 +27,7 @@ template <Type TYPE> struct alignas(8 * bytes_of(TYPE)) Eight {
   DEVICE static Eight of(const float (&x)[8]) {
     Eight rounded = {};
     UNROLL for (int i = 0; i < 8; i += 2) {
-      if constexpr (TYPE == Type::e4m3) rounded.words[i / 4] |= (to_e4m3(x[i]) | to_e4m3(x[i + 1]) << 8) << i % 4 * 8;
+      if constexpr (TYPE == Type::e4m3) rounded.words[i / 4] |= pack_e4m3(x[i], x[i + 1]) << i % 4 * 8;
       else rounded.words[i / 2] = pack<TYPE>(x[i], x[i + 1]);
     }
     return rounded;

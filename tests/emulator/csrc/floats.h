@@ -21,7 +21,8 @@ inline float decode_small(u32 x, int bits, Format format) {
 
 inline u32 encode_small(double value, int bits, Format format) {
   if (std::isnan(value)) return (1 << (bits - 1)) - 1;
-  const double magnitude = std::min(std::fabs(value), std::ldexp(2, format.bias));  // which encodes as infinity
+  const double most = std::max<double>(std::ldexp(2, format.bias), format.largest);  // infinity, if the format has it
+  const double magnitude = std::min(std::fabs(value), most);
   const int exponent = std::max(magnitude ? std::ilogb(magnitude) : -format.bias, 1 - format.bias);
   const u32 steps = std::nearbyint(std::ldexp(magnitude, format.mantissa - exponent));
   return u32(std::signbit(value)) << (bits - 1) | (((exponent + format.bias - 1) << format.mantissa) + steps);
@@ -58,6 +59,7 @@ inline u64 bits_of(double value, Type type, Rounding mode = Rounding::nearest) {
     case Type::F32: return bit_cast<u32>(to_float(value, mode));
     case Type::BF16: return encode_small(value, 16, BF16);
     case Type::F16: return encode_small(value, 16, F16);
+    case Type::E4M3: return encode_small(value, 8, E4M3);
     case Type::F64: return bit_cast<u64>(value);
     default: throw std::runtime_error("this conversion is not emulated");
   }
