@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops
 from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_dcp_group, get_dcp_world_size_and_rank
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder, AttentionType
@@ -17,13 +16,19 @@ from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
 from jitattn.aot.layer import Entry, Layer
+from jitattn.api.scatter import quantised, scatter
 from jitattn.core.errors import JitAttnError
+from jitattn.core.targets import HOPPER
+from jitattn.dispatch.describe import device_of
 from jitattn.integrations import spans
 from jitattn.integrations.preload import entry_for, kernel_refusal
 from jitattn.integrations.vllm import context_parallel, flash_attn_varlen_func
 from jitattn.integrations.vllm.common import Backend, num_splits, preload_group, refuse_own_spans
 
 _WITHOUT_A_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+# From so many queries and keys on, fp8 queries gain a prefill more than quantising them costs.
+_LONG_QUERIES, _LONG_KEYS = 512, 2048
+_WIDEST_FP8_QUERY = 256
 
 
 def _yes(*_: Any) -> bool:
@@ -126,7 +131,7 @@ def _ranks(backend: str) -> context_parallel.Ranks:
 
 
 class JitAttnImpl(AttentionImpl):
-    """Queries stay at 16 bits over an fp8 cache."""
+    """Over an fp8 cache, queries are fp8 only in a step with a long prefill."""
 
     supports_dcp = can_return_lse_for_decode = True
 
@@ -152,7 +157,9 @@ class JitAttnImpl(AttentionImpl):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self._has_cache = attn_type not in _WITHOUT_A_CACHE
         self._fp8 = self._has_cache and kv_cache_dtype.startswith("fp8")
-        self._num_splits = num_splits()
+        self._num_splits, config = num_splits(), get_current_vllm_config()
+        keeps_queries = self._num_splits == 1 or config.attention_config.disable_flashinfer_q_quantization
+        self._may_quantise = self._fp8 and head_size <= _WIDEST_FP8_QUERY and not keeps_queries
         if self.dcp_world_size > 1:
             unserved = {
                 "a sliding window": sliding_window is not None,
@@ -163,7 +170,7 @@ class JitAttnImpl(AttentionImpl):
             }
             for name in filter(unserved.get, unserved):
                 raise JitAttnError(f"jitattn does not serve {name} under decode context parallelism.")
-            self._ranks = _ranks(get_current_vllm_config().parallel_config.dcp_comm_backend)
+            self._ranks = _ranks(config.parallel_config.dcp_comm_backend)
 
     def jitattn_entries(self, dtype: torch.dtype, block_size: int) -> list[Entry]:
         causal = self.attn_type == AttentionType.DECODER
@@ -179,16 +186,20 @@ class JitAttnImpl(AttentionImpl):
 
     def _views(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """The cache is (blocks, heads, slots, 2 * dim), in any order in memory."""
-        pages = kv_cache.transpose(1, 2)
+        pages = (kv_cache.view(torch.float8_e4m3fn) if self._fp8 else kv_cache).transpose(1, 2)
         return pages[..., : self.head_size], pages[..., self.head_size :]
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if self._has_cache:
-            _custom_ops.reshape_and_cache_flash(
-                key, value, *self._views(kv_cache), slot_mapping, self.kv_cache_dtype, layer._k_scale, layer._v_scale
-            )
+            keys, values = self._views(kv_cache)
+            scatter(key, keys, value, values, slot_mapping, *((layer._k_scale, layer._v_scale) if self._fp8 else ()))
+
+    def _gains_by_fp8(self, q: Tensor, step: Metadata) -> bool:
+        """Only Hopper's kernels multiply in fp8. Their output is then bfloat16."""
+        is_long = step.max_query_len >= _LONG_QUERIES and step.max_seq_len >= _LONG_KEYS
+        return is_long and q.dtype == torch.bfloat16 and device_of(q.device).arch == HOPPER
 
     def forward(
         self,
@@ -213,7 +224,7 @@ class JitAttnImpl(AttentionImpl):
         options = {"max_seqlen_q": step.max_query_len, "softmax_scale": self.scale, "softcap": self.logits_soft_cap}
         options["num_splits"] = self._num_splits
         if self._has_cache:
-            k, v = self._views(kv_cache.view(torch.float8_e4m3fn) if self._fp8 else kv_cache)
+            k, v = self._views(kv_cache)
             keys = {"seqused_k": step.seq_lens, "block_table": step.block_table, "max_seqlen_k": step.max_seq_len}
         else:
             k, v = key[:tokens], value[:tokens]
@@ -228,6 +239,9 @@ class JitAttnImpl(AttentionImpl):
         if causal and step.mm_prefix_range is not None:
             spans.attend(q, k, v, step.mm_prefix_range, step.block_table, self.sliding_window[0], **options)
         else:
+            if self._may_quantise and self._gains_by_fp8(q, step):
+                options["q_descale"] = layer._q_scale  # one, or one for each KV head
+                q = quantised(q.reshape(tokens, self.num_kv_heads, -1), layer._q_scale).view(q.shape)
             options |= keys | {"causal": causal, "window_size": self._window(causal)}
             flash_attn_varlen_func(q, k, v, cu_seqlens_q=step.query_start_loc, **options)
         return output

@@ -19,6 +19,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from jitattn.aot.layer import Entry, Layer
 from jitattn.aot.servers import VLLM
+from jitattn.api.scatter import scatter
 from jitattn.integrations.preload import entry_for
 from jitattn.integrations.vllm import flash_attn_varlen_func
 from jitattn.integrations.vllm.common import Backend, layers_of, num_splits, preload_group
@@ -136,6 +137,29 @@ class MLAImpl(MLACommonImpl):
         absorbed = Layer(self.num_heads * self.dcp_world_size, 1, self.head_size, self.kv_lora_rank).but(qv=True)
         kv_dtype = torch.float8_e4m3fn if self._fp8 else dtype
         return [prefill_entry(self, dtype), entry_for(absorbed, dtype, kv_dtype, [block_size])]
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if kv_cache.numel():
+            rank, descale = self.kv_lora_rank, k_scale if self._fp8 and not skip_scale else None
+            cache = (kv_cache.view(torch.float8_e4m3fn) if self._fp8 else kv_cache).unsqueeze(2)
+            latent, rope, slots = kv_c_normed[:, None], k_pe.flatten(1)[:, None], slot_mapping.flatten()
+            scatter(latent, cache[..., :rank], rope, cache[..., rank:], slots, descale, descale)
+
+    def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
+        """One launch, where vLLM makes two slow copies."""
+        tokens, heads, nope = k_nope.shape
+        k = k_nope.new_empty(tokens, heads, nope + k_pe.shape[-1])
+        scatter(k_nope, k[..., :nope], k_pe.expand(tokens, heads, -1), k[..., nope:])
+        return k
 
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any) -> Any:
         rank, step, cache = self.kv_lora_rank, attn_metadata.decode, kv_c_and_k_pe_cache.unsqueeze(2)

@@ -174,6 +174,20 @@ def test_the_queries_over_an_fp8_cache(is_prefill, num_splits, head_dim, dtype, 
     assert (q.dtype, [each.tolist() for each in descales]) == (dtype, [[[2, 2]] * 3, [[3, 3]] * 3])
 
 
+@pytest.mark.parametrize("scale", [None, torch.tensor(0.25)])
+def test_an_fp8_cache_is_written_without_overflow(scale, runner):
+    from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool
+
+    ATTENTION_BACKENDS["jitattn"](runner)
+    sizes = {"size": 8, "page_size": 1, "head_num": 2, "head_dim": 64, "layer_num": 2}
+    pool = MHATokenToKVPool(**sizes, dtype=FP8, device="cpu", enable_memory_saver=False, enable_alt_stream=False)
+    new, slots = torch.linspace(-600, 600, 3 * 256).bfloat16().view(3, 2, 2, 64), torch.tensor([7, 2, 3])
+    expected = torch.zeros(9, 2, 2, 64).index_copy(0, slots, (new.float() / (scale or 1)).clamp(-448, 448)).to(FP8)
+    pool.set_kv_buffer(kit.RadixAttention(4, 64, 1.0, 2, 1), KVWriteLoc(slots), new[:, 0], new[:, 1], scale, scale)
+    assert torch.equal(torch.stack(pool.get_kv_buffer(1), 1).float(), expected.float())
+    assert not any(each.float().any() for each in pool.get_kv_buffer(0))
+
+
 @pytest.mark.parametrize("case", mla_kit.make_mla_cases("jitattn"), ids=lambda case: case.name)
 def test_mla_reads_an_fp8_cache_in_place(case, preloading, monkeypatch):
     """Against the same attention in float32, over the values that the cache holds. The queries are not rounded."""

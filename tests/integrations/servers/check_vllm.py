@@ -1,6 +1,6 @@
 """vLLM's own plugin loader, flag, checks and attention layers, on a CPU.
 
-Its CUDA platform needs a GPU, so the layers are handed the backend, and the compiled cache write is replaced.
+Its CUDA platform needs a GPU, so the layers are handed the backend.
 """
 
 import inspect
@@ -8,11 +8,11 @@ import pickle
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import transformers
-from vllm import _custom_ops
 from vllm.config import AttentionConfig, CacheConfig, DeviceConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.config.multimodal import MultiModalConfig
 from vllm.distributed import parallel_state
@@ -36,7 +36,6 @@ from jitattn.core.problem import Device
 from jitattn.integrations import plugins, preload, towers
 from jitattn.integrations.vllm import backend, built_model, common, mla, selection, sparse
 from tests.integrations.servers.serving import assert_attends_within
-from tests.integrations.servers.vllm_on_cpu import write_cache
 from tests.integrations.test_server_calls import LAYOUTS, vllm_s_cache
 from tests.support.call import prepare
 from tests.support.case import FP8, SHORT, Case
@@ -54,7 +53,6 @@ INVARIANT = {"use_batch_invariant": True}
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
-    monkeypatch.setattr(_custom_ops, "reshape_and_cache_flash", write_cache)
     monkeypatch.setattr(type(current_platform), "device_type", "cpu")
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
     model = ModelConfig(str(tmp_path), dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True)
@@ -239,6 +237,33 @@ def test_a_decoder_s_layer_writes_its_cache_and_attends(changes, layout, config,
         bits(pages)[slots] = -1  # NaN
     layer.kv_cache = vllm_s_cache(given["k"], given["v"], layout).view(layer.kv_cache_torch_dtype)
     run(layer, config, call, *fresh, slots)
+
+
+@pytest.mark.parametrize("scale", [[0.5], [0.5, 4.0]], ids=["one scale", "one a head"])
+@pytest.mark.parametrize("obstacle", [None, "few queries", "few keys", "Ampere", "the flag", "invariance"])
+def test_only_a_long_prefill_s_queries_are_fp8(obstacle, scale, config, preloading, monkeypatch):
+    """fp8 holds these queries exactly, once they are scaled. So the result must not change."""
+    preloading(common)
+    lengths = (511 if obstacle == "few queries" else 512, 2047 if obstacle == "few keys" else 2048), (1, 70)
+    call = prepare(
+        case := replace(PAGED, lengths=lengths, total_q=0, kv_heads=2, kv_dtype=FP8, descales="scalar"), "cpu"
+    )
+    given, scale = call.arguments, torch.tensor(scale)
+    for q in (given["q"], *(each.q for each in call.requests)):
+        by_head = scale.repeat_interleave(case.heads // len(scale))[:, None]
+        q.copy_((q / by_head).to(torch.float8_e4m3fn).float() * by_head)
+    monkeypatch.setattr(
+        backend, "device_of", lambda _: Device("cuda", arch="sm_80" if obstacle == "Ampere" else "sm_90a")
+    )
+    monkeypatch.setattr(backend, "num_splits", lambda: int(obstacle == "invariance"))
+    monkeypatch.setattr(backend, "flash_attn_varlen_func", spy := mock.Mock(wraps=backend.flash_attn_varlen_func))
+    config.attention_config.disable_flashinfer_q_quantization = obstacle == "the flag"
+    layer = layer_for(case, config)
+    layer._q_scale, layer._k_scale, layer._v_scale = scale, given["k_descale"], given["v_descale"]
+    layer.kv_cache = vllm_s_cache(given["k"], given["v"], LAYOUTS[0]).view(layer.kv_cache_torch_dtype)
+    unwritten = torch.zeros(len(given["q"]), case.kv_heads, case.head_dim, dtype=torch.bfloat16)
+    run(layer, config, call, unwritten, unwritten, torch.full((len(unwritten),), -1))
+    assert spy.call_args.args[0].dtype == (torch.bfloat16 if obstacle else torch.float8_e4m3fn)
 
 
 @pytest.mark.parametrize("window", [(-1, -1), (3, 3)])

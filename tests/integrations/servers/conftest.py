@@ -1,15 +1,20 @@
 import pytest
 
+from jitattn.core.options import Op
 from jitattn.dispatch import lookup
 
 
 @pytest.fixture
 def preloading(monkeypatch):
     """Given a backend's module, collects what it preloads, and afterwards holds every call that was made to that."""
-    preloaded, called, prepare = set(), set(), lookup.prepare
+    preloaded, called, scattered, prepare = set(), set(), set(), lookup.prepare
 
     def recording(description, *rest):
-        called.add(description.problem.variant)
+        problem = description.problem
+        if problem.op is Op.SCATTER:  # its kernel depends on the dtypes alone
+            scattered.add((problem.variant.dtype, problem.variant.kv_dtype))
+        else:
+            called.add(problem.variant)
         return prepare(description, *rest)
 
     def watch(module):
@@ -22,3 +27,4 @@ def preloading(monkeypatch):
     yield watch
     assert called
     assert called <= preloaded
+    assert scattered <= {(each.dtype, each.kv_dtype) for each in preloaded}

@@ -36,17 +36,8 @@ class Platform(CpuPlatform):
         pass
 
 
-def write_cache(key, value, key_cache, value_cache, slots, kind, k_scale, v_scale):
-    """In place of `reshape_and_cache_flash`."""
-    used, size = slots >= 0, key_cache.shape[1]
-    for new, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
-        if kind == "fp8":
-            new, cache = new.float() / scale, cache.view(torch.float8_e4m3fn)
-        put(cache, (slots[used] // size, slots[used] % size), new[: len(slots)][used])
-
-
 def write_latent(latent, rope, cache, slots, kv_cache_dtype, scale, skip_scale=False):
-    """In place of `concat_and_cache_mla`."""
+    """In place of `concat_and_cache_mla`, for sparse layers."""
     used, size = slots >= 0, cache.shape[1]
     keys = torch.cat((latent, rope), -1)
     if kv_cache_dtype == "fp8_ds_mla":
@@ -54,6 +45,4 @@ def write_latent(latent, rope, cache, slots, kv_cache_dtype, scale, skip_scale=F
         scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
         parts = (groups / scales).to(torch.float8_e4m3fn), scales, rope
         keys = torch.cat([part.flatten(1).contiguous().view(torch.uint8) for part in parts], 1)
-    elif kv_cache_dtype == "fp8":
-        keys, cache = keys.float() / scale, cache.view(torch.float8_e4m3fn)
     put(cache, (slots[used] // size, slots[used] % size), keys[: len(slots)][used])

@@ -10,7 +10,7 @@ from vllm.model_executor.layers import utils
 from vllm.v1.attention.ops import dcp
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from tests.integrations.servers.vllm_on_cpu import write_cache, write_latent
+from tests.integrations.servers.vllm_on_cpu import write_latent
 
 
 def exact_linear(x, weight, bias=None):
@@ -69,7 +69,6 @@ def adapt_mla(cache_dtype):
 class Worker(CPUWorker):
     def __init__(self, vllm_config, *arguments, **keywords):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
-        _custom_ops.reshape_and_cache_flash = write_cache
         utils.dispatch_cpu_unquantized_gemm = plain_linear
         batch_invariant.init_batch_invariance = lambda: None  # its Triton products are slow in the interpreter
         dcp.correct_attn_out = weigh_part
