@@ -19,18 +19,19 @@ def scatter(
     slots: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    first_slot: int = 0,
 ) -> None:
     """Takes (tokens, heads, dim), and caches of ([pages,] slots, heads, dim). Keys and values may differ in both sizes.
 
-    Tokens beyond `slots` are left out, and so is one whose slot lies outside the cache, as -1 does. Without `slots`,
-    each token's is its own number. For an fp8 cache, numbers are divided by their head's descale, and saturate.
+    Tokens beyond `slots` are left out, and so is one whose slot is below `first_slot` or beyond the cache. Without
+    `slots`, a token's is its own number. For an fp8 cache, numbers are divided by their head's descale, and saturate.
     """
     call: Call = {"k": k, "k_cache": k_cache, "v": v, "v_cache": v_cache}
-    call |= {"slots": slots, "k_descale": k_descale, "v_descale": v_descale}
+    call |= {"slots": slots, "k_descale": k_descale, "v_descale": v_descale, "first_slot": first_slot}
     if not (k if slots is None else slots).shape[0]:
         return
     if torch.compiler.is_compiling():  # a compiler fuses it for itself
-        in_torch.scatter(call)
+        in_torch.scatter(call, first_slot)
     else:
         key = key_of("scatter", *call.values())
         (recall(key, call) or prepare_under(key, call, _describe)).run(call)
@@ -44,7 +45,7 @@ def quantised(tokens: Tensor, descale: Tensor | None = None) -> Tensor:
 
 
 def _describe(call: Call) -> describe.Description:
-    k, tensors = call["k"], {name: tensor for name, tensor in call.items() if tensor is not None}
+    k, tensors = call["k"], {name: tensor for name, tensor in call.items() if isinstance(tensor, Tensor)}
     layouts = {name: Layout.of(tensor) for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
         if tensor.device != k.device:
@@ -62,6 +63,7 @@ def _describe(call: Call) -> describe.Description:
         device=describe.device_of(k.device),
         layouts=Arguments(**layouts),
         batch=tokens,
+        first_slot=call["first_slot"],
         is_aligned=not any(each.data_ptr() % (8 * each.element_size()) for each in heads),
     )
     return describe.Description(problem, k.device, differentiable=(), makers=[], renamed={})

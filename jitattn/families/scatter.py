@@ -39,6 +39,7 @@ def values(problem: Problem) -> dict[str, int]:
     slots, cache = layouts.get("slots"), layouts["k_cache"].shape
     found = {
         "slots_stride": slots.strides[0] * (2 if slots.dtype == "int64" else 1) if slots else 0,
+        "first_slot": problem.first_slot,
         "capacity": math.prod(cache[:-2]),
         "page_size": cache[-3],
     }

@@ -6,7 +6,7 @@ from collections import namedtuple
 import triton
 import triton.language as tl
 
-Slots = namedtuple("Slots", "numbers stride capacity page_size")
+Slots = namedtuple("Slots", "numbers stride first capacity page_size")
 
 
 @triton.jit
@@ -16,7 +16,7 @@ def scatter_rows(new, cache, slots, descales, descale_stride, rows, heads, chunk
     slot = token
     if present(slots.numbers):
         slot = tl.load(slots.numbers + token * slots.stride, valid, other=-1)
-    valid &= (slot >= 0) & (slot < slots.capacity)
+    valid &= (slot >= slots.first) & (slot < slots.capacity)
     scale = tl.full([BLOCK_ROWS], 1.0, tl.float32)
     if present(descales):
         scale = tl.div_rn(scale, tl.load(descales + head * descale_stride, valid, other=1.0))
@@ -40,9 +40,9 @@ def scatter(
     v, v_batch_stride, v_token_stride, v_head_stride,
     v_cache, v_cache_batch_stride, v_cache_token_stride, v_cache_head_stride,
     v_descale, v_descale_stride, v_rows, v_heads, v_chunks,
-    slots, slots_stride, capacity, page_size,
+    slots, slots_stride, first_slot, capacity, page_size,
 ):  # fmt: skip
-    slots = Slots(slots, slots_stride, capacity, page_size)
+    slots = Slots(slots, slots_stride, first_slot, capacity, page_size)
     keys = Strided(k, k_batch_stride, k_token_stride, k_head_stride)
     cache = Strided(k_cache, k_cache_batch_stride, k_cache_token_stride, k_cache_head_stride)
     scatter_rows(keys, cache, slots, k_descale, k_descale_stride, k_rows, k_heads, k_chunks)

@@ -70,6 +70,13 @@ def test_odd_views_and_few_tokens(backend, first, dim, tokens):
     assert torch.equal(cache, torch.nn.functional.pad(k, (0, 0, 0, 0, 1, 4 - tokens)))
 
 
+@on_each_backend
+def test_reserved_slots_are_left_alone(backend):
+    k = drawn(3, 2, 8, device=backend.device)
+    scatter(k, cache := torch.zeros_like(k), slots=torch.tensor([2, 0, 1], device=backend.device), first_slot=1)
+    assert torch.equal(cache, torch.stack((k[1] * 0, k[2], k[0])))
+
+
 @on(*EMULATED)
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "float8_e4m3fn"])
 def test_it_is_one_kernel_that_warm_up_builds(backend, kv_dtype, monkeypatch):

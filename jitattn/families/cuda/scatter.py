@@ -22,7 +22,7 @@ _PARAMETERS = (
     *(Parameter(name, "i64") for names in scatter.STRIDES.values() for name in names),
     *(Parameter(f"{name}_stride", "i64") for name in ("k_descale", "v_descale", "slots")),
     *(Parameter(f"by_{name}", "i64") for name in _DIVISORS),
-    *(Parameter(name, "i32") for name in (*_DIVISORS, "k_rows", "v_rows", "capacity")),
+    *(Parameter(name, "i32") for name in (*_DIVISORS, "k_rows", "v_rows", "first_slot", "capacity")),
 )
 
 

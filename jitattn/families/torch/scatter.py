@@ -7,18 +7,18 @@ from jitattn.core.problem import Arguments, Problem
 from jitattn.families.torch.addressing import address, as_rows, write
 
 
-def run(_: Problem, operands: Arguments) -> None:
-    scatter(vars(operands))
+def run(problem: Problem, operands: Arguments) -> None:
+    scatter(vars(operands), problem.first_slot)
 
 
 @torch.no_grad()
-def scatter(tensors: dict[str, Tensor]) -> None:
+def scatter(tensors: dict[str, Tensor], first_slot: int) -> None:
     k, slots = tensors["k"], tensors.get("slots")
     slots = torch.arange(len(k), device=k.device) if slots is None else slots.long()
     for name in "kv":
         if (new := tensors.get(name)) is not None and (cache := as_rows(tensors[f"{name}_cache"])).numel():
             pages, page_size = cache.shape[:2]
-            wanted, new = (slots >= 0) & (slots < pages * page_size), new[: len(slots)]
+            wanted, new = (slots >= first_slot) & (slots < pages * page_size), new[: len(slots)]
             if new.dtype != cache.dtype == torch.float8_e4m3fn:
                 new = _scaled(new, tensors.get(f"{name}_descale"))
             write(cache, address(slots // page_size, slots % page_size, wanted), wanted, new)

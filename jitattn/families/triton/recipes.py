@@ -179,7 +179,8 @@ def scatter(dtype: DType, kv_dtype: DType, arch: str) -> Recipe:
         parameters += strided(f"{name}_cache", _ELEMENTS[kv_dtype], aligned=kv_dtype != FP8)
         parameters += [Parameter(f"{name}_descale", "pointer", "fp32"), *scalars("i64", f"{name}_descale_stride")]
         parameters += scalars("i32", f"{name}_rows", f"{name}_heads", f"{name}_chunks")
-    parameters += [*indices("slots"), *scalars("i64", "slots_stride"), *scalars("i32", "capacity", "page_size")]
+    parameters += [*indices("slots"), *scalars("i64", "slots_stride")]
+    parameters += scalars("i32", "first_slot", "capacity", "page_size")
     constants = {"block_rows": SCATTER_ROWS, "block_channels": 128, "fp8_alignment": 8}
     return recipe(f"scatter-{name_of(dtype, kv_dtype)}", "scatter", arch, parameters, 4, 1, **constants)
 

@@ -13,6 +13,7 @@ from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention import flashattention_backend
 from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend, FlashAttentionMultiStepBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_exec
 
 from jitattn.aot.layer import Layer, looks_absorbed
@@ -44,6 +45,19 @@ class _QueriesOverFp8(torch.Tensor):
     dtype = torch.float8_e4m3fn
 
 
+def _attend_unpaged(step: Any, k: torch.Tensor, v: torch.Tensor, **call: Any) -> Any:
+    """TMA cannot load pages of one token, but it can load the keys that were just written to them.
+
+    Takes the keywords of SGLang's call. One for chunks, or for a rank's part, has other lengths than the step.
+    """
+    if call["cache_seqlens"] is not step.cache_seqlens_int32 or call["cu_seqlens_q"] is not step.cu_seqlens_q:
+        return flash_attn_with_kvcache(**call)
+    for name in ("k_cache", "v_cache", "page_table", "cache_seqlens", "cu_seqlens_k_new"):
+        del call[name]
+    call |= {"cu_seqlens_k": call["cu_seqlens_q"], "max_seqlen_k": call["max_seqlen_q"]}
+    return flash_attn_varlen_func(k=k, v=v, **call)
+
+
 class JitAttnBackend(FlashAttentionBackend):
     # SGLang 1.0 would leave heads over 256 to FlashAttention-4, and check them against its limits.
     fa3_upgrades_to_fa4 = property(lambda self: False, lambda self, value: None)
@@ -53,8 +67,7 @@ class JitAttnBackend(FlashAttentionBackend):
         refusals.refuse(refusals.of_model(runner, layers, get_exec().deterministic.enable_deterministic_inference))
         if runner.model_config.attention_arch == AttentionArch.MLA:
             serve_mla()
-        else:
-            serve_writes()
+        serve_writes()
         super().__init__(runner, **draft_step)
         self._call(flash_attn_with_kvcache)
         self._get_scheduler_metadata = None
@@ -76,6 +89,35 @@ class JitAttnBackend(FlashAttentionBackend):
 
     def _ver_for(self, layer: Any, **_: bool) -> int:
         return 3
+
+    def _sees_only_its_own_keys(self, batch: Any, k: Any) -> bool:
+        """A graph could be replayed for a batch that has cached keys."""
+        if batch.forward_mode != ForwardMode.EXTEND or self.use_mla:
+            return False
+        if torch.compiler.is_compiling() or (k.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        return batch.encoder_lens is None and set(batch.extend_prefix_lens_cpu or ()) == {0}
+
+    def forward_extend(
+        self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **keywords: Any
+    ) -> Any:
+        attend = self._attention_for(q, k if save_kv_cache else None, v, layer, forward_batch)
+        if attend is flash_attn_with_kvcache:
+            return super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache, **keywords)
+        self._call(attend)
+        try:
+            return super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache, **keywords)
+        finally:
+            self._call(flash_attn_with_kvcache)
+
+    def _attention_for(self, q: Any, k: Any, v: Any, layer: Any, batch: Any) -> Callable[..., Any]:
+        """What a prefill reads its cache with. `k` is None if the layer does not write it."""
+        if k is None or not self._sees_only_its_own_keys(batch, k):
+            return flash_attn_with_kvcache
+        k, v = k.reshape(-1, layer.tp_k_head_num, layer.head_dim), v.reshape(-1, layer.tp_v_head_num, layer.v_head_dim)
+        if k.dtype != self.kv_cache_dtype:  # fp8, whose numbers a cached prefix would have too
+            k, v = quantised(k, layer.k_scale), quantised(v, layer.v_scale)
+        return functools.partial(_attend_unpaged, self.forward_metadata, k, v)
 
     def prepare_paged_mha_query(self, q: Any, q_rope: Any, k_rope: Any, layer: Any, **more: Any) -> Any:
         """Also gives the descales. SGLang writes MLA's fp8 cache with no scale."""

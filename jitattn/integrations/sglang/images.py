@@ -2,12 +2,12 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jitattn.api.flash import flash_attn_with_kvcache
 from jitattn.integrations import spans
 from jitattn.integrations.sglang import gemma
 from jitattn.integrations.sglang.backend import JitAttnBackend
@@ -25,15 +25,11 @@ class ImageBackend(JitAttnBackend):
         if forward_batch.forward_mode.is_extend_without_speculative() and forward_batch.contains_mm_inputs():
             self.forward_metadata.jitattn_pieces = _pieces(forward_batch, self.forward_metadata.cache_seqlens_int32)
 
-    def forward_extend(self, q: Any, k: Any, v: Any, layer: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _attention_for(self, q: Any, k: Any, v: Any, layer: Any, batch: Any) -> Callable[..., Any]:
         pieces = getattr(self.forward_metadata, "jitattn_pieces", None)
         if pieces is None or (self._only_windowed and layer.sliding_window_size < 0):
-            return super().forward_extend(q, k, v, layer, *arguments, **keywords)
-        self._call(functools.partial(_attend, pieces, q.dtype))
-        try:
-            return super().forward_extend(q, k, v, layer, *arguments, **keywords)
-        finally:
-            self._call(flash_attn_with_kvcache)
+            return super()._attention_for(q, k, v, layer, batch)
+        return functools.partial(_attend, pieces, q.dtype)
 
 
 def _pieces(batch: Any, lengths: Tensor) -> spans.Pieces | None:

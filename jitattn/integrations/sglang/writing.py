@@ -1,45 +1,64 @@
-"""Writes a plain cache in one launch. For fp8, SGLang's own way takes up to five, and overflows to NaN."""
+"""Writes SGLang's plain caches in one launch, during which attention starts.
+
+For fp8, SGLang's own way takes up to five launches, and overflows to NaN.
+"""
 # mypy: disable-error-code="import-not-found"
 
 import functools
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, unwrap_write_loc
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool, unwrap_write_loc
 from torch import Tensor
 
 from jitattn.api.scatter import scatter
 
+_FIRST_SLOT = 1  # the padding of a graph goes to slot 0, which must stay finite
 
-def _is_plain(pool: Any) -> bool:
-    return type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd" and not pool.is_quantized_kv_cache
+
+def _is_served(pool: Any, kind: type, k: Tensor) -> bool:
+    """Under `torch.compile`, SGLang has a way to keep Inductor from copying the cache."""
+    has_kernel = k.dtype in (torch.bfloat16, torch.float16) and pool.dtype in (k.dtype, torch.float8_e4m3fn)
+    return type(pool) is kind and has_kernel and not torch.compiler.is_compiling()
+
+
+def _write_heads(
+    own: Any,
+    pool: Any,
+    layer: Any,
+    loc_info: Any,
+    cache_k: Tensor,
+    cache_v: Tensor,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    layer_id_override: int | None = None,
+    dcp_kv_mask: Tensor | None = None,
+) -> None:
+    is_plain = pool.kv_cache_layout == "nhd" and not pool.is_quantized_kv_cache and dcp_kv_mask is None
+    if not (is_plain and _is_served(pool, MHATokenToKVPool, cache_k)) or isinstance(k_scale, float | int):
+        own(pool, layer, loc_info, cache_k, cache_v, k_scale, v_scale, layer_id_override, dcp_kv_mask)
+        return
+    pool._check_physical_write_loc(loc_info, "set_kv_buffer (MHA)")
+    index = (layer.layer_id if layer_id_override is None else layer_id_override) - pool.start_layer
+    keys, values = pool.k_buffer[index].view(pool.dtype), pool.v_buffer[index].view(pool.dtype)
+    k, v = cache_k.reshape(-1, *keys.shape[1:]), cache_v.reshape(-1, *values.shape[1:])
+    descales = (k_scale, v_scale) if pool.dtype == torch.float8_e4m3fn else (None, None)
+    scatter(k, keys, v, values, unwrap_write_loc(loc_info)[0], *descales, first_slot=_FIRST_SLOT)
+
+
+def _write_latent(own: Any, pool: Any, cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor | None) -> None:
+    is_plain = not pool.use_dsa and pool._write_loc_dcp_span == 1 and _is_served(pool, MLATokenToKVPool, latent)
+    if not is_plain or rope is None or not rope.numel():
+        own(pool, cache, slots, latent, rope)
+        return
+    latent, rope = (each.reshape(-1, 1, each.shape[-1]) for each in (latent, rope))
+    latents, ropes = cache.view(pool.dtype).split((latent.shape[-1], rope.shape[-1]), -1)
+    scatter(latent, latents, rope, ropes, slots, first_slot=_FIRST_SLOT)
 
 
 @functools.cache
 def serve_writes() -> None:
     """A pool for windows, or a hybrid model's, hands each write on to a plain one."""
-    own = MHATokenToKVPool.set_kv_buffer
-
-    def set_kv_buffer(
-        pool: Any,
-        layer: Any,
-        loc_info: Any,
-        cache_k: Tensor,
-        cache_v: Tensor,
-        k_scale: Any = None,
-        v_scale: Any = None,
-        layer_id_override: int | None = None,
-        dcp_kv_mask: Tensor | None = None,
-    ) -> None:
-        quantises = cache_k.dtype != pool.dtype == torch.float8_e4m3fn
-        has_plain_call = dcp_kv_mask is None and not isinstance(k_scale, float | int)
-        if not (quantises and has_plain_call and _is_plain(pool)) or torch.compiler.is_compiling():
-            own(pool, layer, loc_info, cache_k, cache_v, k_scale, v_scale, layer_id_override, dcp_kv_mask)
-            return
-        pool._check_physical_write_loc(loc_info, "set_kv_buffer (MHA)")
-        index = (layer.layer_id if layer_id_override is None else layer_id_override) - pool.start_layer
-        keys, values = pool.k_buffer[index].view(pool.dtype), pool.v_buffer[index].view(pool.dtype)
-        k, v = cache_k.reshape(-1, *keys.shape[1:]), cache_v.reshape(-1, *values.shape[1:])
-        scatter(k, keys, v, values, unwrap_write_loc(loc_info)[0], k_scale, v_scale)
-
-    MHATokenToKVPool.set_kv_buffer = set_kv_buffer
+    heads, latent = MHATokenToKVPool.set_kv_buffer, MLATokenToKVPool._write_mla_kv_buffer
+    MHATokenToKVPool.set_kv_buffer = lambda *call, **keywords: _write_heads(heads, *call, **keywords)
+    MLATokenToKVPool._write_mla_kv_buffer = lambda *call: _write_latent(latent, *call)

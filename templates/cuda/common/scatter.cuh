@@ -33,7 +33,7 @@ class Chunk {
   }
 
   DEVICE void store(const Params& p, const Part& part) const {
-    if (slot_ >= p.capacity) return;
+    if (slot_ < p.first_slot || slot_ >= p.capacity) return;
     const u32 page = Divisor{u64(p.by_page_size)}.quotient(slot_), row = slot_ - page * p.page_size;
     char* const head = part.to + page * part.page_stride + row * part.slot_stride + head_ * part.cached_head_stride;
     Eight<KV_TYPE>::at(head, index_) = converted<KV_TYPE>();
@@ -52,7 +52,8 @@ class Chunk {
   }
 
   Eight<TYPE> numbers_;
-  u32 slot_ = -1, head_, index_;  // a negative slot lies beyond any cache
+  int slot_ = -1;
+  u32 head_, index_;
   float descale_ = 1;
 };
 

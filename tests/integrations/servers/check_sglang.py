@@ -31,6 +31,7 @@ sgl_kernel.merge_state_v2 = merge_state_v2
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.managers.mm_utils import MultimodalInputs
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.multimodal.processors.base_processor import Modality, MultimodalDataItem
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
@@ -43,6 +44,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from jitattn.core.errors import InputError, JitAttnError
+from jitattn.core.options import Op
 from jitattn.dispatch import lookup
 from jitattn.integrations import plugins, towers
 from jitattn.integrations.sglang import backend, registering
@@ -57,6 +59,7 @@ CASES = (
 DECODE = kit.DenseAttentionCase("decode", "jitattn", kit.ForwardMode.DECODE, 4, 2, 16, (14, 15, 16))
 VERIFY = replace(DECODE, forward_mode=kit.ForwardMode.TARGET_VERIFY, prefix_lens=(4, 7), extend_lens=(3, 3))
 FP8, TWO_WAY = torch.float8_e4m3fn, {"use_bidirectional_attention": "vision"}
+POOL = {"size": 8, "page_size": 1, "layer_num": 2, "device": "cpu", "enable_memory_saver": False}
 ONLY_FOR_THE_DRAFT = {"attention_backend": "triton", "speculative_draft_attention_backend": "jitattn"}
 FP8_WEIGHTS = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FP8_SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
@@ -174,18 +177,64 @@ def test_the_queries_over_an_fp8_cache(is_prefill, num_splits, head_dim, dtype, 
     assert (q.dtype, [each.tolist() for each in descales]) == (dtype, [[[2, 2]] * 3, [[3, 3]] * 3])
 
 
-@pytest.mark.parametrize("scale", [None, torch.tensor(0.25)])
-def test_an_fp8_cache_is_written_without_overflow(scale, runner):
-    from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool
+def written(new, dtype, scale=None):
+    """The slots of tokens, and a cache that holds them. The last token is padding, for the reserved slot."""
+    slots, held = torch.tensor([7, 2, 0]), new.float()
+    held = (held / (scale or 1)).clamp(-448, 448) if dtype == FP8 else held
+    return KVWriteLoc(slots), held.new_zeros(9, *new.shape[1:]).index_copy(0, slots[:2], held[:2]).to(dtype).float()
 
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
+@pytest.mark.parametrize("scale", [None, torch.tensor(0.25)])
+def test_a_write_neither_overflows_nor_touches_the_reserved_slot(scale, dtype, runner):
     ATTENTION_BACKENDS["jitattn"](runner)
-    sizes = {"size": 8, "page_size": 1, "head_num": 2, "head_dim": 64, "layer_num": 2}
-    pool = MHATokenToKVPool(**sizes, dtype=FP8, device="cpu", enable_memory_saver=False, enable_alt_stream=False)
-    new, slots = torch.linspace(-600, 600, 3 * 256).bfloat16().view(3, 2, 2, 64), torch.tensor([7, 2, 3])
-    expected = torch.zeros(9, 2, 2, 64).index_copy(0, slots, (new.float() / (scale or 1)).clamp(-448, 448)).to(FP8)
-    pool.set_kv_buffer(kit.RadixAttention(4, 64, 1.0, 2, 1), KVWriteLoc(slots), new[:, 0], new[:, 1], scale, scale)
-    assert torch.equal(torch.stack(pool.get_kv_buffer(1), 1).float(), expected.float())
+    pool = MHATokenToKVPool(**POOL, dtype=dtype, head_num=2, head_dim=64, enable_alt_stream=False)
+    new = torch.linspace(-600, 600, 3 * 256).bfloat16().view(3, 2, 2, 64)
+    slots, expected = written(new, dtype, scale)
+    pool.set_kv_buffer(kit.RadixAttention(4, 64, 1.0, 2, 1), slots, new[:, 0], new[:, 1], scale, scale)
+    assert torch.equal(torch.stack(pool.get_kv_buffer(1), 1).float(), expected)
     assert not any(each.float().any() for each in pool.get_kv_buffer(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
+def test_a_write_of_latents(dtype, runner):
+    ATTENTION_BACKENDS["jitattn"](runner)
+    pool = MLATokenToKVPool(**POOL, dtype=dtype, kv_lora_rank=512, qk_rope_head_dim=64)
+    new = torch.linspace(-600, 600, 3 * 576).bfloat16().view(3, 1, 576)
+    slots, expected = written(new, dtype)
+    pool.set_mla_kv_buffer(kit.RadixAttention(4, 576, 1.0, 1, 1), slots, new[..., :512], new[..., 512:])
+    assert torch.equal(pool.get_key_buffer(1).float(), expected)
+
+
+@pytest.mark.parametrize("prefix_lens", [(0, 0, 0), (0, 2, 0)])
+def test_a_prefill_reads_pages_only_if_it_has_a_prefix(prefix_lens, preloading, monkeypatch):
+    preloading(backend)
+    monkeypatch.setattr(backend, "flash_attn_with_kvcache", spy := mock.Mock(wraps=backend.flash_attn_with_kvcache))
+    case = replace(DECODE, forward_mode=kit.ForwardMode.EXTEND, extend_lens=(3, 1, 5), prefix_lens=prefix_lens)
+    made = kit.build_dense_attention_fixture(NoSkipping(), case, device="cpu")
+    torch.testing.assert_close(
+        kit.run_dense_fixture_eager(made), kit.expected_dense_fixture_output(made), atol=2e-3, rtol=2e-3
+    )
+    assert spy.called == any(prefix_lens)
+
+
+@pytest.mark.parametrize("head_dim", [64, 512])
+def test_a_prefill_has_the_numbers_of_an_fp8_cache_without_reading_it(head_dim, preloading, monkeypatch):
+    preloading(backend)
+    case = replace(DECODE, forward_mode=kit.ForwardMode.EXTEND, extend_lens=(14, 1, 5), prefix_lens=(0, 0, 0))
+    made = kit.build_dense_attention_fixture(NoSkipping(), case, head_dim=head_dim, dtype=torch.bfloat16, device="cpu")
+    runner, batch, layer, pool = made.runner, made.forward_batch, made.actual_module.attn, made.runner.token_to_kv_pool
+    runner.kv_cache_dtype, runner.kv_cache_dtype_str, pool.dtype, pool.store_dtype = FP8, "fp8_e4m3", FP8, torch.uint8
+    for buffers in (pool.k_buffer, pool.v_buffer):
+        buffers[0] = torch.zeros_like(buffers[0], dtype=torch.uint8)
+    layer.k_scale, layer.v_scale = torch.tensor(0.3), torch.tensor(3.0)
+    served = ATTENTION_BACKENDS["jitattn"](runner)
+    q, k, v = torch.randn(20, 8, head_dim).bfloat16().split((4, 2, 2), 1)
+    served.init_forward_metadata(batch)
+    with mock.patch.object(backend, "flash_attn_with_kvcache", None):
+        unpaged = served.forward_extend(q, k, v, layer, batch)
+    served._call(backend.flash_attn_with_kvcache)
+    assert torch.equal(unpaged, served.forward_extend(q, None, None, layer, batch))
 
 
 @pytest.mark.parametrize("case", mla_kit.make_mla_cases("jitattn"), ids=lambda case: case.name)
@@ -395,14 +444,13 @@ def test_deepseek_v4_is_refused_since_it_would_ignore_the_flag(monkeypatch, tmp_
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("case", [CASES[0], DECODE, replace(DECODE, sliding_window_size=4)])
 def test_deterministic_inference_never_splits_keys(case, deterministic, monkeypatch):
-    splits, prepare, context = set(), lookup.prepare, type(kit.get_context())
+    prepare, context = mock.Mock(wraps=lookup.prepare), type(kit.get_context())
     override, chosen = context.override_server_args, {"enable_deterministic_inference": deterministic}
     monkeypatch.setattr(context, "override_server_args", lambda self, **usual: override(self, **usual | chosen))
-    monkeypatch.setattr(
-        lookup, "prepare", lambda call, *rest: splits.add(call.problem.num_splits) or prepare(call, *rest)
-    )
+    monkeypatch.setattr(lookup, "prepare", prepare)
     kit.run_dense_attention_case(NoSkipping(), case, device="cpu")
-    assert splits == {int(deterministic)}
+    problems = [each.args[0].problem for each in prepare.call_args_list]
+    assert {each.num_splits for each in problems if each.op is Op.FORWARD} == {int(deterministic)}
 
 
 def test_a_window_that_keeps_the_prompt_is_refused_under_deterministic_inference(runner):
