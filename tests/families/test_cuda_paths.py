@@ -34,6 +34,8 @@ LAST_WAVES = {(1, 2048): 1, (5, 6144): 2, (6, 12288): 3, (9, 2048): 1, (13, 6144
             for kv_heads in (1, 8)
         ),
         Case(decodes(9000, queries=2), window=(3000, 0), leftpad=(5,), sinks="float32", **FOLLOWS_LENGTHS),
+        *(Case(decodes(keys), kv_heads=8, kv_dtype=FP8, **FOLLOWS_LENGTHS) for keys in (17, 9000)),
+        *(Case(decodes(keys, queries=4), kv_heads=8, group=4, **FOLLOWS_LENGTHS) for keys in (17, 9000)),
         Case(decodes(*SKEWED * 3), kv_heads=1, **PAGED),
         Case(decodes(900, 400, queries=4), kv_heads=11, **PAGED),
         Case(decodes(*SKEWED[:70], queries=3), kv_heads=4, group=7, **PAGED),

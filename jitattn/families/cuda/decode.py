@@ -20,6 +20,7 @@ _MIN_SPLIT = 64  # a block for each of its warps
 _MAX_UNSPLIT = 128  # a merge takes longer than a warp's second block
 _MAX_TILES_PER_CTA = 4
 _PARTITION_BYTES = 1024
+_SMALL_BLOCK = 4096  # bytes, as of fp8 heads of 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +42,7 @@ def tile_rows_for(variant: Variant) -> int:
 def tiling_for(variant: Variant, arch: str, is_stream_k: bool) -> Tiling:
     """A warp to each warp scheduler ends a short request soonest, and leaves room for a second CTA."""
     tile_rows, block_bytes = tile_rows_for(variant), _block_bytes(variant)
-    blocks, stages = (SHARED_BYTES[arch] - _PARTITION_BYTES) // block_bytes, 2 if block_bytes > 4096 else 3
+    blocks, stages = (SHARED_BYTES[arch] - _PARTITION_BYTES) // block_bytes, 2 if block_bytes > _SMALL_BLOCK else 3
     # Without instructions for fp8, eight warps spill under a cap at the widest heads.
     spills = tile_rows == 8 and variant.softcap and variant.kv_dtype == FP8 and capability_of(arch) < FIRST_WITH_FP8
     # With one stage, the other warps' loads cover a warp's arithmetic.
@@ -112,16 +113,31 @@ def is_short(problem: Problem) -> bool:
     return splits > 0 and problem.max_seqlen_k <= splits * _SHORT_SPLIT
 
 
-def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Partition, int]:
-    """Also gives the number of Q tiles among which a CTA divides its warps."""
-    # A few short requests start and merge fastest with CTAs of their own.
+def has_mailboxes(problem: Problem) -> bool:
+    """For a call with one Q tile for each KV head."""
+    return _own_partition(problem, problem.kv_heads, problem.usable_sms) is not None
+
+
+def _is_better_with_eight_warps(problem: Problem) -> bool:
+    """With over eight rows, stream-K's merge would cost a request that turns out short a third more time."""
+    return _block_bytes(problem.variant) <= _SMALL_BLOCK and problem.max_seqlen_q * problem.variant.group_size <= 8
+
+
+def _own_partition(problem: Problem, q_tiles: int, ctas: int) -> stream_k.Partition | None:
+    """A few short requests start and merge fastest with CTAs of their own."""
     whole, keys = problem.batch * q_tiles, problem.max_seqlen_k
     splits = _own_splits(whole, keys, ctas)
-    is_even = problem.batch == 1 and 16 * whole * splits >= 15 * ctas  # it fills the GPU with equal splits
-    if splits and (keys <= splits * _SHORT_SPLIT or is_even):
-        return stream_k.Partition(splits, is_stream_k=False), 1
+    # So does a lone one that fills the GPU with equal splits. Four warps cannot keep up with small blocks, though.
+    is_even = problem.batch == 1 and 16 * whole * splits >= 15 * ctas and not _is_better_with_eight_warps(problem)
+    return stream_k.Partition(splits, False) if splits and (keys <= splits * _SHORT_SPLIT or is_even) else None
+
+
+def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Partition, int]:
+    """Also gives the number of Q tiles among which a CTA divides its warps."""
+    if own := _own_partition(problem, q_tiles, ctas):
+        return own, 1
     # In a large batch, several Q tiles to a CTA make for fewer and longer splits, and so for fewer pauses.
-    tiles = 1
+    whole, tiles = problem.batch * q_tiles, 1
     while tiles < _MAX_TILES_PER_CTA and q_tiles % (2 * tiles) == 0 and 16 * whole >= 15 * 2 * tiles * ctas:
         tiles *= 2
     # A few idle SMs cost no bandwidth, and then requests of like lengths are split in fewer places.

@@ -62,10 +62,11 @@ def _is_for(variant: Variant) -> bool:
 
 
 def _decode_would_merge_slowly(problem: Problem, rows: int) -> bool:
-    """One of its CTAs merges all of a request's splits. A few long requests have many, and wide rows take passes."""
+    """Without mailboxes, one CTA merges all splits. A few long requests have many, and wide rows take passes."""
     variant = problem.variant
     has_many_splits = problem.batch * problem.kv_heads * _MANY_SPLITS <= problem.usable_sms and variant.mask != "local"
-    return has_many_splits and rows * variant.head_dim_v > decode.columns_merged_at_once(variant, recipes.ARCH)
+    takes_passes = rows * variant.head_dim_v > decode.columns_merged_at_once(variant, recipes.ARCH)
+    return has_many_splits and takes_passes and not decode.has_mailboxes(problem)
 
 
 def _suits(problem: Problem) -> bool:
