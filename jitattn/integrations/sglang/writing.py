@@ -42,8 +42,8 @@ def _write_heads(
     index = (layer.layer_id if layer_id_override is None else layer_id_override) - pool.start_layer
     keys, values = pool.k_buffer[index].view(pool.dtype), pool.v_buffer[index].view(pool.dtype)
     k, v = cache_k.reshape(-1, *keys.shape[1:]), cache_v.reshape(-1, *values.shape[1:])
-    descales = (k_scale, v_scale) if pool.dtype == torch.float8_e4m3fn else (None, None)
-    scatter(k, keys, v, values, unwrap_write_loc(loc_info)[0], *descales, first_slot=_FIRST_SLOT)
+    k_scale, v_scale = (k_scale, v_scale) if pool.dtype == torch.float8_e4m3fn else (None, None)
+    scatter(k, keys, v, values, unwrap_write_loc(loc_info)[0], k_scale, v_scale, _FIRST_SLOT)
 
 
 def _write_latent(own: Any, pool: Any, cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor | None) -> None:
@@ -52,8 +52,8 @@ def _write_latent(own: Any, pool: Any, cache: Tensor, slots: Tensor, latent: Ten
         own(pool, cache, slots, latent, rope)
         return
     latent, rope = (each.reshape(-1, 1, each.shape[-1]) for each in (latent, rope))
-    latents, ropes = cache.view(pool.dtype).split((latent.shape[-1], rope.shape[-1]), -1)
-    scatter(latent, latents, rope, ropes, slots, first_slot=_FIRST_SLOT)
+    cache, rank = cache.view(pool.dtype), latent.shape[-1]
+    scatter(latent, cache[..., :rank], rope, cache[..., rank:], slots, first_slot=_FIRST_SLOT)
 
 
 @functools.cache
