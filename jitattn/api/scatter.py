@@ -39,6 +39,8 @@ def scatter(
 
 def quantised(tokens: Tensor, descale: Tensor | None = None) -> Tensor:
     """An fp8 copy of (tokens, heads, dim). torch's cast takes three times as long for a view, and does not saturate."""
+    if torch.compiler.is_compiling():
+        return in_torch.quantised(tokens, descale)
     result = tokens.new_empty(tokens.shape, dtype=torch.float8_e4m3fn)
     scatter(tokens, result, k_descale=descale)
     return result

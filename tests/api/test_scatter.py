@@ -96,6 +96,13 @@ def test_compiling():
     assert torch.equal(cache.flatten(0, 1), torch.stack((k[2], k[1] * 0, k[1] * 0, k[0])))
 
 
+def test_compiled_quantising_is_a_plain_cast():
+    graphs, k = [], drawn(3, 2, 8) * 400
+    got = torch.compile(quantised, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)(k)
+    assert_same_bytes(got, quantised(k))
+    assert "where" not in graphs[0]
+
+
 @pytest.mark.gpu
 def test_a_graph_reads_its_slots_and_tokens_anew():
     k, cache = drawn(64, 8, 128, device="cuda"), torch.zeros(2**23 + 64, 2, 128, dtype=torch.bfloat16, device="cuda")

@@ -67,7 +67,6 @@ class JitAttnBackend(FlashAttentionBackend):
         refusals.refuse(refusals.of_model(runner, layers, get_exec().deterministic.enable_deterministic_inference))
         if runner.model_config.attention_arch == AttentionArch.MLA:
             serve_mla()
-        serve_writes()
         super().__init__(runner, **draft_step)
         self._call(flash_attn_with_kvcache)
         self._get_scheduler_metadata = None
@@ -75,6 +74,10 @@ class JitAttnBackend(FlashAttentionBackend):
         page_sizes = (runner.page_size, 1) if self.topk > 1 else (runner.page_size,)
         entries = (entry_for(_layer(each), runner.dtype, runner.kv_cache_dtype, page_sizes) for each in layers)
         preload(entries, torch.device(runner.device))
+        # SGLang rounds twice where it still writes fp8, so equal bits need it to write all.
+        self._writes_cache = self.num_splits != 1 or runner.dtype == runner.kv_cache_dtype
+        if self._writes_cache:
+            serve_writes(runner.dtype, runner.kv_cache_dtype)
 
     def _init_flash_attention_functions(self, device_capability: object) -> None:
         self._get_fa_runtime_policy = None
@@ -92,7 +95,7 @@ class JitAttnBackend(FlashAttentionBackend):
 
     def _sees_only_its_own_keys(self, batch: Any, k: Any) -> bool:
         """A graph could be replayed for a batch that has cached keys."""
-        if batch.forward_mode != ForwardMode.EXTEND or self.use_mla:
+        if batch.forward_mode != ForwardMode.EXTEND or self.use_mla or not self._writes_cache:
             return False
         if torch.compiler.is_compiling() or (k.is_cuda and torch.cuda.is_current_stream_capturing()):
             return False

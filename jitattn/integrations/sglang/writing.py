@@ -14,12 +14,12 @@ from torch import Tensor
 from jitattn.api.scatter import scatter
 
 _FIRST_SLOT = 1  # the padding of a graph goes to slot 0, which must stay finite
+_served: set[tuple[torch.dtype, torch.dtype]] = set()  # a draft on another backend may have other dtypes
 
 
 def _is_served(pool: Any, kind: type, k: Tensor) -> bool:
     """Under `torch.compile`, SGLang has a way to keep Inductor from copying the cache."""
-    has_kernel = k.dtype in (torch.bfloat16, torch.float16) and pool.dtype in (k.dtype, torch.float8_e4m3fn)
-    return type(pool) is kind and has_kernel and not torch.compiler.is_compiling()
+    return type(pool) is kind and (k.dtype, pool.dtype) in _served and not torch.compiler.is_compiling()
 
 
 def _write_heads(
@@ -56,9 +56,14 @@ def _write_latent(own: Any, pool: Any, cache: Tensor, slots: Tensor, latent: Ten
     scatter(latent, cache[..., :rank], rope, cache[..., rank:], slots, first_slot=_FIRST_SLOT)
 
 
+def serve_writes(dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
+    """For dtypes whose kernel is loaded. A pool for windows, or a hybrid model's, hands its writes on to plain ones."""
+    _served.add((dtype, cache_dtype))
+    _patch_pools()
+
+
 @functools.cache
-def serve_writes() -> None:
-    """A pool for windows, or a hybrid model's, hands each write on to a plain one."""
+def _patch_pools() -> None:
     heads, latent = MHATokenToKVPool.set_kv_buffer, MLATokenToKVPool._write_mla_kv_buffer
     MHATokenToKVPool.set_kv_buffer = lambda *call, **keywords: _write_heads(heads, *call, **keywords)
     MLATokenToKVPool._write_mla_kv_buffer = lambda *call: _write_latent(latent, *call)

@@ -197,9 +197,10 @@ class JitAttnImpl(AttentionImpl):
             scatter(key, keys, value, values, slot_mapping, *((layer._k_scale, layer._v_scale) if self._fp8 else ()))
 
     def _gains_by_fp8(self, q: Tensor, step: Metadata) -> bool:
-        """Only Hopper's kernels multiply in fp8. Their output is then bfloat16."""
+        """Only Hopper's kernels multiply in fp8. Their output is then bfloat16. A graph is replayed for any lengths."""
         is_long = step.max_query_len >= _LONG_QUERIES and step.max_seq_len >= _LONG_KEYS
-        return is_long and q.dtype == torch.bfloat16 and device_of(q.device).arch == HOPPER
+        gains = is_long and q.dtype == torch.bfloat16 and device_of(q.device).arch == HOPPER
+        return gains and not (q.is_cuda and torch.cuda.is_current_stream_capturing())
 
     def forward(
         self,

@@ -47,7 +47,7 @@ from jitattn.core.errors import InputError, JitAttnError
 from jitattn.core.options import Op
 from jitattn.dispatch import lookup
 from jitattn.integrations import plugins, towers
-from jitattn.integrations.sglang import backend, registering
+from jitattn.integrations.sglang import backend, registering, writing
 from tests.integrations.servers.serving import assert_attends_within
 
 load_plugins()
@@ -186,8 +186,8 @@ def written(new, dtype, scale=None):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
 @pytest.mark.parametrize("scale", [None, torch.tensor(0.25)])
-def test_a_write_neither_overflows_nor_touches_the_reserved_slot(scale, dtype, runner):
-    ATTENTION_BACKENDS["jitattn"](runner)
+def test_a_write_neither_overflows_nor_touches_the_reserved_slot(scale, dtype):
+    writing.serve_writes(torch.bfloat16, dtype)
     pool = MHATokenToKVPool(**POOL, dtype=dtype, head_num=2, head_dim=64, enable_alt_stream=False)
     new = torch.linspace(-600, 600, 3 * 256).bfloat16().view(3, 2, 2, 64)
     slots, expected = written(new, dtype, scale)
@@ -197,13 +197,23 @@ def test_a_write_neither_overflows_nor_touches_the_reserved_slot(scale, dtype, r
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
-def test_a_write_of_latents(dtype, runner):
-    ATTENTION_BACKENDS["jitattn"](runner)
+def test_a_write_of_latents(dtype):
+    writing.serve_writes(torch.bfloat16, dtype)
     pool = MLATokenToKVPool(**POOL, dtype=dtype, kv_lora_rank=512, qk_rope_head_dim=64)
     new = torch.linspace(-600, 600, 3 * 576).bfloat16().view(3, 1, 576)
     slots, expected = written(new, dtype)
     pool.set_mla_kv_buffer(kit.RadixAttention(4, 576, 1.0, 1, 1), slots, new[..., :512], new[..., 512:])
     assert torch.equal(pool.get_key_buffer(1).float(), expected)
+
+
+def test_a_cache_whose_kernel_is_not_loaded_stays_with_sglang(runner, monkeypatch):
+    monkeypatch.setattr(writing, "_served", set())
+    monkeypatch.setattr(writing, "scatter", None)
+    ATTENTION_BACKENDS["jitattn"](runner)
+    pool = MHATokenToKVPool(**POOL, dtype=FP8, head_num=2, head_dim=64, enable_alt_stream=False)
+    k = torch.ones(1, 2, 64, dtype=torch.bfloat16)
+    pool.set_kv_buffer(kit.RadixAttention(4, 64, 1.0, 2, 1), KVWriteLoc(torch.tensor([3])), k, k)
+    assert torch.equal(pool.get_key_buffer(1)[3].float(), k[0].float())
 
 
 @pytest.mark.parametrize("prefix_lens", [(0, 0, 0), (0, 2, 0)])
