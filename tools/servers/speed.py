@@ -128,10 +128,13 @@ def _process(case: Case, settings: ModuleType, folder: Path, run: Run) -> Proces
 
 
 def _start(engine: ModuleType, is_small: bool, process: Process, arguments: dict[str, Any]) -> None:
-    """With loads whose first run compiles some of the server's own kernels."""
+    """With loads whose first run compiles some of the server's own kernels, for which the first engine alone pays."""
     process.call(engine.start, arguments)
-    for lengths in 2 * ([(10,)] if is_small else [(9000, 10, 500, 3000, 10, 500), (100,) * 128]):
-        process.call(engine.seconds, [[3 + i] * length for i, length in enumerate(lengths)], [8] * len(lengths))
+    loads = [(9000, 10, 500, 3000, 10, 500), (100,) * 128, *((length,) * requests for requests, length in SHAPES)]
+    for load, lengths in enumerate([(10,)] if is_small else loads):
+        prompts = [[3 + 128 * load + i] * length for i, length in enumerate(lengths)]
+        for new_tokens in (1, 8):
+            process.call(engine.seconds, prompts, [new_tokens] * len(lengths))
 
 
 def main(run: Run, folder: Path) -> None:
