@@ -100,14 +100,12 @@ def test_many_splits_of_wide_rows_are_merged_in_a_second_launch(launches_of, bat
         (16, 128, 4, ["drafts", "merge"]),
         (16, 128, 5, ["prefill"]),
         (12, 128, 8, ["prefill"]),
-        (16, 64, 8, ["drafts", "merge"]),
-        (16, 256, 8, ["drafts", "merge"]),
+        (16, 64, 8, ["prefill"]),
+        (16, 256, 8, ["prefill"]),
         (96, 128, 1, ["drafts", "merge"]),  # too large a group for prefill to pack
     ],
 )
-def test_drafts_of_over_64_rows_take_the_prefill_kernel_if_its_tile_is_faster(
-    launches_of, group, head_dim, tokens, kernels
-):
+def test_drafts_of_over_64_rows_take_the_prefill_kernel(launches_of, group, head_dim, tokens, kernels):
     problem = paged_problem(48, 48 * tokens, tokens, 32768, kv_heads=1)
     q, cache = contiguous(48 * tokens, group, head_dim), contiguous(1000, 16, 1, head_dim)
     problem = problem.replace(
@@ -116,6 +114,16 @@ def test_drafts_of_over_64_rows_take_the_prefill_kernel_if_its_tile_is_faster(
         heads=group,
     )
     assert [each.recipe.entry for each in launches_of("cuda", problem)] == kernels
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kv_dtype", "has_mailboxes"),
+    [(1, "bfloat16", True), (4, "bfloat16", True), (1, FP8, False), (4, FP8, True)],
+)
+def test_a_lone_long_request_has_mailboxes_but_for_few_rows_of_fp8(launches_of, tokens, kv_dtype, has_mailboxes):
+    problem = paged_problem(1, tokens, tokens, 32768)
+    (launch,) = launches_of("cuda", problem.replace(variant=dataclasses.replace(problem.variant, kv_dtype=kv_dtype)))
+    assert (launch.recipe.entry, launch.values["stream_k"]) == ("decode", not has_mailboxes)
 
 
 def test_a_whole_warp_merges_a_lone_request_s_splits_unless_it_is_mla(launches_of):

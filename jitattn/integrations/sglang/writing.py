@@ -17,7 +17,7 @@ _FIRST_SLOT = 1  # the padding of a graph goes to slot 0, which must stay finite
 _served: set[tuple[torch.dtype, torch.dtype]] = set()  # a draft on another backend may have other dtypes
 
 
-def _is_served(pool: Any, kind: type, k: Tensor) -> bool:
+def _is_served(pool: Any, kind: Any, k: Tensor) -> bool:
     """Under `torch.compile`, SGLang has a way to keep Inductor from copying the cache."""
     return type(pool) is kind and (k.dtype, pool.dtype) in _served and not torch.compiler.is_compiling()
 

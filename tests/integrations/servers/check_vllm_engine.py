@@ -18,6 +18,7 @@ import jitattn
 from jitattn.aot import build_list
 from jitattn.compiler import key_of
 from jitattn.core.errors import JitAttnError, NotBuiltError
+from jitattn.core.options import Op
 from jitattn.core.problem import Device
 from jitattn.dispatch import lookup
 from jitattn.integrations import preload
@@ -180,5 +181,6 @@ def test_the_invariant_mode_reads_the_cache_whole_in_each_call(family, fields, i
     engine, sampling = start(decoder(family, **fields).bfloat16()), SamplingParams(max_tokens=2, detokenize=False)
     for prompts in serving.PROMPTS:
         engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling)
-    assert {each.num_splits for each in problems} == {invariant}
-    assert all(each.variant.page_size for each in problems) == (invariant or family == "gemma2")
+    calls = [each for each in problems if each.op is Op.FORWARD]
+    assert {each.num_splits for each in calls} == {invariant}
+    assert all(each.variant.page_size for each in calls) == (invariant or family == "gemma2")
