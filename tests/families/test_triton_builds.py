@@ -66,6 +66,7 @@ RECIPES = [
         )
     ),
     *(recipes.states("bfloat16", arch) for arch in ("sm_80", "sm_90a", "sm_120a")),
+    *(recipes.scatter("bfloat16", kv_dtype, "sm_100a") for kv_dtype in ("bfloat16", FP8)),
 ]
 WIDE_AND_SPARSE = [
     recipe
