@@ -9,6 +9,7 @@ from jitattn.core.variant import Variant
 from jitattn.families.registry import recipes_for
 from jitattn.runtime import kernel
 from tests.support.backends import EMULATED_AMPERE, EMULATED_CUDA, EMULATED_SM80, INTERPRETER, ON_GPU, TORCH, on
+from tests.support.memory import bits
 
 FP8 = torch.float8_e4m3fn
 EMULATED = EMULATED_CUDA, EMULATED_SM80, EMULATED_AMPERE
@@ -20,7 +21,7 @@ def drawn(*shape, dtype=torch.bfloat16, device="cpu"):
 
 
 def assert_same_bytes(got, expected):
-    assert torch.equal(got.cpu().view(torch.uint8), expected.view(torch.uint8))
+    assert torch.equal(bits(got.cpu()), bits(expected))
 
 
 @on_each_backend

@@ -19,11 +19,10 @@ from sglang.srt.runtime_context import get_exec
 from jitattn.aot.layer import Layer, looks_absorbed
 from jitattn.api.flash import flash_attn_varlen_func, flash_attn_with_kvcache
 from jitattn.api.scatter import quantised
+from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM
 from jitattn.integrations.preload import entry_for, preload
 from jitattn.integrations.sglang import refusals
 from jitattn.integrations.sglang.writing import serve_writes
-
-_WIDEST_FP8_QUERY = 256
 
 
 class _StridedQueries(torch.Tensor):
@@ -132,7 +131,7 @@ class JitAttnBackend(FlashAttentionBackend):
             shape = more["logical_batch_size"], more["kv_head_num"]
             descales = layer.k_scale.expand(shape), layer.v_scale.expand(shape)
         # A decode gains less by fp8 queries than their cast costs. It takes them only to have a prefill's bits.
-        if has_fp8_cache and layer.head_dim <= _WIDEST_FP8_QUERY and (more["is_prefill"] or self.num_splits == 1):
+        if has_fp8_cache and layer.head_dim <= MAX_PREFILL_HEAD_DIM and (more["is_prefill"] or self.num_splits == 1):
             q = quantised(q.reshape(-1, layer.tp_q_head_num, layer.head_dim)) if q.dtype != self.kv_cache_dtype else q
         if not (q.is_contiguous() or torch.compiler.is_compiling()):  # a subclass would break the graph
             q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim).as_subclass(_StridedQueries)

@@ -20,6 +20,7 @@ from jitattn.api.scatter import quantised, scatter
 from jitattn.core.errors import JitAttnError
 from jitattn.core.targets import HOPPER
 from jitattn.dispatch.describe import device_of
+from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM
 from jitattn.integrations import spans
 from jitattn.integrations.preload import entry_for, kernel_refusal
 from jitattn.integrations.vllm import context_parallel, flash_attn_varlen_func
@@ -28,7 +29,6 @@ from jitattn.integrations.vllm.common import Backend, num_splits, preload_group,
 _WITHOUT_A_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 # From so many queries and keys on, fp8 queries gain a prefill more than quantising them costs.
 _LONG_QUERIES, _LONG_KEYS = 512, 2048
-_WIDEST_FP8_QUERY = 256
 
 
 def _yes(*_: Any) -> bool:
@@ -159,7 +159,7 @@ class JitAttnImpl(AttentionImpl):
         self._fp8 = self._has_cache and kv_cache_dtype.startswith("fp8")
         self._num_splits, config = num_splits(), get_current_vllm_config()
         keeps_queries = self._num_splits == 1 or config.attention_config.disable_flashinfer_q_quantization
-        self._may_quantise = self._fp8 and head_size <= _WIDEST_FP8_QUERY and not keeps_queries
+        self._may_quantise = self._fp8 and head_size <= MAX_PREFILL_HEAD_DIM and not keeps_queries
         if self.dcp_world_size > 1:
             unserved = {
                 "a sliding window": sliding_window is not None,
