@@ -25,6 +25,10 @@ def mask_for(window_left: int, window_right: int, chunk: int) -> Mask:
     return "causal" if window_right == 0 else "full"
 
 
+def name_of_dtypes(dtype: DType, kv_dtype: DType) -> str:
+    return DTYPES[dtype].short_name + f"-kv{DTYPES[kv_dtype].short_name}" * (kv_dtype != dtype)
+
+
 @dataclass(frozen=True)
 class Variant(record((each.name, bool(each.default)) for each in SPECIALISING)):  # type: ignore[misc]
     """Also has a bool for each option with a tag. Lengths, scales and the sizes of windows are launch arguments."""
@@ -73,9 +77,8 @@ class Variant(record((each.name, bool(each.default)) for each in SPECIALISING)):
     @property
     def formats(self) -> str:
         """The start of a name: the dtypes and the head sizes."""
-        keys = f"-kv{DTYPES[self.kv_dtype].short_name}" * (self.kv_dtype != self.dtype)
         values = f"-v{self.head_dim_v}" * (self.head_dim_v != self.head_dim)
-        return f"{DTYPES[self.dtype].short_name}{keys}-d{self.head_dim}{values}"
+        return f"{name_of_dtypes(self.dtype, self.kv_dtype)}-d{self.head_dim}{values}"
 
     @cached_property
     def tags(self) -> str:

@@ -2,18 +2,13 @@
 
 import math
 
-from jitattn.core.dtypes import DTYPES, FP8, HALVES, DType
+from jitattn.core.dtypes import FP8, HALVES
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
+from jitattn.families.strides import stride_names
 
-STRIDES = {
-    name: [f"{name}_{axis}_stride" for axis in ("batch", "token", "head")] for name in ("k", "k_cache", "v", "v_cache")
-}
+STRIDES = stride_names("k", "k_cache", "v", "v_cache", rows="token")
 CHUNK_CHANNELS = 8
-
-
-def name_of(dtype: DType, kv_dtype: DType) -> str:
-    return DTYPES[dtype].short_name + f"-kv{DTYPES[kv_dtype].short_name}" * (kv_dtype != dtype)
 
 
 def dtype_limit(variant: Variant, _: str) -> str | None:

@@ -1,11 +1,9 @@
 """The arguments of the kernels that merge a user's states, in CUDA and in Triton alike."""
 
 from jitattn.core.problem import Layout, Problem
+from jitattn.families.strides import stride_names
 
-STRIDES = {
-    name: [f"{name}_{axis}_stride" for axis in ("batch", "token", "head")]
-    for name in ("v", "s", "v_other", "s_other", "v_out", "s_out")
-}
+STRIDES = stride_names("v", "s", "v_other", "s_other", "v_out", "s_out", rows="token")
 
 
 def layout_limit(problem: Problem) -> str | None:

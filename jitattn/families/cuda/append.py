@@ -9,9 +9,10 @@ from jitattn.core.problem import Layout, Problem
 from jitattn.core.targets import HOPPER, MMA_SYNC
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import recipes
-from jitattn.families.cuda.parameters import Values, divisor, stride_names
+from jitattn.families.cuda.parameters import Values, divisor
 from jitattn.families.family import APPEND, Family, Serves, up_to
 from jitattn.families.memo import for_any_sizes
+from jitattn.families.strides import stride_names
 from jitattn.runtime.launch import Launch
 
 _THREADS, _CHUNK_CHANNELS = 128, 8

@@ -101,16 +101,17 @@ def recipe(variant: Variant, arch: str, is_stream_k: bool) -> Recipe:
     )
 
 
-def _own_splits(whole: int, keys: int, ctas: int) -> int:
-    """Into how many CTAs of its own each of `whole` Q tiles would be split."""
-    return min(ctas // whole, MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
+def _own_splits(problem: Problem, q_tiles: int, ctas: int) -> tuple[int, bool]:
+    """Into how many CTAs of its own each Q tile would be split, and whether those splits are short."""
+    keys = problem.max_seqlen_k
+    splits = min(ctas // (problem.batch * q_tiles), MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
+    return splits, splits > 0 and keys <= splits * _SHORT_SPLIT
 
 
 def is_short(problem: Problem) -> bool:
     """Whether it takes the call in one short launch, which beats any kernel that needs a second to merge."""
     q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, tile_rows_for(problem.variant))
-    splits = _own_splits(problem.batch * q_tiles, problem.max_seqlen_k, problem.usable_sms)
-    return splits > 0 and problem.max_seqlen_k <= splits * _SHORT_SPLIT
+    return _own_splits(problem, q_tiles, problem.usable_sms)[1]
 
 
 def has_mailboxes(problem: Problem) -> bool:
@@ -125,11 +126,10 @@ def _is_better_with_eight_warps(problem: Problem) -> bool:
 
 def _own_partition(problem: Problem, q_tiles: int, ctas: int) -> stream_k.Partition | None:
     """A few short requests start and merge fastest with CTAs of their own."""
-    whole, keys = problem.batch * q_tiles, problem.max_seqlen_k
-    splits = _own_splits(whole, keys, ctas)
+    splits, are_short = _own_splits(problem, q_tiles, ctas)
     # So does a lone one that fills the GPU with equal splits. Four warps cannot keep up with small blocks, though.
-    is_even = problem.batch == 1 and 16 * whole * splits >= 15 * ctas and not _is_better_with_eight_warps(problem)
-    return stream_k.Partition(splits, False) if splits and (keys <= splits * _SHORT_SPLIT or is_even) else None
+    is_even = problem.batch == 1 and 16 * q_tiles * splits >= 15 * ctas and not _is_better_with_eight_warps(problem)
+    return stream_k.Partition(splits, False) if are_short or is_even else None
 
 
 def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Partition, int]:

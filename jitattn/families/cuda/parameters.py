@@ -9,15 +9,11 @@ from jitattn.core.dtypes import DTYPES
 from jitattn.core.problem import Problem
 from jitattn.families import hook_parameters
 from jitattn.families.memo import for_any_sizes
+from jitattn.families.strides import stride_names
 
 Values: TypeAlias = dict[str, object]
 
 NO_LIMIT = 2**30
-
-
-def stride_names(*tensors: str) -> dict[str, tuple[str, ...]]:
-    return {name: tuple(f"{name}_{axis}_stride" for axis in ("batch", "row", "head")) for name in tensors}
-
 
 # For each tensor, the names of its strides. Those of the data are in bytes, and the others in elements.
 STRIDES = stride_names("q", "qv", "k", "v", "out")

@@ -7,6 +7,7 @@ from jitattn.core.dtypes import DType
 from jitattn.core.options import Op
 from jitattn.core.problem import Problem
 from jitattn.core.targets import HOPPER, MMA_SYNC
+from jitattn.core.variant import name_of_dtypes
 from jitattn.families import scatter
 from jitattn.families.cuda import recipes
 from jitattn.families.cuda.parameters import divisor
@@ -30,7 +31,7 @@ _PARAMETERS = (
 def _recipe(dtype: DType, kv_dtype: DType, arch: str) -> Recipe:
     constants: dict[str, Constant] = {"type": recipes.TYPES[dtype], "kv_type": recipes.TYPES[kv_dtype]}
     constants |= {"threads": _THREADS, "thread_chunks": _THREAD_CHUNKS}
-    name = scatter.name_of(dtype, kv_dtype)
+    name = name_of_dtypes(dtype, kv_dtype)
     return recipes.plain_recipe("scatter", name, arch, "common/scatter", constants, _PARAMETERS, _THREADS)
 
 

@@ -10,7 +10,7 @@ from jitattn.core.dtypes import HALVES
 from jitattn.core.options import Op
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
-from jitattn.families.cuda.parameters import Values, common_values, stride_names
+from jitattn.families.cuda.parameters import Values, common_values
 from jitattn.families.cuda.recipes import may_start_early, round_up
 from jitattn.families.family import BACKWARD, Family, Serves, up_to
 from jitattn.families.sm90 import backward_scratch, recipes
@@ -23,6 +23,7 @@ from jitattn.families.sm90.backward_tiling import (
     tiling_for,
 )
 from jitattn.families.sm90.tensor_maps import clipping_map
+from jitattn.families.strides import stride_names
 from jitattn.runtime.launch import Launch
 
 # Under a causal mask the longest tile takes twice the mean, so about that many tiles for each SM can end together.

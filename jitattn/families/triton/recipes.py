@@ -6,9 +6,8 @@ from dataclasses import replace
 from jitattn.compiler.recipe import Constant, Kind, Parameter, Recipe
 from jitattn.core.dtypes import DTYPES, FP8, DType
 from jitattn.core.targets import capability_of
-from jitattn.core.variant import Variant
+from jitattn.core.variant import Variant, name_of_dtypes
 from jitattn.families import hook_parameters
-from jitattn.families.scatter import name_of
 from jitattn.families.triton.tiles import GENERATIONS, Role, padded, tile_for
 
 APPEND_ROWS = 16
@@ -182,7 +181,7 @@ def scatter(dtype: DType, kv_dtype: DType, arch: str) -> Recipe:
     parameters += [*indices("slots"), *scalars("i64", "slots_stride")]
     parameters += scalars("i32", "first_slot", "capacity", "page_size")
     constants = {"block_rows": SCATTER_ROWS, "block_channels": 128, "fp8_alignment": 8}
-    return recipe(f"scatter-{name_of(dtype, kv_dtype)}", "scatter", arch, parameters, 4, 1, **constants)
+    return recipe(f"scatter-{name_of_dtypes(dtype, kv_dtype)}", "scatter", arch, parameters, 4, 1, **constants)
 
 
 @functools.lru_cache(maxsize=256)
