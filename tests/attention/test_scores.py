@@ -113,7 +113,7 @@ def test_extreme_logits(backend, case):
     (
         replace(kind, **dtypes, **extreme)
         for kind, dtypes in [
-            *((EACH_KIND[index], {}) for index in (1, 2, 3, 7, 8, 9, 10)),
+            *((EACH_KIND[index], {}) for index in (1, 2, 3, 7, 8, 9, 10, 11)),
             *((EACH_KIND[index], {"dtype": "float16"}) for index in (1, 2)),
             *((EACH_KIND[index], {"kv_dtype": FP8}) for index in (2, 6)),
             *((EACH_KIND[index], {"dtype": FP8}) for index in (2, 8)),

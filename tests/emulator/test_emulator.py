@@ -42,6 +42,7 @@ SPARSE = Case(((130, 9000), (40, 70)), blocks="per_head", block_size=(64, 256), 
         Case(((7, 2200), (2, 70)), kv_heads=1, **PAGED),
         Case(DECODES, kv_dtype=FP8, descales="per_head", **PAGED),
         Case(DECODES, **MLA),
+        Case(decodes(600, 0, 17, 100), **MLA),  # on the narrow kernel
         Case(DECODES, dtype=FP8, descales="per_head", **MLA),
         Case(((20, 1100), (3, 70)), head_dim=512, kv_heads=1, **PAGED),
         Case(RAGGED, appended=(1, 1, 0, 2), rotary_dim=64, views="misaligned", **EXTENDED),  # with copies of q and out

@@ -108,7 +108,7 @@ def test_short_drafts_and_mla_have_one_block_to_a_split_or_no_split(backend, cas
 @for_cases(
     [
         *(Case(decodes(*[700] * batch, queries=2), **MLA | {"group": 128}) for batch in (8, 16, 64, 65)),
-        Case(decodes(*[1500] * 32), **MLA | {"group": 16}),
+        *(Case(decodes(*[1500] * 32), **MLA | {"group": group}) for group in (16, 20)),
         Case(decodes(*[900] * 128, queries=8), kv_heads=2, **DRAFTS),
         Case(decodes(640, 1280, 1920, 1280, queries=2), **MLA | {"group": 128}),  # their mean is a whole number too
     ],
@@ -240,14 +240,39 @@ def test_a_little_over_a_wave_of_long_tiles(backend, case):
     [
         Case(decodes(*SKEWED[:70]), group=128, **MLA),
         Case(decodes(9000, 0, 70, queries=2), group=40, sinks="bfloat16", window=(2000, 0), **MLA),
-        Case(decodes(5000, 700), group=16, profile="rising", peak=200.0, **MLA),
-        Case(decodes(*[length % 130 for length in SKEWED * 2]), group=16, **MLA),
-        Case(decodes(5000, 700), group=16, dtype="float16", profile="rising", peak=200.0, **MLA),
+        Case(decodes(5000, 700), group=20, profile="rising", peak=200.0, **MLA),
+        Case(decodes(*[length % 130 for length in SKEWED * 2]), group=20, **MLA),
+        Case(decodes(5000, 700), group=20, dtype="float16", profile="rising", peak=200.0, **MLA),
         Case(((150, 400), (1, 300)), group=16, **MLA),
     ],
     (CUDA,),
 )
 def test_mla(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    (
+        Case(lengths, **MLA | fields)
+        for fields in [
+            {"group": 16, "page_size": 64, "views": "side_by_side"},
+            {"group": 8, "page_size": 1, "sinks": "float32", "dtype": "float16", "profile": "rising", "peak": 200.0},
+            {"group": 5, "page_size": 3, "window": (700, 0), "softcap": 20.0, "head_dim": 32, "kv_heads": 2},
+            {"group": 7, "leftpad": (5, 0), "causal": False, "max_seqlen": "half"},
+            {"group": 4, "page_size": 0, "function": "varlen", "options": (("sm_margin", 120),)},
+        ]
+        for lengths in (
+            *(decodes(keys) for keys in (0, 100, 300, 1000, 9000)),  # for each way of merging
+            ((2, 9000), (0, 50), (2, 0), (1, 33), (2, 1)),
+            decodes(*SKEWED[:70], queries=2),
+            decodes(*[length % 200 for length in SKEWED * 2]),
+            (*decodes(3000, 40), (4, 2000)),
+        )
+    ),
+    (CUDA, *EMULATED[:1]),
+)
+def test_mla_of_few_rows(backend, case):
+    """Two tokens of 16 heads, and four of five, are beyond the narrow kernel's tile."""
     check(case, backend.device)
 
 

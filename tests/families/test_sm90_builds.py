@@ -10,7 +10,7 @@ from jitattn.compiler import compile_recipe
 from jitattn.compiler.recipe import KIND_BYTES, offsets
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import decode, split_kv
-from jitattn.families.sm90 import drafts, merged, mla, prefill, swapped, wide
+from jitattn.families.sm90 import drafts, merged, mla, narrow, prefill, swapped, wide
 from jitattn.families.sm90.recipes import ARCH, SHARED_BYTES_LIMIT
 from tests.families.test_triton_builds import BIAS, DOCUMENTS, FP8, TOOLS, parameters_of
 from tests.support.families import attention_recipes
@@ -82,8 +82,9 @@ RECIPES = [
     *(decode.recipe(each, ARCH, stream_k) for each in DECODES for stream_k in (False, True)),
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
     *(mla.recipes_of(each, merged.loaders(each)[0], rows)[0] for each in MLAS for rows in swapped.tile_rows(each)),
+    narrow.recipe(variant(32, 512, dtype="float16", qv=True, softcap=True)),
     *(attention_recipes("cuda", each, ARCH)[0] for each in SPARSES),
-    *(drafts.recipes_of(each, merged.loaders(each)[0], wide.TILE_ROWS)[0] for each in DRAFTS),
+    *(drafts.recipes_of(each, merged.loaders(each)[0])[0] for each in DRAFTS),
     *(wide.recipe(each, wide.loaders(each)[0]) for each in WIDES),
 ]
 
@@ -99,7 +100,7 @@ def faults_of(build, folder):
     faults = {
         "spills": re.search(r"\b(STL|LDL)\b", sass),
         "serialises wgmma": re.search(r"\bC75\d\d\b", build.log) or 2 * waits > products,
-        "ignores setmaxnreg": build.artifact.threads > 256 and sass.count("USETMAXREG") < 2,
+        "ignores setmaxnreg": products and build.artifact.threads > 256 and sass.count("USETMAXREG") < 2,
         # With a cache hint, ptxas 13.0 can emit this form and set neither register.
         "miscompiles cp.async": re.search(r"LDGSTS\S* \[R\d+\+UR0[^;]*desc\[UR1\]", sass),
     }
@@ -124,7 +125,7 @@ def test_kernel_is_healthy(recipe, tmp_path):
 def test_drafts_fit_their_shared_memory_at_every_width(size, size_v):
     """The kernel asserts that, as only the compiler knows how large its barriers are."""
     each = variant(size, size_v, page_size=16, group_size=8)
-    assert compile_recipe(drafts.recipes_of(each, "paged_tma", wide.TILE_ROWS).attention).artifact.binary
+    assert compile_recipe(drafts.recipes_of(each, "paged_tma").attention).artifact.binary
 
 
 @pytest.mark.exhaustive

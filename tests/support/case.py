@@ -135,4 +135,5 @@ EACH_KIND = (
     Case(decodes(5000, 100, 2000), kv_dtype=FP8, scale=0.09, **MLA),
     Case(((1, 3000), (90, 2500), (1, 40)), head_dim=512, group=8, **PAGED),
     Case(decodes(9000, 30, 4000, queries=6), **PAGED),
+    Case(decodes(5000, 100, 2000, queries=2), **MLA),  # too many rows for the narrow kernel
 )

@@ -28,14 +28,14 @@ def _ctas_per_sm(variant: Variant) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def recipes_of(variant: Variant, loader: Loader, rows: int) -> merged.Kernels:
+def recipes_of(variant: Variant, loader: Loader) -> merged.Kernels:
     suffix, constants, keys_and_values = recipes.loading(loader, variant.page_size, box_keys(variant))
     variant, name = stream_k.generic(variant)
     key_bytes, value_bytes = (row_bytes(size, variant.dtype) for size in (variant.head_dim, variant.head_dim_v))
-    fixed_bytes, stage_bytes = rows * key_bytes + _BARRIER_BYTES, BLOCK_KEYS * (key_bytes + value_bytes)
+    fixed_bytes, stage_bytes = TILE_ROWS * key_bytes + _BARRIER_BYTES, BLOCK_KEYS * (key_bytes + value_bytes)
     room = _SM_BYTES // _ctas_per_sm(variant) - RESERVED_BYTES - fixed_bytes
     stages = min(room // stage_bytes, _MAX_STAGES)
-    sizes = {"tile_rows": rows, "block_keys": BLOCK_KEYS}
+    sizes = {"tile_rows": TILE_ROWS, "block_keys": BLOCK_KEYS}
     own: dict[str, Constant] = {
         "stages": stages,
         "consumers": 1,
@@ -98,6 +98,6 @@ FAMILY = Family(
     ),
     is_for=_is_for,
     suits=_suits,
-    recipes=lambda variant, _: merged.all_recipes(variant, (TILE_ROWS,), recipes_of),
+    recipes=lambda variant, _: merged.all_recipes(variant, recipes_of),
     steps=_launches,
 )

@@ -1,7 +1,6 @@
 """What MLA, sparse attention and drafts have in common: a kernel on stream-K, and a launch that merges its splits."""
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias, cast
 
 from jitattn.compiler.recipe import Constant, Parameter, Recipe
@@ -26,7 +25,7 @@ class Kernels(NamedTuple):
     merge: Recipe
 
 
-RecipesOf: TypeAlias = Callable[[Variant, Loader, int], Kernels]  # the last is a tile's rows
+RecipesOf: TypeAlias = Callable[[Variant, Loader], Kernels]
 
 
 class Loading(NamedTuple):
@@ -43,9 +42,8 @@ def loaders(variant: Variant) -> tuple[Loader, ...]:
     return ("paged_tma", "gather") if by_tma else ("gather",)
 
 
-def all_recipes(variant: Variant, tile_rows: Sequence[int], recipes_of: RecipesOf) -> list[Recipe]:
-    forms = itertools.product(loaders(variant), tile_rows)
-    return list(dict.fromkeys(each for form in forms for each in recipes_of(variant, *form)))
+def all_recipes(variant: Variant, recipes_of: RecipesOf) -> list[Recipe]:
+    return list(dict.fromkeys(each for loader in loaders(variant) for each in recipes_of(variant, loader)))
 
 
 def latent_kernels(
@@ -101,9 +99,7 @@ def launches_over_cache(
     loader = loaders(variant)[-1 if layouts.cache_leftpad or 0 in layouts.k.shape else 0]
     if loader != "gather":
         add_key_maps(values, problem, box_keys(variant))
-    return launches(
-        problem, recipes_of(variant, loader, rows), partition, partition.grid(q_tiles, problem.batch), values
-    )
+    return launches(problem, recipes_of(variant, loader), partition, partition.grid(q_tiles, problem.batch), values)
 
 
 def scale_limit(problem: Problem) -> str | None:

@@ -2,13 +2,14 @@
 
 import functools
 
+from jitattn.compiler.recipe import Recipe
 from jitattn.core.problem import Problem
 from jitattn.core.variant import Variant
 from jitattn.families.cuda import stream_k
 from jitattn.families.cuda.parameters import by_address
 from jitattn.families.cuda.recipes import MAX_REQUESTS
 from jitattn.families.family import FLASH_ATTENTION, Family, Serves, up_to
-from jitattn.families.sm90 import merged, recipes, swapped
+from jitattn.families.sm90 import merged, narrow, recipes, swapped
 from jitattn.families.sm90.recipes import Loader
 from jitattn.families.sm90.wide import box_keys
 from jitattn.runtime.launch import Launch
@@ -36,7 +37,17 @@ def _launches(problem: Problem) -> tuple[Launch, ...]:
     may_split = problem.num_splits != 1 and problem.max_seqlen_k > _MAX_UNSPLIT_KEYS
     splits = may_split and 8 * q_tiles <= ctas  # longer queries fill the device by themselves
     partition = stream_k.balanced(ctas, q_tiles) if splits else stream_k.UNSPLIT
-    return merged.launches_over_cache(problem, recipes_of, rows, partition, q_tiles)
+    # With num_splits=1, a token gets the same bits however many others its request has.
+    if problem.num_splits != 1 and narrow.serves(variant, problem.max_seqlen_q):
+        return (narrow.launch(problem, partition),)
+    return merged.launches_over_cache(problem, functools.partial(recipes_of, rows=rows), rows, partition, q_tiles)
+
+
+def _recipes(variant: Variant, _: str) -> list[Recipe]:
+    found = [narrow.recipe(variant)] if narrow.serves(variant) else []
+    for rows in swapped.tile_rows(variant):
+        found += merged.all_recipes(variant, functools.partial(recipes_of, rows=rows))
+    return found
 
 
 FAMILY = Family(
@@ -44,6 +55,6 @@ FAMILY = Family(
     archs={recipes.ARCH},
     serves=Serves(options=FLASH_ATTENTION | {"qv"}, needs=frozenset({"qv"}), head_dims=[(up_to(64), (256, 512))]),
     limit=lambda problem: merged.scale_limit(problem) or _batch_limit(problem),
-    recipes=lambda variant, _: merged.all_recipes(variant, swapped.tile_rows(variant), recipes_of),
+    recipes=_recipes,
     steps=_launches,
 )

@@ -3,6 +3,16 @@
 #include "common/logits.cuh"
 #include "ptx/warp.cuh"
 
+// A slice is the four columns of a row that one thread merges. Of a row in an accumulator, a thread has two and two in
+// every 16. So a whole warp calls this, and its lanes trade pairs.
+DEVICE float4 slice_of(const float* fragment) {
+  const bool is_odd = lane() % 2;
+  const float a = __shfl_xor_sync(ALL_LANES, is_odd ? fragment[0] : fragment[4], 1);
+  const float b = __shfl_xor_sync(ALL_LANES, is_odd ? fragment[1] : fragment[5], 1);
+  return {is_odd ? a : fragment[0], is_odd ? b : fragment[1], is_odd ? fragment[4] : a, is_odd ? fragment[5] : b};
+}
+DEVICE int first_slice_of_lane() { return lane() % 2 * 2 + lane() / 2 % 2; }
+
 // The rows of MLA and of sparse attention go straight from registers to L2, which is slow to take part of a sector.
 struct alignas(QV || INDICES ? 128 : 16) PartialRow {
   float4 output[HEAD_DIM_V / 4];  // not yet divided by the sum
@@ -14,19 +24,12 @@ struct alignas(QV || INDICES ? 128 : 16) PartialRow {
     UNROLL for (int i = 0; i < smaller(COUNT, HEAD_DIM_V - FIRST) / 2; i += 4) to[i] = {fragment[i], fragment[i + 1]};
   }
 
-  // The same for a whole warp, whose lanes first trade pairs. That takes more instructions, and half the requests to
-  // L2.
+  // The same by slices, for a whole warp. That takes more instructions, and half the requests to L2.
   template <int FIRST, int COUNT> DEVICE void store_slices_if(bool exists, const float* fragment) {
-    const bool is_odd = lane() % 2;
-    const int first_slice = FIRST / 4 + lane() % 2 * 2 + lane() / 2 % 2;
     UNROLL for (int i = 0; i < COUNT / 16; i++) {
-      const float* const x = fragment + 8 * i;
-      const float a = __shfl_xor_sync(ALL_LANES, is_odd ? x[0] : x[4], 1);
-      const float b = __shfl_xor_sync(ALL_LANES, is_odd ? x[1] : x[5], 1);
-      const int slice = first_slice + 4 * i;
-      if (exists && (FIRST + 16 * (i + 1) <= HEAD_DIM_V || slice < HEAD_DIM_V / 4)) {
-        output[slice] = {is_odd ? a : x[0], is_odd ? b : x[1], is_odd ? x[4] : a, is_odd ? x[5] : b};
-      }
+      const float4 numbers = slice_of(fragment + 8 * i);
+      const int slice = FIRST / 4 + first_slice_of_lane() + 4 * i;
+      if (exists && (FIRST + 16 * (i + 1) <= HEAD_DIM_V || slice < HEAD_DIM_V / 4)) output[slice] = numbers;
     }
   }
 };
@@ -35,7 +38,6 @@ DEVICE void add_scaled(float4& to, float factor, float4 x) {
   to = {fmaf(factor, x.x, to.x), fmaf(factor, x.y, to.y), fmaf(factor, x.z, to.z), fmaf(factor, x.w, to.w)};
 }
 
-// A slice is the four columns of a row that one thread merges.
 struct PartialSlice {
   float4 output = {};
   float row_max = INITIAL_MAX, row_sum = 0;

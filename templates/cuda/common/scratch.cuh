@@ -9,6 +9,21 @@ DEVICE PartialRow& partial_row(const Params& p, Range ranges, int range, int til
   return static_cast<PartialRow*>(p.partials)[(index * p.q_tiles + tile) * p.scratch_rows + row];
 }
 
+// Those of one Q tile of a request, for a reader that visits many. An address then takes three instructions.
+class PartialRows {
+ public:
+  DEVICE PartialRows(const Params& p, Range ranges, int tile)
+      : first_(&partial_row(p, ranges, ranges.begin, tile, 0)), half_stride_(p.q_tiles * p.scratch_rows) {}
+
+  DEVICE const PartialRow& at(int split, int row) const {
+    return first_[u32(max(2 * split - 1, 0) * half_stride_ + row)];
+  }
+
+ private:
+  const PartialRow* first_;
+  int half_stride_;
+};
+
 template <int AT_ONCE> DEVICE PartialSlice merged_splits(const Params& p, Range ranges, int tile, int row, int slice) {
   const PartialSlice first = PartialSlice::of(partial_row(p, ranges, ranges.begin, tile, row), slice);
   const u32 stride = 2 * p.q_tiles * p.scratch_rows * sizeof(PartialRow);

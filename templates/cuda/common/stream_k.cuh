@@ -30,6 +30,8 @@ struct Split {
     return {request, index, keys, {0, 1}, rows};
   }
 
+  DEVICE bool is_partial() const { return ranges.end - ranges.begin > 1; }
+
   // A request with no keys keeps a block, to have its zeros written.
   DEVICE int blocks() const { return max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1); }
 };

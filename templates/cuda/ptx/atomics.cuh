@@ -42,6 +42,19 @@ DEVICE void load_relaxed_if(bool condition, const float4* from, float4& x) {
                : "memory");
 }
 
+DEVICE void add_relaxed(u32* counter, u32 count) {
+  asm volatile("red.relaxed.gpu.add.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
+}
+DEVICE u32 fetch_add_relaxed(u32* counter, u32 count) {
+  asm volatile("atom.relaxed.gpu.add.u32 %0, [%1], %0;" : "+r"(count) : "l"(counter) : "memory");
+  return count;
+}
+DEVICE u32 load_relaxed(const u32* counter) {
+  u32 count;
+  asm volatile("ld.relaxed.gpu.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 DEVICE void add_release(u32* counter, u32 count) {
   asm volatile("red.release.gpu.add.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
 }

@@ -18,7 +18,7 @@ struct WorkTile {
   DEVICE Range keys() const { return split.keys; }
   DEVICE int cache_row(const Params& p) const { return ::cache_row(p, split.request_index); }
   DEVICE QTile tile(const Params& p) const { return QTile(p, split, blockIdx.x); }
-  DEVICE bool is_split() const { return split.ranges.end - split.ranges.begin > 1; }
+  DEVICE bool is_split() const { return split.is_partial(); }
 
   // The whole warp calls it, for the row `row` of the Q tile.
   template <int FIRST, int COUNT> DEVICE void store_partial(const Params& p, int row, const float* fragment) const {
