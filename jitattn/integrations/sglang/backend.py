@@ -22,6 +22,7 @@ from jitattn.api.scatter import quantised
 from jitattn.families.cuda.recipes import MAX_PREFILL_HEAD_DIM
 from jitattn.integrations.preload import entry_for, preload
 from jitattn.integrations.sglang import refusals
+from jitattn.integrations.sglang.graphs import FillsInGraph
 from jitattn.integrations.sglang.writing import serve_writes
 
 
@@ -57,7 +58,7 @@ def _attend_unpaged(step: Any, k: torch.Tensor, v: torch.Tensor, **call: Any) ->
     return flash_attn_varlen_func(k=k, v=v, **call)
 
 
-class JitAttnBackend(FlashAttentionBackend):
+class JitAttnBackend(FillsInGraph):
     # SGLang 1.0 would leave heads over 256 to FlashAttention-4, and check them against its limits.
     fa3_upgrades_to_fa4 = property(lambda self: False, lambda self, value: None)
 

@@ -144,6 +144,25 @@ def test_decode_from_the_buffers_of_a_graph(changes, preloading):
     torch.testing.assert_close(got, kit.expected_dense_fixture_output(made), atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.parametrize("is_half_a_batch", [False, True])
+def test_a_replay_s_lengths_and_pages_are_filled_inside_its_graph(is_half_a_batch):
+    made = kit.build_dense_attention_fixture(NoSkipping(), replace(DECODE, page_size=1), device="cpu")
+    served, batch = made.backend, made.forward_batch
+    batch.tbo_parent_token_range = (0, 3) if is_half_a_batch else None
+    served.init_cuda_graph_state(max_bs=8, max_num_tokens=8)
+    served.init_forward_metadata_out_graph(batch, in_capture=True)
+    served.init_forward_metadata_in_graph(batch)
+    step, captured = served.forward_metadata, batch.seq_lens.tolist()
+
+    batch.seq_lens -= 5
+    batch.req_pool_indices.copy_(batch.req_pool_indices.flip(0))
+    served.init_forward_metadata_out_graph(batch)
+    assert step.cache_seqlens_int32.tolist() == (batch.seq_lens.tolist() if is_half_a_batch else captured)
+    served.init_forward_metadata_in_graph(batch)
+    assert step.cache_seqlens_int32.tolist() == batch.seq_lens.tolist()
+    assert torch.equal(step.page_table[:, :9], served.req_to_token[batch.req_pool_indices, :9])
+
+
 @pytest.mark.parametrize("mode", [kit.ForwardMode.DECODE, kit.ForwardMode.EXTEND], ids=str)
 def test_a_slice_of_the_projection_is_not_copied(mode, preloading, monkeypatch):
     preloading(backend)
@@ -214,6 +233,16 @@ def test_a_cache_whose_kernel_is_not_loaded_stays_with_sglang(runner, monkeypatc
     k = torch.ones(1, 2, 64, dtype=torch.bfloat16)
     pool.set_kv_buffer(kit.RadixAttention(4, 64, 1.0, 2, 1), KVWriteLoc(torch.tensor([3])), k, k)
     assert torch.equal(pool.get_key_buffer(1)[3].float(), k[0].float())
+
+
+@pytest.mark.parametrize(("dtype", "is_ours"), [(torch.bfloat16, True), (FP8, False)], ids=str)
+def test_under_deterministic_inference_sglang_writes_all_of_an_fp8_cache(dtype, is_ours, runner, monkeypatch):
+    monkeypatch.setattr(writing, "_served", set())
+    runner.dtype, runner.kv_cache_dtype = torch.bfloat16, dtype
+    runner.kv_cache_dtype_str = "fp8_e4m3" if dtype == FP8 else "auto"
+    with kit.get_context().override_server_args(enable_deterministic_inference=True):
+        assert ATTENTION_BACKENDS["jitattn"](runner).num_splits == 1
+    assert bool(writing._served) == is_ours
 
 
 @pytest.mark.parametrize("prefix_lens", [(0, 0, 0), (0, 2, 0)])
