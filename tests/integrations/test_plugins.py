@@ -62,6 +62,12 @@ def test_the_real_server_on_a_gpu(server):
     serving.assert_serves_eager_s_text([*command, "--dtype", "float16"], "/health")
 
 
+@pytest.mark.gpu
+def test_deepseek_v4_s_layers_on_a_gpu():
+    command = [python_of("vllm"), "-m", "pytest", "-q", "tests/integrations/servers/check_vllm_v4.py"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | ON_THIS_HOST, check=True)
+
+
 @pytest.mark.parametrize("check", sorted(path.stem for path in Path(__file__).parent.glob("servers/check_*.py")))
 def test_with_the_real_server(check, tmp_path):
     server = check.split("_")[1]
