@@ -43,6 +43,7 @@ nav:
       - Prefill: design/prefill.md
       - Decode: design/decode.md
       - Wide outputs: design/wide.md
+      - MLA with few heads: design/narrow.md
       - fp8 MLA: design/swapped.md
       - Backward: design/backward.md
       - Ampere, Ada and consumer Blackwell: design/sm80.md

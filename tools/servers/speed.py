@@ -33,7 +33,7 @@ CACHE_TOKENS = 163840  # SGLang's size is in tokens: these fill the dense model'
 DRAFTS, ACCEPTED = 3, 2  # Dummy weights would leave acceptance to rounding, which differs between backends.
 SHAPES = ((1, 512), (1, 32768), (16, 8192), (128, 1024))  # requests, and tokens in each
 DECODED, UNCLOCKED = 68, 4  # tokens of each request
-DECODES_A_ROUND = 3  # each is so short that one pause of the host moves it by a fifth
+DECODES_A_ROUND = 6  # each is so short that one pause of the host moves it by a fifth
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

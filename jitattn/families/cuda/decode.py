@@ -21,6 +21,7 @@ _MAX_UNSPLIT = 128  # a merge takes longer than a warp's second block
 _MAX_TILES_PER_CTA = 4
 _PARTITION_BYTES = 1024
 _SMALL_BLOCK = 4096  # bytes, as of fp8 heads of 128
+_PARAMETERS = Parameter("log2_tiles_per_cta", "i32"), Parameter("starts_dependents", "i32")
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +94,7 @@ def recipe(variant: Variant, arch: str, is_stream_k: bool) -> Recipe:
         name if is_stream_k else f"{name}-per-request",
         variant,
         asdict(tiling) | {"block_keys": BLOCK_KEYS, "max_splits": MAX_SPLITS, "stream_k": is_stream_k},
-        (*by_address("k", "v"), *stream_k.PARAMETERS, Parameter("log2_tiles_per_cta", "i32")),
+        (*by_address("k", "v"), *stream_k.PARAMETERS, *_PARAMETERS),
         arch=arch,
         template="sm80/decode",
         threads=32 * tiling.warps,
@@ -153,10 +154,12 @@ def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = F
     values, scratch_bytes = stream_k.values_for(problem, tokens, tile_rows, partition)
     warps = tiling_for(variant, arch, partition.is_stream_k).warps // per_cta  # of each Q tile
     values.update(min_range_blocks=warps, overhead_blocks=3 * warps // 2, log2_tiles_per_cta=per_cta.bit_length() - 1)
+    # A large batch loses 1% if the next call's CTAs take its SMs one by one.
+    values["starts_dependents"] = beside_prefill or per_cta == 1
     if beside_prefill:
         values["decode_tokens"] = tokens
     grid = partition.grid(q_tiles // per_cta, problem.batch)
-    early = per_cta == 1 and recipes.may_start_early(problem)  # starting early costs a large batch 1%
+    early = recipes.may_start_early(problem)
     return Launch(recipe(variant, arch, partition.is_stream_k), grid, values, scratch_bytes, overlaps_predecessor=early)
 
 

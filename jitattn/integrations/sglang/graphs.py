@@ -10,22 +10,20 @@ from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBac
 
 
 class FillsInGraph(FlashAttentionBackend):
-    _last_fill: tuple[Any, ...] = ()
-
     def _set_decode_page_metadata(self, plan: Any, metadata: Any, *batch: Any) -> None:
         """The batch is the requests' rows, their lengths, and what a step adds to those."""
         if not getattr(metadata, "jitattn_fills_in_graph", False):
-            self._last_fill = metadata, *batch
+            metadata.jitattn_batch = batch
             super()._set_decode_page_metadata(plan, metadata, *batch)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         """SGLang has just prepared this batch from the graph's own buffers, which it refills for each replay."""
         super().init_forward_metadata_in_graph(forward_batch)
-        if self._last_fill and self._fill_stands_alone(forward_batch):
-            metadata, _, lengths, _ = self._last_fill
-            if metadata is self.forward_metadata and lengths.data_ptr() == forward_batch.seq_lens.data_ptr():
-                super()._set_decode_page_metadata(None, *self._last_fill)
-                metadata.jitattn_fills_in_graph = True
+        if batch := getattr(self.forward_metadata, "jitattn_batch", None):
+            _, lengths, _ = batch
+            if lengths.data_ptr() == forward_batch.seq_lens.data_ptr() and self._fill_stands_alone(forward_batch):
+                super()._set_decode_page_metadata(None, self.forward_metadata, *batch)
+                self.forward_metadata.jitattn_fills_in_graph = True
 
     def _fill_stands_alone(self, batch: Any) -> bool:
         """Whether it needs nothing from the host, and SGLang does nothing with its results before the replay."""

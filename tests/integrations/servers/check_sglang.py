@@ -6,6 +6,7 @@
 
 import argparse
 import contextlib
+import copy
 import json
 import os
 import sys
@@ -146,13 +147,17 @@ def test_decode_from_the_buffers_of_a_graph(changes, preloading):
 
 @pytest.mark.parametrize("is_half_a_batch", [False, True])
 def test_a_replay_s_lengths_and_pages_are_filled_inside_its_graph(is_half_a_batch):
+    """The hook runs again for each replay here, as it does under --debug-cuda-graph."""
     made = kit.build_dense_attention_fixture(NoSkipping(), replace(DECODE, page_size=1), device="cpu")
     served, batch = made.backend, made.forward_batch
     batch.tbo_parent_token_range = (0, 3) if is_half_a_batch else None
     served.init_cuda_graph_state(max_bs=8, max_num_tokens=8)
-    served.init_forward_metadata_out_graph(batch, in_capture=True)
-    served.init_forward_metadata_in_graph(batch)
-    step, captured = served.forward_metadata, batch.seq_lens.tolist()
+    smaller = copy.copy(batch)
+    smaller.batch_size, smaller.seq_lens, smaller.req_pool_indices = 1, batch.seq_lens[:1], batch.req_pool_indices[:1]
+    for each in (batch, smaller):
+        served.init_forward_metadata_out_graph(each, in_capture=True)
+        served.init_forward_metadata_in_graph(each)
+    step, captured = served.decode_cuda_graph_metadata[3], batch.seq_lens.tolist()
 
     batch.seq_lens -= 5
     batch.req_pool_indices.copy_(batch.req_pool_indices.flip(0))

@@ -49,7 +49,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void decode(const __grid_con
   fetch_parameters(p);
   Mailboxes mailboxes(p);
   pdl_wait();
-  pdl_launch_dependents();
+  if (p.starts_dependents) pdl_launch_dependents();
 
   WorkRange range(p);
   if (partitions) range.partition(shared.partition, [] { __syncthreads(); });
