@@ -154,12 +154,12 @@ def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = F
     values, scratch_bytes = stream_k.values_for(problem, tokens, tile_rows, partition)
     warps = tiling_for(variant, arch, partition.is_stream_k).warps // per_cta  # of each Q tile
     values.update(min_range_blocks=warps, overhead_blocks=3 * warps // 2, log2_tiles_per_cta=per_cta.bit_length() - 1)
-    # A large batch loses 1% if the next call's CTAs take its SMs one by one.
-    values["starts_dependents"] = beside_prefill or per_cta == 1
     if beside_prefill:
         values["decode_tokens"] = tokens
     grid = partition.grid(q_tiles // per_cta, problem.batch)
-    early = recipes.may_start_early(problem)
+    # A large batch loses 1 to 4% if its CTAs take the SMs one by one from the attention kernels of the call before.
+    values["starts_dependents"] = beside_prefill or per_cta == 1
+    early = recipes.may_start_early(problem) and not (beside_prefill and per_cta > 1)
     return Launch(recipe(variant, arch, partition.is_stream_k), grid, values, scratch_bytes, overlaps_predecessor=early)
 
 
