@@ -40,6 +40,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--setups", default=",".join(CACHE_GIB), help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=4, help="each figure is the median of so many")
     parser.add_argument("--together", type=int, default=1, help="setups that start at once. Each takes up to 40 GiB.")
+    parser.add_argument("--compile", action="store_true", help="with vLLM's torch.compile and piecewise graphs")
 
 
 def _saved(config: dict[str, Any], folder: Path, run: Run) -> str:
@@ -51,7 +52,8 @@ def _saved(config: dict[str, Any], folder: Path, run: Run) -> str:
 
 def _for_vllm(setup: str, default: bool, folder: Path, run: Run) -> dict[str, Any]:
     drafts = DRAFTS * (setup == "speculation")
-    found = vllm.arguments(run, "decode-graphs", default and run.device == "cuda", 128 * (1 + drafts))
+    mode = "compiled" if run.options.compile else "decode-graphs"
+    found = vllm.arguments(run, mode, default and run.device == "cuda", 128 * (1 + drafts))
     found |= {"model": _saved(MLA if setup == "mla" else DENSE, folder / setup, run), "load_format": "dummy"}
     found |= {"skip_tokenizer_init": True, "max_num_seqs": 128, "kv_cache_dtype": "fp8" if setup == "fp8" else "auto"}
     found |= {"max_model_len": 33000, "max_num_batched_tokens": 8192, "kv_cache_memory_bytes": CACHE_GIB[setup] << 30}
@@ -139,6 +141,8 @@ def _start(engine: ModuleType, is_small: bool, process: Process, arguments: dict
 
 def main(run: Run, folder: Path) -> None:
     setups, together = run.options.setups.split(","), run.options.together
+    if run.options.compile and run.options.server != "vllm":
+        raise SystemExit("--compile is for vLLM alone.")
     settings, arguments_of = (vllm, _for_vllm) if run.options.server == "vllm" else (sglang, _for_sglang)
     engine = settings.engine_of(Case("dense"))
     start = functools.partial(_start, engine, run.device == "cpu")
