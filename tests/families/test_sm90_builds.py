@@ -93,14 +93,14 @@ def with_constants(recipe, **changes):
     return dataclasses.replace(recipe, constants=tuple((dict(recipe.constants) | changes).items()))
 
 
-def faults_of(build, folder):
+def faults_of(build, folder, reallocates_registers=True):
     (folder / "kernel.cubin").write_bytes(build.artifact.binary)
     sass = subprocess.check_output([TOOLS / "nvdisasm", "-c", folder / "kernel.cubin"], text=True)
     products, waits = len(re.findall(r"\b[HQ]GMMA\b", sass)), sass.count("WARPGROUP.DEPBAR")
     faults = {
         "spills": re.search(r"\b(STL|LDL)\b", sass),
         "serialises wgmma": re.search(r"\bC75\d\d\b", build.log) or 2 * waits > products,
-        "ignores setmaxnreg": products and build.artifact.threads > 256 and sass.count("USETMAXREG") < 2,
+        "ignores setmaxnreg": reallocates_registers and build.artifact.threads > 256 and sass.count("USETMAXREG") < 2,
         # With a cache hint, ptxas 13.0 can emit this form and set neither register.
         "miscompiles cp.async": re.search(r"LDGSTS\S* \[R\d+\+UR0[^;]*desc\[UR1\]", sass),
     }
@@ -111,7 +111,8 @@ def faults_of(build, folder):
 @pytest.mark.sampled(every=29)
 def test_kernel_is_healthy(recipe, tmp_path):
     build = compile_recipe(recipe)
-    assert faults_of(build, tmp_path) == [], build.log
+    is_narrow = recipe.template == "sm90/narrow.cu.jinja"  # whose roles all fit in an equal share of the registers
+    assert faults_of(build, tmp_path, reallocates_registers=not is_narrow) == [], build.log
     assert len(build.artifact.binary) < 300_000
 
     sizes = [KIND_BYTES[parameter.kind] for parameter in recipe.parameters]

@@ -24,14 +24,14 @@ __all__ = ["launches_of"]
 COUNTER_WORDS = 512
 
 
-def as_mla(problem):
-    variant = dataclasses.replace(BASE, head_dim=64, head_dim_v=512, group_size=128, qv=True)
+def as_mla(problem, heads=128):
+    variant = dataclasses.replace(BASE, head_dim=64, head_dim_v=512, group_size=heads, qv=True)
     rows = problem.layouts.q.shape[0]
-    wide = contiguous(rows, 128, 512)
+    wide = contiguous(rows, heads, 512)
     layouts = problem.layouts.replace(
-        q=contiguous(rows, 128, 64), qv=wide, out=wide, k=contiguous(9, 16, 1, 64), v=contiguous(9, 16, 1, 512)
+        q=contiguous(rows, heads, 64), qv=wide, out=wide, k=contiguous(9, 16, 1, 64), v=contiguous(9, 16, 1, 512)
     )
-    return problem.replace(variant=variant, layouts=layouts, heads=128, kv_heads=1)
+    return problem.replace(variant=variant, layouts=layouts, heads=heads, kv_heads=1)
 
 
 def as_wide(problem):
@@ -142,6 +142,16 @@ def test_a_few_decodes_over_fp8_still_get_their_own_kernel(launches_of):
 def test_the_tests_mixed_batch_takes_both_kernels(pretend):
     pretend()
     assert jitattn.explain(prepare(MIXED, "cpu").run).family == "sm90/mixed"
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens", "num_splits", "templates"),
+    [(16, 1, 0, ["narrow"]), (8, 2, 0, ["narrow"]), (16, 2, 0, ["wide", "merge"]), (16, 1, 1, ["wide"])],
+)
+def test_mla_of_up_to_16_rows_takes_the_narrow_kernel(launches_of, heads, tokens, num_splits, templates):
+    problem = as_mla(paged_problem(2, 2 * tokens, tokens, 4096), heads).replace(num_splits=num_splits)
+    found = [each.recipe.template for each in launches_of("cuda", problem)]
+    assert found == [f"sm90/{name}.cu.jinja" for name in templates]
 
 
 @pytest.mark.parametrize(("keys", "kernels"), [(128, ["mla"]), (400, ["mla", "merge"])])
