@@ -34,6 +34,8 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // From `begin` up to, but not including, `end`.
 struct Range {
   int begin, end;
+
+  DEVICE int size() const { return end - begin; }
 };
 
 // Division by a number that the host knows, as a multiplication and a shift. The dividend must be below 2^31.

@@ -19,17 +19,15 @@ class PartialRows {
     return first_[u32(max(2 * split - 1, 0) * half_stride_ + row)];
   }
 
+  template <int AT_ONCE> DEVICE PartialSlice merged(int splits, int row, int slice) const {
+    const u32 stride = 2 * half_stride_ * sizeof(PartialRow);
+    return PartialSlice::merged<AT_ONCE>(&at(1, row), stride, splits - 1, slice, PartialSlice::of(at(0, row), slice));
+  }
+
  private:
   const PartialRow* first_;
   int half_stride_;
 };
-
-template <int AT_ONCE> DEVICE PartialSlice merged_splits(const Params& p, Range ranges, int tile, int row, int slice) {
-  const PartialSlice first = PartialSlice::of(partial_row(p, ranges, ranges.begin, tile, row), slice);
-  const u32 stride = 2 * p.q_tiles * p.scratch_rows * sizeof(PartialRow);
-  const PartialRow* const rest = &partial_row(p, ranges, ranges.begin + 1, tile, row);
-  return PartialSlice::merged<AT_ONCE>(rest, stride, ranges.end - ranges.begin - 1, slice, first);
-}
 
 // For a merge in a launch of its own. They follow the partial rows.
 template <class AnyParams> DEVICE Range* ranges_of_requests(const AnyParams& p) {

@@ -30,10 +30,10 @@ struct Split {
     return {request, index, keys, {0, 1}, rows};
   }
 
-  DEVICE bool is_partial() const { return ranges.end - ranges.begin > 1; }
+  DEVICE bool is_partial() const { return ranges.size() > 1; }
 
   // A request with no keys keeps a block, to have its zeros written.
-  DEVICE int blocks() const { return max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1); }
+  DEVICE int blocks() const { return max(ceil_div(keys.size(), BLOCK_KEYS), 1); }
 };
 
 // The grid and scratch are sized by max_seqlen_q, which a request may exceed. The CTAs that hold its splits then take
@@ -47,7 +47,7 @@ class ExtraRows {
     request_index_ = split.request_index;
     rows_ = {uniform(p.expected_rows + (blockIdx.y - split.ranges.begin) * at_once),
              uniform(split.request.q_length * p.group_size)};
-    stride_ = uniform((split.ranges.end - split.ranges.begin) * at_once);
+    stride_ = uniform(split.ranges.size() * at_once);
   }
 
   DEVICE bool next(const Params& p, Split& split) {

@@ -1,6 +1,6 @@
 // mbarriers, which lie in shared memory, and the hardware's named barriers.
 #pragma once
-#include "prelude.cuh"
+#include "ptx/warp.cuh"
 
 template <class Condition> DEVICE void spin_until(Condition holds) {
   constexpr i64 STALL_CYCLES = 1ll << 32;
@@ -35,9 +35,11 @@ class Barrier {
     __syncwarp();
   }
 
-  // Keeps the phase from ending until all of this thread's earlier cp.async have landed.
-  DEVICE void expect_cp_async() {
+  // One arrival for a whole warp. The phase cannot end before all its lanes' earlier cp.async have landed.
+  DEVICE void warp_arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    __syncwarp();
+    arrive_if(lane() == 0);
   }
 
   // Arrives when all of this thread's earlier cp.async have landed.

@@ -15,7 +15,7 @@ struct BlockSource {
   bool is_read_once = READS_KEYS_ONCE;  // only TMA gains by knowing that at run time
 
   DEVICE u64 policy() const { return is_read_once ? l2_policy<true>() : l2_policy<false>(); }
-  DEVICE int keys_left() const { return slots.end - slots.begin; }
+  DEVICE int keys_left() const { return slots.size(); }
 };
 
 // A kernel's parameters `k` and `v` are tensor maps for the first two loaders, and addresses for the third.

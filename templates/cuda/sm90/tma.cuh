@@ -28,7 +28,7 @@ class Box {
       : map_(tensor.map),
         tail_map_(tensor.tail_map),
         mapped_(mapped),
-        row_(AXIS_SIZE - (rows.end - rows.begin)),
+        row_(AXIS_SIZE - rows.size()),
         offset_(unmapped * tensor.unmapped_stride + (rows.end - AXIS_SIZE) * tensor.row_stride) {}
 
   // One that needs no clipping.
@@ -71,7 +71,7 @@ class Box {
   // Some of the columns, which the buffer holds from its start. The first begins a subtile.
   template <Type TYPE, class Buffer> DEVICE void store_columns(const Buffer& from, Range columns) const {
     constexpr int WIDTH = SWIZZLE_BYTES / bytes_of(TYPE);
-    UNROLL for (int i = 0; i < ceil_div(columns.end - columns.begin, WIDTH); i++) {
+    UNROLL for (int i = 0; i < ceil_div(columns.size(), WIDTH); i++) {
       tma_store(map_, subtile<TYPE>(columns.begin / WIDTH + i), from.subtile(i));
     }
   }

@@ -33,7 +33,7 @@ class RowMerge {
   DEVICE explicit RowMerge(int splits)
       : splits_(splits), log2_rows_((splits < 2 * AT_ONCE) + (splits < 4 * AT_ONCE) + (splits < 8 * AT_ONCE)) {}
 
-  DEVICE int tasks(Range rows) const { return ((rows.end - rows.begin - 1 >> log2_rows_) + 1) * COLUMN_GROUPS; }
+  DEVICE int tasks(Range rows) const { return ((rows.size() - 1 >> log2_rows_) + 1) * COLUMN_GROUPS; }
 
   DEVICE void run(const Params& p, const Tile& tile, const PartialTile* partials, Range rows, u32 task) const {
     const int wanted_row = rows.begin + (task / COLUMN_GROUPS << log2_rows_) + (lane() / 4 & low_bits(log2_rows_));

@@ -52,7 +52,7 @@ DEVICE Tile describe_tile(const Params& p, const Request& request, int index, in
   const int origin = !ANCHORS_BLOCKS ? 0 : (p.one_result ? edge : keys.begin) & -ANCHOR_KEYS;
   keys = {int(keys.begin - u32(keys.begin - origin) % BLOCK_KEYS), max(keys.end, keys.begin)};
   if (has_anchored_tiles(p)) first_token = max(first_token, 0);
-  const int head = head_pack * PACKED_HEADS, blocks = max(ceil_div(keys.end - keys.begin, BLOCK_KEYS), 1);
+  const int head = head_pack * PACKED_HEADS, blocks = max(ceil_div(keys.size(), BLOCK_KEYS), 1);
   const int kv_head = small_quotient(head, p.group_size);
   return {request, index,
           head,    first_token,
@@ -121,7 +121,7 @@ class TileOrder {
     while (true) {
       const RequestTiles mine(p, request_);
       const int begin = mine.count_cheaper_than(costs_.begin), in_band = mine.count_cheaper_than(costs_.end) - begin;
-      const int in_pass = in_band * (heads_.end - heads_.begin), through = first_index_ + prefix_sum(in_pass);
+      const int in_pass = in_band * heads_.size(), through = first_index_ + prefix_sum(in_pass);
       const int after_these = uniform_from(through, WARP - 1);
       if (index < after_these) {
         if (const u32 rank = index - (through - in_pass); rank < u32(in_pass)) {

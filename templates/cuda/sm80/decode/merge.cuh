@@ -7,7 +7,7 @@ constexpr int SLICES = HEAD_DIM_V / 4;
 
 // Calls `visit(local_tile, tile, row, slice)` for each slice of the CTA's rows, spread over its threads.
 template <class Visit> DEVICE void for_each_slice(const Params& p, const Split& split, Visit visit) {
-  const int rows = uniform(min(split.rows.end - split.rows.begin, TILE_ROWS));
+  const int rows = uniform(min(split.rows.size(), TILE_ROWS));
   ROLLED for (u32 first = 0; first < rows * tiles_per_cta(p) * SLICES; first += THREADS) {
     const u32 item = first + threadIdx.x;
     const int local_tile = item / SLICES & tiles_per_cta(p) - 1, row = item / SLICES >> log2_tiles_per_cta(p);
@@ -29,7 +29,7 @@ template <int TILES = 1> DEVICE PartialSlice merged_warps(const Params& p, const
 // The splits meet in global memory, and the last to arrive does the work.
 // Ends with a barrier after its last read of the warps' memory.
 DEVICE void merge_in_scratch(const Params& p, Shared& shared, const Split& split) {
-  const int count = STREAM_K ? split.ranges.end - split.ranges.begin : 1, first_tile = blockIdx.x * tiles_per_cta(p);
+  const int count = STREAM_K ? split.ranges.size() : 1, first_tile = blockIdx.x * tiles_per_cta(p);
   __syncthreads();
   for_each_slice(p, split, [&](int local_tile, const QTile& tile, int row, int slice) {
     const PartialSlice merged = merged_warps(p, shared.warps[local_tile].results[row], slice);
@@ -41,6 +41,7 @@ DEVICE void merge_in_scratch(const Params& p, Shared& shared, const Split& split
   u32* const counter = p.counters + 1 + split.ranges.begin * gridDim.x + blockIdx.x;  // 0 is the prefill kernel's
   if (!uniform(__syncthreads_or(threadIdx.x == 0 && arrives_last(counter, count)))) return;
   for_each_slice(p, split, [&](int local_tile, const QTile& tile, int row, int slice) {
-    store_result(p, tile.row(row), slice, merged_splits<8>(p, split.ranges, first_tile + local_tile, row, slice));
+    const PartialRows partials(p, split.ranges, first_tile + local_tile);
+    store_result(p, tile.row(row), slice, partials.merged<8>(count, row, slice));
   });
 }

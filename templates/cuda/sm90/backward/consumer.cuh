@@ -31,7 +31,7 @@ template <Role ROLE> class Consumer {
   DEVICE void take_steps(const Tile& tile, Range blocks) {
     const Range seen = uniform(blocks_that_see(p_, tile.request, tile.keys(group_)));
     plain_ = uniform(plain_blocks(p_, tile, group_));
-    last_step_ = step_ + (blocks.end - blocks.begin) * p_.tile_heads - 1;
+    last_step_ = step_ + blocks.size() * p_.tile_heads - 1;
     if constexpr (SPLITS_ROLES) UNROLL for (float& x : dq_) x = 0;  // or ptxas keeps the last tile's alive
     shared_.value_pipe.wait_full(loaded_);
     held_values_.load(shared_.values[group_]);

@@ -54,7 +54,7 @@ DEVICE void list_tiles(const Params& p, int request_index) {
       section.begin = unit / section_units * section_units;
       section.end = min(section.begin + section_units, last_section);
     }
-    const int in_section = index * (section.end - section.begin) + unit - section.begin;
+    const int in_section = index * section.size() + unit - section.begin;
     scratch.list().tiles()[standing.longer_tiles * p.parts + section.begin * tiles + in_section] = {
         request,
         request_index,

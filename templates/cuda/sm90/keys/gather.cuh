@@ -26,10 +26,4 @@ struct RowGather {
     if constexpr (ROPE_DIM > 0) copy<READ_ONCE, larger(ROPE_DIM, 8) * bytes_of(TYPE)>(to.rope, address, 0, existing);
     copy<READ_ONCE, COLUMNS * bytes_of(TYPE)>(to.nope, address, ROWS, existing);
   }
-
-  DEVICE static void finish(Barrier& full) {
-    full.expect_cp_async();
-    __syncwarp();
-    full.arrive_if(lane() == 0);
-  }
 };

@@ -39,7 +39,7 @@ class KeyLoader {
   DEVICE static void load(const Params&, Shared& shared, u32 item, const FoundBlock& block, const Pool& pool) {
     shared.pipe.wait_empty(item);
     block.gather<COLUMNS>(shared.block(item), pool);
-    RowGather::finish(shared.pipe.full(item));
+    shared.pipe.full(item).warp_arrive_after_cp_async();
   }
 
   template <int COLUMNS> DEVICE static void load(const Params& p, Shared& shared, u32 item, const FoundBlock& block,

@@ -28,7 +28,7 @@ class KeyLoader {
   DEVICE static void load(const Params&, const FoundBlock& block, Block& to, Barrier& full, const Pool& k,
                           const Pool& v) {
     block.gather<NOPE_DIM>(to, RowGather::finds_rope() ? k : v);
-    RowGather::finish(full);
+    full.warp_arrive_after_cp_async();
   }
 
   DEVICE static void load(const Params& p, const FoundBlock& block, Block& to, Barrier& full, const MappedTensor& k,

@@ -36,7 +36,7 @@ class KeyLoader {
         RowGather::copy<false, 2 * larger(ROPE_DIM, 8)>(to.rope, key_ + 2 * NOPE_DIM, 0, existing_);
       RowGather::copy<false, 2 * NOPE_DIM>(to.nope, key_, 0, existing_);
     }
-    RowGather::finish(shared.pipe.full(item));
+    shared.pipe.full(item).warp_arrive_after_cp_async();
   }
 
  private:

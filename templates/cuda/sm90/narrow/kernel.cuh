@@ -6,7 +6,7 @@
 #include "sm90/narrow/qk_warpgroup.cuh"
 
 // With `p.stream_k` the grid is (KV heads, work ranges), and otherwise (KV heads, 1, requests).
-extern "C" __global__ __launch_bounds__(WARPS* WARP, 1) void mla(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void mla(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
 

@@ -40,7 +40,7 @@ class SplitMerge {
     if (count == 0) return;
     // The warps divide the requests, and get ready while the usher waits.
     const Worker worker{warp & count - 1, warp >> count - 1, WARPS >> count - 1, warp != USHER};
-    const int splits = uniform(splits_of(worker.which));
+    const int splits = uniform(partial_.splits[worker.which].ranges.size());
     // The way depends on the number of splits alone, so the bits never depend on who stayed.
     if (splits <= 4) merge<4, 2>(worker, 0);
     else merge<1, 9>(worker, (splits > 9) + (splits > 18) + (splits > 36));
@@ -55,14 +55,12 @@ class SplitMerge {
     bool waits;
   };
 
-  DEVICE int splits_of(int which) const {
-    return partial_.splits[which].ranges.end - partial_.splits[which].ranges.begin;
-  }
-
   // A lane for each request waits for its other splits, and finds this CTA's share.
   DEVICE void usher(int count, u32 of_grid) const {
-    const int ctas = gridDim.x * gridDim.y, which = lane() % 2, splits = splits_of(which);
-    u32* const word = p_.counters + 1 + partial_.splits[which].ranges.begin * gridDim.x + blockIdx.x;
+    const int ctas = gridDim.x * gridDim.y, which = lane() % 2;
+    const Range ranges = partial_.splits[which].ranges;
+    const int splits = ranges.size();
+    u32* const word = p_.counters + 1 + ranges.begin * gridDim.x + blockIdx.x;
     const bool stays = Attendance(shuffle(of_grid, 0)).count(Attendance::ARRIVED) == ctas;
     if (lane() < count) {
       release_for_tickets();
@@ -76,7 +74,7 @@ class SplitMerge {
       partial_.shares[which] = stays ? stayers : is_whole() && stayers == 0;
     }
     __syncwarp();
-    if (count > 0) named_barrier_arrive(SHARES_BARRIER, WARPS * WARP);
+    if (count > 0) named_barrier_arrive(SHARES_BARRIER, THREADS);
     if (lane() == 0) Attendance(of_grid).clear_if_last(p_.counters, ctas);
     if (lane() < count) Attendance(fetch_add_relaxed(word, Attendance::DEPARTED)).clear_if_last(word, splits);
     __syncwarp();
@@ -87,10 +85,10 @@ class SplitMerge {
     constexpr int STEP = HEAD_DIM_V / 4 / SLICES;
     const Split split = partial_.splits[worker.which];
     const QTile tile(p_, split, blockIdx.x);
-    const int splits = uniform(splits_of(worker.which)), tasks = uniform(tile.rows) * STEP / WARP << log2_lanes;
+    const int splits = uniform(split.ranges.size()), tasks = uniform(tile.rows) * STEP / WARP << log2_lanes;
     const LaneGroups groups{0, log2_lanes};
     const PartialRows partials(p_, split.ranges, blockIdx.x);
-    if (worker.waits) named_barrier_sync(SHARES_BARRIER, WARPS * WARP);
+    if (worker.waits) named_barrier_sync(SHARES_BARRIER, THREADS);
 
     const int share = uniform(partial_.share[worker.which]), shares = uniform(partial_.shares[worker.which]);
     ROLLED for (int task = worker.rank * shares + share; shares > 0 && task < tasks; task += worker.count * shares) {

@@ -77,12 +77,7 @@ class Producer {
     finish_item();
   }
 
-  DEVICE void finish_item() {
-    Barrier& full = shared_.pipe.full(item_++);
-    full.expect_cp_async();
-    __syncwarp();
-    full.arrive_if(lane() == 0);
-  }
+  DEVICE void finish_item() { shared_.pipe.full(item_++).warp_arrive_after_cp_async(); }
 
   const Params& p_;
   Shared& shared_;

@@ -7,7 +7,7 @@
 #include "sm90/pipeline.cuh"
 #include "sm90/warpgroups.cuh"
 
-constexpr int PV_WARPS = 2 * WARPS_PER_GROUP, WARPS = 2 * WARPS_PER_GROUP + PV_WARPS;
+constexpr int PV_WARPS = 2 * WARPS_PER_GROUP, WARPS = 2 * WARPS_PER_GROUP + PV_WARPS, THREADS = WARPS * WARP;
 constexpr int PADDED_KEYS = BLOCK_KEYS + 8;  // spreads rows over the banks
 static_assert(TILE_ROWS == 16, "the rows of one mma");
 static_assert(TILE_ROWS <= BLOCK_KEYS && 2 * HEAD_DIM <= SWIZZLE_BYTES, "queries and keys share one layout");

@@ -19,8 +19,9 @@ DEVICE void merge_rows(const Params& p, const Split& whole, Range ranges, LaneGr
     const QTile tile(p, whole, index);
     // Lanes with no row must still take part in the shuffles. They read one that is known to have been written.
     const bool has_row = task < tasks && row < tile.rows;
-    const MergedSlices<SLICES, AT_ONCE> merged(ranges.end - ranges.begin, groups, [&](int split, float4* slices) {
-      const PartialRow& partial = partial_row(p, ranges, ranges.begin + split, index * has_row, row * has_row);
+    const PartialRows partials(p, ranges, index * has_row);
+    const MergedSlices<SLICES, AT_ONCE> merged(ranges.size(), groups, [&](int split, float4* slices) {
+      const PartialRow& partial = partials.at(split, row * has_row);
       UNROLL for (int n = 0; n < SLICES; n++) {
         slices[n] = partial.output[ROW_SLICES % SLICES ? min(slice + n * STEP, ROW_SLICES - 1) : slice + n * STEP];
       }
@@ -37,9 +38,9 @@ extern "C" __global__ __launch_bounds__(WARPGROUP) void merge(const __grid_const
   pdl_wait();
   if (!is_served(p, whole.request)) return;
   const Range ranges = ranges_of_requests(p)[request_index];
-  if (ranges.end - ranges.begin == 1) return;
+  if (ranges.size() == 1) return;
   const bool has_many_rows = p.q_tiles * p.scratch_rows * (HEAD_DIM_V / 4) > gridDim.y * WARPGROUP;
-  const bool has_few_splits = p.log2_merge_lanes == 0 && ranges.end - ranges.begin <= 4;
+  const bool has_few_splits = p.log2_merge_lanes == 0 && ranges.size() <= 4;
   if (has_many_rows && has_few_splits) merge_rows<4, 2>(p, whole, ranges, {0, 0});
   else merge_rows<1, 4>(p, whole, ranges, {0, p.log2_merge_lanes});
 }

@@ -53,7 +53,7 @@ class Producer {
       const char* const query = KeyLoader::query_part(p_, tile.row(RowGather::row()));
       RowGather::into<false, Q_TYPE>(shared_.block(item_), query, tile.rows - RowGather::first_row());
     }
-    RowGather::finish(shared_.pipe.full(item_));
+    shared_.pipe.full(item_).warp_arrive_after_cp_async();
   }
 
   const Params& p_;
