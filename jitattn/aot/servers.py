@@ -24,7 +24,7 @@ class Server(NamedTuple):
 # through the divisor that it shares with a tile's keys, so the sizes up to the widest tile stand for all.
 VLLM = Server("vLLM", 16, tuple(range(16, 129, 16)), max_head_dim=512, latent_dims=(576,), sparse_dims=(512, 576))
 
-SGLANG = Server("SGLang", page_step=1, page_sizes=(1,), max_head_dim=512, latent_dims=(576,), sparse_dims=(576,))
+SGLANG = Server("SGLang", page_step=1, page_sizes=(1,), max_head_dim=512, latent_dims=(576,), sparse_dims=(512, 576))
 
 _BY_NAME = {each.name.lower(): each for each in (VLLM, SGLANG)}
 

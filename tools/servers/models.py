@@ -1,8 +1,9 @@
-"""Two-layer models with the heads of real ones and seeded weights, and the prompts that they are given.
+"""Small models with the heads of real ones and seeded weights, and the prompts that they are given.
 
 A server's own dummy weights are so small that attention never reaches the logits.
 """
 
+import copy
 import random
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 import transformers
 
 from tools.benchmark.run import Run
-from tools.servers import images
+from tools.servers import deepseek_v4, images
 from tools.servers.case import Prompt
 
 VOCABULARY, WIDTH, WEIGHT_STD = 2048, 1024, 0.04
@@ -55,6 +56,7 @@ def _fields(name: str, shrink: int) -> tuple[str, dict[str, Any]]:
         "qwen2_5_vl": ("qwen2_5_vl", _heads(8, 2, rope_parameters=mrope)),
         "deepseek": ("deepseek_v3", mla),
         "deepseek32": ("deepseek_v32", sparse),
+        "deepseek4": ("deepseek_v4", deepseek_v4.FIELDS),
         "glm5": ("glm_moe_dsa", glm5),
         "glm5-experts": ("glm_moe_dsa", glm5 | routing),  # SGLang's layer for multi-token prediction always has some
     }[name]
@@ -63,13 +65,15 @@ def _fields(name: str, shrink: int) -> tuple[str, dict[str, Any]]:
 def make(name: str, folder: Path, device: str, shrink: int) -> Any:
     """Saves the model in bfloat16. Gives the same weights in float32, under eager attention."""
     family, fields = _fields(name, shrink)
-    fields, kind = _COMMON | fields, transformers.AutoModelForCausalLM
+    fields, kind = _COMMON | copy.deepcopy(fields), transformers.AutoModelForCausalLM
     if family in images.FAMILIES:
         fields, kind = images.config_fields(family, fields, shrink), transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
     with torch.device(device):
         config = transformers.AutoConfig.for_model(family, **fields)
         model = kind.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
+    if family == "deepseek_v4":
+        deepseek_v4.seed(model)
     for key, weight in model.requires_grad_(False).named_parameters():
         if key.endswith("sinks"):
             weight.normal_(4, 2)
@@ -81,6 +85,8 @@ def make(name: str, folder: Path, device: str, shrink: int) -> Any:
     model.save_pretrained(folder)
     if family == "gemma3":
         images.restore_published_names(folder / "model.safetensors")
+    elif family == "deepseek_v4":
+        deepseek_v4.publish(folder)
     images.save_processor(family, folder, VOCABULARY, shrink)
     if fields.get("num_nextn_predict_layers"):
         safetensors.torch.save_file(_predictor(model.state_dict(), fields), folder / "predictor.safetensors")

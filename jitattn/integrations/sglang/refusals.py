@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from sglang.srt.arg_groups.model_override_base import attention_backends_of
-from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
+from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
 from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_platform
 
 from jitattn.aot.layer import looks_absorbed
 from jitattn.aot.servers import SGLANG
@@ -35,22 +36,41 @@ def refuse(reasons: Iterable[str]) -> None:
 
 def of_architecture(name: str) -> Iterator[str]:
     """What shows before SGLang adapts its flags to the model."""
-    if name == "DeepseekV4ForCausalLM":
-        yield "DeepSeek V4 in SGLang, which takes its own backend for it whatever the flag"
     if name == "DiffusionGemmaForBlockDiffusion":
         yield "DiffusionGemma, which makes its masks for other backends only"
 
 
-def of_sparse_choice(flags: Any, config: Any) -> Iterator[str]:
+def of_dsa_choice(flags: Any, config: Any) -> Iterator[str]:
     """What shows before the choice of jitattn becomes one of SGLang's kernels for sparse layers."""
     if (name := config.hf_config.architectures[0]) not in _SPARSE_MODELS:
         yield f"the sparse layers of {name} in SGLang"
-    if set(attention_backends_of(flags)) != {"jitattn"}:
-        yield "sparse layers under the name fa3, or for only one of prefill and decode"
     if flags.dsa_prefill_backend or flags.dsa_decode_backend:
         yield "sparse layers beside --dsa-prefill-backend or --dsa-decode-backend, which choose other kernels"
+    yield from _of_sparse_choice(flags)
+
+
+def of_v4_choice(flags: Any, config: Any) -> Iterator[str]:
+    """Likewise. In most of these, SGLang would leave the two calls that jitattn takes over."""
+    from sglang.srt.layers.attention.dsv4.sparse_prefill_utils import use_dsv4_q8kv8_sparse_prefill
+
+    if config.hf_config.model_type != "deepseek_v4":
+        yield f"{config.hf_config.model_type} in SGLang"
+    if {flags.dsv4_attn_backend, flags.dsv4_prefill_backend} != {"auto"} or use_dsv4_q8kv8_sparse_prefill():
+        yield "DeepSeek V4 beside another choice of its kernels, such as --dsv4-attn-backend or --dsv4-prefill-backend"
+    if flags.kv_cache_dtype not in ("auto", "fp8_e4m3") or envs.SGLANG_DSV4_KV_LAYOUT.get().lower() != "v4":
+        yield "DeepSeek V4 with another --kv-cache-dtype or SGLANG_DSV4_KV_LAYOUT than its default"
+    if get_platform().is_sm120:
+        yield "DeepSeek V4 on sm_120, for which SGLang calls kernels of its own"
+    if flags.dcp_size > 1:
+        yield "DeepSeek V4 under decode context parallelism"
+    yield from _of_sparse_choice(flags)
+
+
+def _of_sparse_choice(flags: Any) -> Iterator[str]:
+    if set(attention_backends_of(flags)) != {"jitattn"}:
+        yield "sparse layers under the name fa3, or for only one of prefill and decode"
     if flags.enable_deterministic_inference:
-        yield "sparse layers under deterministic inference, as a token's batch mates decide whether its kernel is dense"
+        yield "sparse layers under deterministic inference, as a token's batch mates decide which kernel it gets"
     if flags.enable_hisparse or flags.enable_prefill_cp:
         yield "sparse layers under HiSparse or prefill context parallelism"
 
@@ -87,7 +107,7 @@ def of_draft(flags: Any, config: Any) -> Iterator[str]:
     if config.hf_config.architectures[0] in _ANCHORED_DRAFTS and config.hf_config.local_layer_ids:
         reasons.append("anchored windows")
     yield from (f"{reason} in the draft" for reason in reasons)
-    if is_deepseek_dsa(config.hf_config):
+    if is_deepseek_dsa(config.hf_config) or is_deepseek_v4(config.hf_config):
         yield "a draft's sparse layers by --speculative-draft-attention-backend (they follow the target's)"
 
 

@@ -26,6 +26,7 @@ def register() -> None:
         register_resolution_hook("handle_model_capability_adjustments")(_check_flags)
         register_attention_backend("jitattn")(_backend)
         register_attention_backend("dsa")(functools.partial(_sparse_backend, ATTENTION_BACKENDS["dsa"]))
+        register_attention_backend("dsv4")(functools.partial(_v4_backend, ATTENTION_BACKENDS["dsv4"]))
         add_attention_backend_choices(["jitattn"])
         ServerArgs.__annotations__["mm_attention_backend"].__metadata__[0].choices.append("jitattn")
         _watch_models()
@@ -74,19 +75,26 @@ def _adapt_to_model(server_args: Any, resolve: Any) -> None:
         resolve(server_args)
         return
     check_release("sglang")
-    from sglang.srt.configs.model_config import is_deepseek_dsa
+    from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4
 
     from jitattn.integrations.sglang import gemma, refusals
 
     config = model_config_of(server_args)
     refusals.refuse(refusals.of_architecture(config.hf_config.architectures[0]))
     if is_deepseek_dsa(config.hf_config):
-        refusals.refuse(refusals.of_sparse_choice(resolved_view(server_args), config))
-        # Much of SGLang asks for the name `dsa`, and it has flags of their own for that backend's kernels.
-        names = dict.fromkeys(("attention_backend", "prefill_attention_backend", "decode_attention_backend"), "dsa")
-        declare_resolution(server_args, "jitattn", **names, dsa_prefill_backend="jitattn", dsa_decode_backend="jitattn")
+        refusals.refuse(refusals.of_dsa_choice(resolved_view(server_args), config))
+        _serve_under(server_args, "dsa", "dsa_prefill_backend", "dsa_decode_backend")
+    elif is_deepseek_v4(config.hf_config):
+        refusals.refuse(refusals.of_v4_choice(resolved_view(server_args), config))
+        _serve_under(server_args, "dsv4", "dsv4_prefill_backend")
     with gemma.allowing(_our_names(), config):
         resolve(server_args)
+
+
+def _serve_under(server_args: Any, name: str, *kernel_flags: str) -> None:
+    """Much of SGLang asks for a sparse backend by its name, and has flags of their own for that backend's kernels."""
+    names = dict.fromkeys(("attention_backend", "prefill_attention_backend", "decode_attention_backend"), name)
+    declare_resolution(server_args, "jitattn", **names, **dict.fromkeys(kernel_flags, "jitattn"))
 
 
 def _check_flags(server_args: Any, resolve: Any) -> None:
@@ -98,7 +106,7 @@ def _check_flags(server_args: Any, resolve: Any) -> None:
 
 def _check_target(server_args: Any) -> None:
     flags = resolved_view(server_args)
-    has_layers = _is_chosen(server_args) or flags.dsa_prefill_backend == "jitattn"
+    has_layers = _is_chosen(server_args) or "jitattn" in (flags.dsa_prefill_backend, flags.dsv4_prefill_backend)
     if not has_layers and flags.mm_attention_backend != "jitattn":
         return
     check_release("sglang")
@@ -148,6 +156,14 @@ def _sparse_backend(make: Any, runner: Any) -> Any:
         from jitattn.integrations.sglang import sparse
 
         sparse.serve()
+    return make(runner)
+
+
+def _v4_backend(make: Any, runner: Any) -> Any:
+    if get_exec().kernel.dsv4_prefill_backend == "jitattn":
+        from jitattn.integrations.sglang import deepseek_v4
+
+        deepseek_v4.serve(runner)
     return make(runner)
 
 

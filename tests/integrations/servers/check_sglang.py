@@ -476,15 +476,6 @@ def test_a_draft_s_anchored_windows_are_refused_with_the_flags(local_layers, mon
         flags.resolve_once()
 
 
-def test_deepseek_v4_is_refused_since_it_would_ignore_the_flag(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    config = transformers.AutoConfig.for_model("deepseek_v4", architectures=["DeepseekV4ForCausalLM"]).to_dict()
-    config |= {"compress_ratios": [0] * config["num_hidden_layers"], "qk_rope_head_dim": 64}  # as published
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(JitAttnError, match="DeepSeek V4"):
-        ServerArgs(model_path=str(tmp_path), device="cpu", attention_backend="jitattn").resolve_once()
-
-
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("case", [CASES[0], DECODE, replace(DECODE, sliding_window_size=4)])
 def test_deterministic_inference_never_splits_keys(case, deterministic, monkeypatch):

@@ -38,7 +38,7 @@ OPTIONS = {
     "kv_cache_memory_bytes": 2**24,
 }
 MLA = {"q_lora_rank": 128, "num_key_value_heads": 4, "first_k_dense_replace": 2, "head_dim": 64}
-ON_A_CPU = [str(case) for case in CASES if case.model not in ("llama", "gemma2", "gptoss")]
+ON_A_CPU = [str(case) for case in CASES if case.model not in ("llama", "gemma2", "gptoss", "deepseek4")]
 
 
 @pytest.fixture

@@ -85,4 +85,5 @@ def drafts() -> tuple[int, int]:
 
 def backends() -> str:
     flags = json.loads(loopback.ask("/server_info"))
-    return ", ".join(filter(None, (flags[f"{role}_backend"] for role in ("attention", "dsa_prefill", "dsa_decode"))))
+    names = (flags[f"{role}_backend"] for role in ("attention", "dsa_prefill", "dsa_decode", "dsv4_prefill"))
+    return ", ".join(name for name in names if name not in (None, "auto"))

@@ -35,6 +35,7 @@ CASES = (
     Case("deepseek", cache="fp8_e4m3"),
     Case("deepseek32", "default-graphs"),
     Case("deepseek32", cache="fp8_e4m3"),
+    Case("deepseek4", "default-graphs"),
     Case("glm5"),
     Case("glm5-experts", extra="mtp"),
 )
@@ -67,6 +68,8 @@ def arguments_of(case: Case, path: Path, run: Run) -> dict[str, Any]:
         if case.default:  # the one backend of its own that has the two-way masks of both, if no chunk cuts an image
             found |= {"attention_backend": run.options.baseline or "triton", "chunked_prefill_size": -1}
             found["prefill_max_requests"] = 1  # there, Gemma 3 crashes if only some of a step's prompts have images
+    if case.model == "deepseek4":  # its windows' share of so small a cache would hold no chunk
+        found["swa_full_tokens_ratio"] = 1.0
     if case.invariant:
         found["enable_deterministic_inference"] = True
     if case.extra in ("draft", "mtp"):

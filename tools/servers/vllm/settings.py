@@ -28,6 +28,7 @@ CASES = (
     Case("llama", extra="http"),
     Case("deepseek32"),
     Case("deepseek32", cache="fp8_ds_mla"),
+    Case("deepseek4"),
     Case("glm5"),
     Case("glm5", extra="mtp"),
     Case("gemma4"),
