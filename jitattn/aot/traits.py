@@ -60,7 +60,7 @@ def needs_of(layers: Iterable[Table], dtype: object, overrides: warmup_file.Choi
             unserved.append(Unserved(f"{name} of {origin} ({entry.layer})", f"{reason}."))
         elif traits:
             for each in warmup_file.entries({"layer": table, "dtype": dtype}, overrides, origin):
-                further += _further(each, traits, chooses_cache="kv_dtype" not in overrides)
+                further += _further(each, traits, chooses_cache="auto" in overrides.get("kv_dtype", ("auto",)))
         if set(lacking) <= _ALSO_PLAIN:
             plain.append(table)
     entries = warmup_file.entries({"layer": plain, "dtype": dtype}, overrides, origin) if plain else []

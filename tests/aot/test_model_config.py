@@ -145,6 +145,13 @@ def test_sparse_and_biased_layers_get_their_kernels(answer_to, family):
     assert all(entry.kv_dtype == "float8_e4m3fn" for entry in entries if entry.layer.sparse)
 
 
+@pytest.mark.parametrize(("kv_dtype", "cache"), [("auto", "float8_e4m3fn"), ("bfloat16", "bfloat16")])
+def test_a_sparse_cache_is_packed_under_auto_as_in_a_server(answer_to, kv_dtype, cache):
+    config = OTHER_CONFIGS["deepseek_v4"]
+    entries, _ = model_config.needs_of(model_config.layers(config, ""), config, {"kv_dtype": (kv_dtype,)}, "")
+    assert {entry.kv_dtype for entry in entries if entry.layer.sparse} == {cache}
+
+
 @pytest.mark.parametrize("family", UNSERVED)
 def test_a_layer_that_would_fall_back_is_named(answer_to, family):
     (entries, unserved), (words, others) = needs(OTHER_CONFIGS[family]), UNSERVED[family]
