@@ -1,6 +1,6 @@
 """Hand-written kernels for Hopper, compiled by NVRTC. Only shapes and host scalars pick a launch, so graphs replay."""
 
-from jitattn.families.sm90 import backward, decode, drafts, mixed, mla, prefill, sparse, wide
+from jitattn.families.sm90 import backward, decode, drafts, mixed, mla, prefill, project, sparse, wide
 
 FAMILIES = (
     sparse.FAMILY,
@@ -12,4 +12,5 @@ FAMILIES = (
     mixed.FAMILY,
     prefill.FAMILY,
     backward.FAMILY,
+    project.FAMILY,
 )

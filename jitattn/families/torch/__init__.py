@@ -30,4 +30,5 @@ FAMILIES = (
     _family("append", Op.APPEND, APPEND),
     _family("merge", Op.MERGE, frozenset()),
     _family("scatter", Op.SCATTER, frozenset()),
+    _family("project", Op.PROJECT, frozenset()),
 )

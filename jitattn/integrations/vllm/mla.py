@@ -23,6 +23,7 @@ from jitattn.api.scatter import scatter
 from jitattn.integrations.preload import entry_for
 from jitattn.integrations.vllm import flash_attn_varlen_func
 from jitattn.integrations.vllm.common import Backend, layers_of, num_splits, preload_group
+from jitattn.integrations.vllm.latent import take_projections
 
 # Up to so many queries attend straight to the latent cache. That takes 3.4 times the arithmetic for a pair, but
 # spares projecting and copying each cached key, whose arithmetic alone equals that of 170 queries.
@@ -101,6 +102,8 @@ class MLAMetadataBuilder(MLACommonMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         take_prefills(layer_names, vllm_config)
+        for name in layer_names:
+            take_projections(layers_of(vllm_config)[name], vllm_config)
         if envs.VLLM_BATCH_INVARIANT:  # the projected form has other bits, and merges a prefix in by chunks
             self.reorder_batch_threshold = sys.maxsize
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
@@ -160,6 +163,28 @@ class MLAImpl(MLACommonImpl):
         k = k_nope.new_empty(tokens, heads, nope + k_pe.shape[-1])
         scatter(k_nope, k[..., :nope], k_pe.expand(tokens, heads, -1), k[..., nope:])
         return k
+
+    def forward_mha(
+        self,
+        q: Tensor,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: Any,
+        k_scale: Tensor,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+    ) -> None:
+        """With no prefix to merge in, the kernel writes the layer's output, to which vLLM would copy its result."""
+        step = attn_metadata.prefill
+        is_plain = step.chunked_context is None and output_scale is None and step.q_data_type == q.dtype
+        if is_plain and isinstance(step.prefill_backend, Prefill):
+            projected = self.kv_b_proj(kv_c_normed)[0].unflatten(1, (self.num_heads, -1))
+            k_nope, v = projected.split_with_sizes((self.qk_nope_head_dim, self.v_head_dim), 2)
+            k = self._concat_k_nope_k_pe(k_nope, k_pe)
+            step.prefill_backend.run_prefill_new_tokens(q, k, v, False, output.view(v.shape))
+        else:
+            super().forward_mha(q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale)
 
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any) -> Any:
         rank, step, cache = self.kv_lora_rank, attn_metadata.decode, kv_c_and_k_pe_cache.unsqueeze(2)
