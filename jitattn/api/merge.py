@@ -10,7 +10,7 @@ from jitattn.core.options import Op
 from jitattn.core.problem import Arguments, Call, Layout, Problem
 from jitattn.core.variant import Variant
 from jitattn.dispatch import describe
-from jitattn.dispatch.lookup import key_of, prepare_under, recall
+from jitattn.dispatch.lookup import run_described
 from jitattn.families.torch.merge import merge
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -44,8 +44,7 @@ def _merge(**call: Tensor | None) -> tuple[Any, Any]:
     if is_compiling():  # a compiler fuses it for itself
         merge(**call)  # type: ignore[arg-type]
     else:
-        key = key_of(*call.values())
-        (recall(key, call) or prepare_under(key, call, _describe)).run(call)
+        run_described(call, _describe)
     return call["v_out"], call["s_out"]
 
 

@@ -6,7 +6,7 @@ from jitattn.core.options import Op
 from jitattn.core.problem import Arguments, Call, Layout, Problem
 from jitattn.core.variant import Variant
 from jitattn.dispatch import describe
-from jitattn.dispatch.lookup import key_of, prepare_under, recall
+from jitattn.dispatch.lookup import run_described
 
 
 def project(x: Tensor, weights: Tensor, out: Tensor) -> Tensor:
@@ -14,10 +14,8 @@ def project(x: Tensor, weights: Tensor, out: Tensor) -> Tensor:
 
     The weights are read while earlier kernels still run, so they must be a model's, which no step writes.
     """
-    call: Call = {"x": x, "weights": weights, "out": out}
     if out.numel():
-        key = key_of("project", x, weights, out)
-        (recall(key, call) or prepare_under(key, call, _describe)).run(call)
+        run_described({"x": x, "weights": weights, "out": out}, _describe)
     return out
 
 

@@ -7,7 +7,7 @@ from jitattn.core.options import Op
 from jitattn.core.problem import Arguments, Call, Layout, Problem
 from jitattn.core.variant import Variant
 from jitattn.dispatch import describe
-from jitattn.dispatch.lookup import key_of, prepare_under, recall
+from jitattn.dispatch.lookup import run_described
 from jitattn.families.torch import scatter as in_torch
 
 
@@ -33,8 +33,7 @@ def scatter(
     if torch.compiler.is_compiling():  # a compiler fuses it for itself
         in_torch.scatter(call, first_slot)
     else:
-        key = key_of("scatter", *call.values())
-        (recall(key, call) or prepare_under(key, call, _describe)).run(call)
+        run_described(call, _describe)
 
 
 def quantised(tokens: Tensor, descale: Tensor | None = None) -> Tensor:

@@ -41,7 +41,7 @@ class Explained(BaseException):
 
 
 def key_of(*arguments: Any) -> int | None:
-    """Stands for every scalar, and each tensor's metadata and alignment. Odd types are left to the checks."""
+    """Stands for every scalar, and each tensor's metadata and alignment. An odd type, such as str, gives None."""
     try:
         return signature(*arguments)
     except ODD_TYPE:
@@ -82,6 +82,13 @@ def prepare_under(key: Hashable, call: Call, describe: Describe = describe) -> P
         remember((key, needs_gradients(call, prepared.differentiable)), prepared)
         _differentiable[key] = prepared.differentiable
     return prepared
+
+
+def run_described(call: Call, describe: Describe) -> None:
+    """For work other than attention. Calls of one `describe` with as many arguments must have the same names."""
+    number = key_of(*call.values())
+    key = None if number is None else (describe, number)
+    (recall(key, call) or prepare_under(key, call, describe)).run(call)
 
 
 def missed(key: Hashable, call: Call, describe: Describe = describe) -> PreparedCall:

@@ -102,4 +102,5 @@ def test_a_backend_finds_the_calls_taken_over_and_their_kernels_loaded(choice, t
         return set(map(key_of, build_list.recipes(replace(each, arch=("sm_90a",)) for each in entries)))
 
     called = kernels(calls.entries([(64, 512)])) if choice == "jitattn" else set()  # SGLang pads a rank's heads
+    assert bool(loaded) == (choice == "jitattn")
     assert called <= kernels(loaded) <= kernels_of(tmp_path, server="sglang", tp=tp)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from vllm import LLM, SamplingParams
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
@@ -22,7 +22,7 @@ from jitattn.core.options import Op
 from jitattn.core.problem import Device
 from jitattn.dispatch import lookup
 from jitattn.integrations import preload
-from jitattn.integrations.vllm import common
+from jitattn.integrations.vllm import common, latent
 from tests.integrations.models import decoder
 from tests.integrations.servers import serving
 from tools.servers.__main__ import main
@@ -184,3 +184,13 @@ def test_the_invariant_mode_reads_the_cache_whole_in_each_call(family, fields, i
     calls = [each for each in problems if each.op is Op.FORWARD]
     assert {each.num_splits for each in calls} == {invariant}
     assert all(each.variant.page_size for each in calls) == (invariant or family == "gemma2")
+    sizes = {each.layouts.weights.shape[1:] for each in problems if each.op is Op.PROJECT}
+    assert sizes == (set() if invariant or family == "gemma2" else {(128, 512), (512, 128)})
+
+
+@pytest.mark.parametrize(("ranks", "adapters", "is_taken"), [(1, None, True), (2, None, False), (1, object(), False)])
+def test_mla_s_products_stay_vllm_s_where_those_do_more(ranks, adapters, is_taken):
+    layer = MLAAttention.__new__(MLAAttention)
+    vars(layer)["impl"] = mock.Mock(dcp_world_size=ranks)
+    latent.take_projections(layer, mock.Mock(lora_config=adapters))
+    assert (vars(layer).keys() > {"_prepare_mqa_query", "_v_up_proj"}) == is_taken

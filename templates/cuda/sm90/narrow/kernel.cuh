@@ -19,13 +19,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla(const __grid_consta
   const int warpgroup = uniform(threadIdx.x / WARPGROUP);
   if (__builtin_expect(warpgroup < 1, 1)) {  // a jump to cold code would hold up the first load
     Producer(p, shared).run();
-    pdl_launch_dependents();  // any sooner, the loads of a waiting kernel would delay this one's first
   } else if (warpgroup == 1) {
-    pdl_launch_dependents();
     run_qk_warpgroup(p, shared);
   } else {
-    pdl_launch_dependents();
     run_pv_warp(p, shared);
   }
+  pdl_launch_dependents();  // any sooner, the next kernel's weights would delay this one's first loads
   if (p.stream_k) merge.run();
 }
