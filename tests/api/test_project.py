@@ -68,6 +68,7 @@ def test_few_aligned_tokens_take_kernels_that_warm_up_builds(
 def test_a_chain_in_a_graph_waits_for_each_result(tokens, is_transposed):
     into, back = weights_of(16, 128, 128, is_transposed=is_transposed, device="cuda")
     steps, graph = [drawn(tokens, 16, 128, device="cuda")], torch.cuda.CUDAGraph()
+    torch.bmm(into, back)  # cuBLAS, which takes many tokens, cannot start during a capture
     with torch.cuda.graph(graph):
         for weights in (into, back) * 3:
             steps.append(project(steps[-1], weights, into.new_empty(tokens, 16, weights.shape[2])))

@@ -52,6 +52,25 @@ def test_stream_k_and_split_kv_in_decode(backend, case):
 
 @for_cases(
     (
+        Case(decodes(keys, queries=queries), **FOLLOWS_LENGTHS | {"kv_heads": kv_heads} | fields)
+        # Up to the first, four warps of each split have a block at most: on 132 SMs, and on the emulator's 20.
+        for kv_heads, lengths in ((8, (1024, 1025, 2500)), (5, (256, 257)))
+        for keys in lengths
+        for queries, fields in [
+            (1, {"head_dim": 64, "sinks": "float32"}),
+            (4, {"group": 4, "kv_dtype": FP8}),
+            (4, {"group": 2, "max_seqlen": "half"}),
+            (1, {"group": 1, "window": (1000, 0)}),
+        ]
+    ),
+    (CUDA, *EMULATED[:2]),
+)
+def test_a_lone_decode_that_turns_out_short_or_long(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    (
         Case(lengths, **FOLLOWS_LENGTHS | fields)
         for fields in [
             {"group": 7},

@@ -79,7 +79,7 @@ RECIPES = [
         for each in PREFILLS
         for form in prefill.forms(each)
     ),
-    *(decode.recipe(each, ARCH, stream_k) for each in DECODES for stream_k in (False, True)),
+    *(recipe for each in DECODES for recipe in decode.all_recipes(each, ARCH)),
     *attention_recipes("cuda", variant(64, 512, qv=True, page_size=64), ARCH),
     *(mla.recipes_of(each, merged.loaders(each)[0], rows)[0] for each in MLAS for rows in swapped.tile_rows(each)),
     narrow.recipe(variant(32, 512, dtype="float16", qv=True, softcap=True)),

@@ -116,14 +116,14 @@ def test_drafts_of_over_64_rows_take_the_prefill_kernel(launches_of, group, head
     assert [each.recipe.entry for each in launches_of("cuda", problem)] == kernels
 
 
-@pytest.mark.parametrize(
-    ("tokens", "kv_dtype", "has_mailboxes"),
-    [(1, "bfloat16", True), (4, "bfloat16", True), (1, FP8, False), (4, FP8, True)],
-)
-def test_a_lone_long_request_has_mailboxes_but_for_few_rows_of_fp8(launches_of, tokens, kv_dtype, has_mailboxes):
-    problem = paged_problem(1, tokens, tokens, 32768)
+@pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", FP8])
+@pytest.mark.parametrize(("keys", "form", "warps"), [(1024, "-per-request", 4), (32768, "-lone", 8)])
+def test_a_lone_request_has_more_warps_if_it_may_be_long(launches_of, tokens, kv_dtype, keys, form, warps):
+    problem = paged_problem(1, tokens, tokens, keys)
     (launch,) = launches_of("cuda", problem.replace(variant=dataclasses.replace(problem.variant, kv_dtype=kv_dtype)))
-    assert (launch.recipe.entry, launch.values["stream_k"]) == ("decode", not has_mailboxes)
+    assert launch.recipe.name.endswith(form)
+    assert (launch.recipe.threads, launch.values["stream_k"]) == (32 * warps, False)
 
 
 def test_a_whole_warp_merges_a_lone_request_s_splits_unless_it_is_mla(launches_of):

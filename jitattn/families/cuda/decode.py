@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import asdict, dataclass
+from typing import Literal, TypeAlias, get_args
 
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.core.dtypes import FP8
@@ -23,6 +24,9 @@ _PARTITION_BYTES = 1024
 _SMALL_BLOCK = 4096  # bytes, as of fp8 heads of 128
 _PARAMETERS = Parameter("log2_tiles_per_cta", "i32"), Parameter("starts_dependents", "i32")
 
+# Stream-K evens out a whole batch's keys. The others give each request CTAs of its own.
+Form: TypeAlias = Literal["stream-k", "per-request", "lone"]
+
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
@@ -40,7 +44,7 @@ def tile_rows_for(variant: Variant) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def tiling_for(variant: Variant, arch: str, is_stream_k: bool) -> Tiling:
+def tiling_for(variant: Variant, arch: str, form: Form) -> Tiling:
     """A warp to each warp scheduler ends a short request soonest, and leaves room for a second CTA."""
     tile_rows, block_bytes = tile_rows_for(variant), _block_bytes(variant)
     blocks, stages = (SHARED_BYTES[arch] - _PARTITION_BYTES) // block_bytes, 2 if block_bytes > _SMALL_BLOCK else 3
@@ -49,12 +53,12 @@ def tiling_for(variant: Variant, arch: str, is_stream_k: bool) -> Tiling:
     # With one stage, the other warps' loads cover a warp's arithmetic.
     if spills or block_bytes > 12288 or blocks < 8 * stages:
         return Tiling(4, min(blocks // 4, 3), tile_rows)
-    return Tiling(8 if is_stream_k else 4, stages, tile_rows)
+    return Tiling(4 if form == "per-request" else 8, stages, tile_rows)
 
 
 def columns_merged_at_once(variant: Variant, arch: str) -> int:
     """Under stream-K, each thread of the CTA that merges takes four."""
-    return 4 * 32 * tiling_for(variant, arch, True).warps
+    return 4 * 32 * tiling_for(variant, arch, "stream-k").warps
 
 
 def few_tokens(variant: Variant) -> int:
@@ -84,14 +88,15 @@ def is_mixed(problem: Problem) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def recipe(variant: Variant, arch: str, is_stream_k: bool) -> Recipe:
-    """The stream-K form, which evens out a whole batch's keys, or the one that gives each request CTAs of its own."""
+def recipe(variant: Variant, arch: str, form: Form) -> Recipe:
     variant, name = stream_k.generic(variant)
-    tiling = tiling_for(variant, arch, is_stream_k)
+    tiling, is_stream_k = tiling_for(variant, arch, form), form == "stream-k"
+    if form == "lone" and tiling == tiling_for(variant, arch, "per-request"):
+        return recipe(variant, arch, "per-request")
     warp_bytes = max(tiling.stages * _block_bytes(variant), tiling.tile_rows * stream_k.partial_row_bytes(variant))
     return recipes.recipe(
         "decode",
-        name if is_stream_k else f"{name}-per-request",
+        name if is_stream_k else f"{name}-{form}",
         variant,
         asdict(tiling) | {"block_keys": BLOCK_KEYS, "max_splits": MAX_SPLITS, "stream_k": is_stream_k},
         (*by_address("k", "v"), *stream_k.PARAMETERS, *_PARAMETERS),
@@ -117,26 +122,21 @@ def is_short(problem: Problem) -> bool:
 
 def has_mailboxes(problem: Problem) -> bool:
     """For a call with one Q tile for each KV head."""
-    return _own_partition(problem, problem.kv_heads, problem.usable_sms) is not None
+    return _form(problem, problem.kv_heads, problem.usable_sms) != "stream-k"
 
 
-def _is_better_with_eight_warps(problem: Problem) -> bool:
-    """With over eight rows, stream-K's merge would cost a request that turns out short a third more time."""
-    return _block_bytes(problem.variant) <= _SMALL_BLOCK and problem.max_seqlen_q * problem.variant.group_size <= 8
-
-
-def _own_partition(problem: Problem, q_tiles: int, ctas: int) -> stream_k.Partition | None:
-    """A few short requests start and merge fastest with CTAs of their own."""
+def _form(problem: Problem, q_tiles: int, ctas: int) -> Form:
+    """A few short requests start and merge fastest with CTAs of their own. So does a lone one that fills the GPU."""
     splits, are_short = _own_splits(problem, q_tiles, ctas)
-    # So does a lone one that fills the GPU with equal splits. Four warps cannot keep up with small blocks, though.
-    is_even = problem.batch == 1 and 16 * q_tiles * splits >= 15 * ctas and not _is_better_with_eight_warps(problem)
-    return stream_k.Partition(splits, False) if are_short or is_even else None
+    if are_short:
+        return "per-request"
+    return "lone" if problem.batch == 1 and 16 * q_tiles * splits >= 15 * ctas else "stream-k"
 
 
-def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Partition, int]:
+def _partition(problem: Problem, form: Form, q_tiles: int, ctas: int) -> tuple[stream_k.Partition, int]:
     """Also gives the number of Q tiles among which a CTA divides its warps."""
-    if own := _own_partition(problem, q_tiles, ctas):
-        return own, 1
+    if form != "stream-k":
+        return stream_k.Partition(_own_splits(problem, q_tiles, ctas)[0], is_stream_k=False), 1
     # In a large batch, several Q tiles to a CTA make for fewer and longer splits, and so for fewer pauses.
     whole, tiles = problem.batch * q_tiles, 1
     while tiles < _MAX_TILES_PER_CTA and q_tiles % (2 * tiles) == 0 and 16 * whole >= 15 * 2 * tiles * ctas:
@@ -150,9 +150,10 @@ def _partition(problem: Problem, q_tiles: int, ctas: int) -> tuple[stream_k.Part
 def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = False) -> Launch:
     variant, arch, tile_rows = problem.variant, problem.device.arch, tile_rows_for(problem.variant)
     q_tiles = stream_k.q_tile_count(problem, tokens, tile_rows)
-    partition, per_cta = _partition(problem, q_tiles, ctas)
+    form = _form(problem, q_tiles, ctas)
+    partition, per_cta = _partition(problem, form, q_tiles, ctas)
     values, scratch_bytes = stream_k.values_for(problem, tokens, tile_rows, partition)
-    warps = tiling_for(variant, arch, partition.is_stream_k).warps // per_cta  # of each Q tile
+    warps = tiling_for(variant, arch, form).warps // per_cta  # of each Q tile
     values.update(min_range_blocks=warps, overhead_blocks=3 * warps // 2, log2_tiles_per_cta=per_cta.bit_length() - 1)
     if beside_prefill:
         values["decode_tokens"] = tokens
@@ -160,11 +161,11 @@ def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = F
     # A large batch loses 1 to 4% if its CTAs take the SMs one by one from the attention kernels of the call before.
     values["starts_dependents"] = beside_prefill or per_cta == 1
     early = recipes.may_start_early(problem) and not (beside_prefill and per_cta > 1)
-    return Launch(recipe(variant, arch, partition.is_stream_k), grid, values, scratch_bytes, overlaps_predecessor=early)
+    return Launch(recipe(variant, arch, form), grid, values, scratch_bytes, overlaps_predecessor=early)
 
 
 def all_recipes(variant: Variant, arch: str) -> list[Recipe]:
-    return [recipe(stream_k.generic(variant)[0], arch, form) for form in (True, False)]
+    return [*dict.fromkeys(recipe(stream_k.generic(variant)[0], arch, form) for form in get_args(Form))]
 
 
 def launches(problem: Problem) -> tuple[Launch]:

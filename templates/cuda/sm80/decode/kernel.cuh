@@ -1,7 +1,7 @@
 // Attention for a few queries a request, where reading the cache is all that takes time. See docs/design/decode.md.
 //
-// It is built in two forms, with STREAM_K or with CTAs for each request, because a short request's time is mostly that
-// of the instructions around the arithmetic. Within a split, no warp waits for another.
+// It is built with STREAM_K or with CTAs for each request, because a short request's time is mostly that of the
+// instructions around the arithmetic. Within a split, no warp waits for another.
 #pragma once
 #include "sm80/decode/mailboxes.cuh"
 #include "sm80/decode/mainloop.cuh"
@@ -62,8 +62,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void decode(const __grid_con
               own = false) {
     if (own) shared.unread[threadIdx.x] = guessed_page;  // or ptxas would drop its load
     const int ctas = own ? split.ranges.end : 1, cta = own ? blockIdx.y : 0;
-    attend(p, shared.warps[warp], split, local_tile, warp_in_tile * ctas + cta, warps_per_tile * ctas);
-    if (mails && own) mailboxes.merge(shared, split);
+    // A lone request may turn out short. Warps with no keys would then only take turns from the others.
+    const bool is_short = WARPS > MAIL_WARPS && mails && own && uniform(split.blocks()) <= MAIL_WARPS * ctas;
+    if (!is_short || warp < MAIL_WARPS) {
+      attend(p, shared.warps[warp], split, local_tile, warp_in_tile * ctas + cta, warps_per_tile * ctas);
+    }
+    if (mails && own) mailboxes.merge(shared, split, is_short ? MAIL_WARPS : WARPS);
     else merge_in_scratch(p, shared, split);
     extra_rows.follow(p, split);
   }

@@ -7,13 +7,16 @@
 #pragma once
 #include "sm80/decode/merge.cuh"
 
+// One to each warp scheduler. They merge the mail, which more would share among fewer CTAs.
+constexpr int MAIL_WARPS = 4, MAIL_THREADS = MAIL_WARPS * WARP;
+
 class Mailboxes {
  public:
   // Reads no memory, so it can run before the predecessor ends.
   DEVICE explicit Mailboxes(const Params& p) : p_(p) {
     const u32 tile = blockIdx.z * gridDim.x + blockIdx.x;
     rows_ = static_cast<PartialRow*>(p.partials) + tile * p.scratch_rows * splits();
-    const int tickets = min(ceil_div(p.scratch_rows * SLICES, THREADS), TICKETS);
+    const int tickets = min(ceil_div(p.scratch_rows * SLICES, MAIL_THREADS), TICKETS);
     // One CTA would take a round trip for each ticket's rows. Holding back one ticket each spreads them.
     const bool holds_back = tickets > 1 && lane() % splits() == blockIdx.y;
     draws_ = threadIdx.x < THREADS - WARP || lane() >= tickets ? NEVER : holds_back ? LATE : EARLY;
@@ -34,22 +37,23 @@ class Mailboxes {
   }
 
   // All the CTAs of a request call it, even with no rows, to end the drawing.
-  // It has a barrier after its last read of the warps' memory.
-  DEVICE void merge(Shared& shared, const Split& split) {
+  // The first `warps` have results. It has a barrier after its last read of their memory.
+  DEVICE void merge(Shared& shared, const Split& split, int warps) {
     draw(LATE);
     const QTile tile = tile_of_cta(p_, split, 0);
     const int items = uniform(tile.rows) * SLICES;
     __syncthreads();
     ROLLED for (int first = 0; first < items; first += THREADS) {
       const u32 item = first + threadIdx.x, row = item / SLICES, slice = item % SLICES;
-      if (item < items) post(merged_warps(p_, shared.warps[0].results[row], slice), row, slice);
+      const PartialRow* const results = &shared.warps[0].results[row];
+      if (item < items) post(PartialSlice::merged<MAIL_WARPS>(results, sizeof(WarpMemory), warps, slice), row, slice);
       __syncwarp();
     }
     const u32 won = __ballot_sync(ALL_LANES, ticket_ == splits() - 1);
     if (won) acquire_tickets();
     if (threadIdx.x == THREADS - 1) shared.tickets_won = won;
     __syncthreads();
-    merge_rows(tile, items, uniform(shared.tickets_won));
+    merge_rows(tile, items, uniform(WARPS == MAIL_WARPS || threadIdx.x < MAIL_THREADS ? shared.tickets_won : 0));
   }
 
  private:
@@ -74,8 +78,8 @@ class Mailboxes {
 
   // Whole warps wait together. Else ptxas would guard every shuffle of the kernel against divergence.
   DEVICE void merge_rows(const QTile& tile, int items, u32 won) const {
-    ROLLED for (int first = 0; won && first < items; first += THREADS) {
-      if (!(won >> first / THREADS % TICKETS & 1)) continue;
+    ROLLED for (int first = 0; won && first < items; first += MAIL_THREADS) {
+      if (!(won >> first / MAIL_THREADS % TICKETS & 1)) continue;
       const u32 item = min(first + threadIdx.x, items - 1), row = item / SLICES, slice = item % SLICES;
       const RowEpilogue epilogue(p_, tile.row(row));
       const PartialRow* const mail = rows_ + row * splits();
