@@ -139,6 +139,7 @@ class Problem(Arguments):
     It writes `v_out` and `s_out`, but for the tokens at which `mask` is false. Its tensors may have any strides.
 
     A scatter takes the arguments of api/scatter.py, with any strides. `batch` counts its tokens, and is not 0.
+    So it is with a projection and api/project.py.
     """
 
     op = Op.FORWARD
@@ -152,7 +153,7 @@ class Problem(Arguments):
     max_seqlen_k: int
     numbers: tuple[bool | int | float, ...] = ()  # that the hooks read
     block_grid: BlockGrid | None = None
-    is_aligned = True  # false for a merge or a scatter with a tensor whose address is no multiple of 8 channels
+    is_aligned = True  # false outside attention, for a tensor whose address is no multiple of 8 channels
     memo: dict[Any, Any] | None = None  # shared by problems that differ only in sizes: see families/memo.py
 
     def replace(self, **changes: Any) -> Self:
