@@ -58,7 +58,7 @@ def test_a_server_chooses_the_dtype_of_a_float32_model(kernels, stated, given, b
 @pytest.mark.parametrize(
     ("server", "changes", "reason"),
     [
-        ("sglang", {"kv_heads": 1, "head_dim": 512, "sparse": True}, "SGLang does not serve sparse"),
+        ("sglang", {"kv_heads": 1, "head_dim": 256, "sparse": True}, "SGLang does not serve sparse"),
         ("vllm", {"kv_heads": 1, "head_dim": 320, "head_dim_v": 256}, "MLA with keys of 320"),
         ("vllm", {"kv_heads": 1, "head_dim": 256, "sparse": True}, "sparse attention"),
         ("sglang", {"head_dim": 520}, "heads end at 512"),
