@@ -1,11 +1,9 @@
 """DeepSeek V4 in its published form. transformers reads that too, but saves another, which the servers do not read."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 # A layer of each kind. The servers' kernels for the residual streams are made for the real width.
@@ -18,7 +16,7 @@ FIELDS["max_position_embeddings"] = 16 * 65536
 FIELDS |= {"num_hash_layers": 3, "n_routed_experts": 8, "intermediate_size": 256, "topk_method": "noaux_tc"}
 
 _UNPUBLISHED = "layer_types", "mlp_layer_types", "compress_rates", "rope_parameters", "partial_rotary_factor"
-_NAMES = {r"^model\.": "", r"^embed_tokens": "embed", r"^hc_head\.hc_": "hc_head_", r"\.attn\.norm\.": ".attn.kv_norm."}
+NAMES = {r"^model\.": "", r"^embed_tokens": "embed", r"^hc_head\.hc_": "hc_head_", r"\.attn\.norm\.": ".attn.kv_norm."}
 
 
 def seed(model: Any) -> None:
@@ -31,11 +29,7 @@ def seed(model: Any) -> None:
             values.normal_()
 
 
-def publish(folder: Path) -> None:
+def publish_config(folder: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     config = {key: value for key, value in config.items() if key not in _UNPUBLISHED} | FIELDS
     (folder / "config.json").write_text(json.dumps(config))
-    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    for pattern, name in _NAMES.items():
-        weights = {re.sub(pattern, name, key): value for key, value in weights.items()}
-    safetensors.torch.save_file(weights, folder / "model.safetensors")

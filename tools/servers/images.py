@@ -2,12 +2,10 @@
 
 import base64
 import io
-import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import tokenizers
 import transformers
 from PIL import Image
@@ -27,6 +25,8 @@ _SPELLINGS = {
     "qwen2_5_vl": {"<boi>": "<|vision_start|>", "<eoi>": "<|vision_end|>", "<image>": "<|image_pad|>"},
 }
 _SPELLINGS["qwen2_5_vl"]["<|video|>"] = "<|video_pad|>"
+# Some releases of transformers save Gemma 3's tower under names that vLLM does not know.
+GEMMA3_NAMES = {r"vision_tower\.(vision_model\.)?": "vision_tower.vision_model."}
 
 
 def _side(shrink: int) -> int:
@@ -80,13 +80,6 @@ def save_processor(family: str, folder: Path, vocabulary: int, shrink: int) -> N
         pixels, video = transformers.Qwen2VLImageProcessor(size=size), transformers.Qwen2VLVideoProcessor()
         saved = transformers.Qwen2_5_VLProcessor(pixels, tokenizer, video)
     saved.save_pretrained(folder)
-
-
-def restore_published_names(file: Path) -> None:
-    """Some releases of transformers save Gemma 3's tower under names that vLLM does not know."""
-    weights = safetensors.torch.load(file.read_bytes())
-    pattern = re.compile(r"vision_tower\.(vision_model\.)?")
-    safetensors.torch.save_file({pattern.sub("vision_tower.vision_model.", key): weights[key] for key in weights}, file)
 
 
 def picture(seed: int) -> Image.Image:

@@ -5,6 +5,7 @@ A server's own dummy weights are so small that attention never reaches the logit
 
 import copy
 import random
+import re
 from pathlib import Path
 from typing import Any
 
@@ -84,13 +85,21 @@ def make(name: str, folder: Path, device: str, shrink: int) -> Any:
         weight.data = weight.bfloat16()
     model.save_pretrained(folder)
     if family == "gemma3":
-        images.restore_published_names(folder / "model.safetensors")
+        _rename_weights(folder / "model.safetensors", images.GEMMA3_NAMES)
     elif family == "deepseek_v4":
-        deepseek_v4.publish(folder)
+        _rename_weights(folder / "model.safetensors", deepseek_v4.NAMES)
+        deepseek_v4.publish_config(folder)
     images.save_processor(family, folder, VOCABULARY, shrink)
     if fields.get("num_nextn_predict_layers"):
         safetensors.torch.save_file(_predictor(model.state_dict(), fields), folder / "predictor.safetensors")
     return model.float()
+
+
+def _rename_weights(file: Path, names: dict[str, str]) -> None:
+    weights = safetensors.torch.load(file.read_bytes())
+    for pattern, name in names.items():
+        weights = {re.sub(pattern, name, key): value for key, value in weights.items()}
+    safetensors.torch.save_file(weights, file)
 
 
 def _predictor(weights: dict[str, torch.Tensor], fields: dict[str, Any]) -> dict[str, torch.Tensor]:

@@ -4,7 +4,6 @@
 import json
 import os
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,12 +22,10 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
-from jitattn.aot import build_list
-from jitattn.compiler import key_of
 from jitattn.core.errors import JitAttnError
 from jitattn.integrations import deepseek_v4 as calls
 from jitattn.integrations.sglang import deepseek_v4, registering
-from tests.integrations.servers.serving import kernels_of
+from tests.integrations.servers.serving import kernels_of, kernels_of_entries
 from tools.servers.deepseek_v4 import FIELDS
 from tools.servers.sglang.settings import drafts
 
@@ -98,9 +95,6 @@ def test_a_backend_finds_the_calls_taken_over_and_their_kernels_loaded(choice, t
         found = registering._v4_backend(lambda _: [getattr(flash_mla_interface, name) for name in names], runner)
     assert found == ([calls.decode, calls.prefill] if choice == "jitattn" else theirs)
 
-    def kernels(entries):
-        return set(map(key_of, build_list.recipes(replace(each, arch=("sm_90a",)) for each in entries)))
-
-    called = kernels(calls.entries([(64, 512)])) if choice == "jitattn" else set()  # SGLang pads a rank's heads
+    called = calls.entries([(64, 512)]) if choice == "jitattn" else []  # SGLang pads a rank's heads
     assert bool(loaded) == (choice == "jitattn")
-    assert called <= kernels(loaded) <= kernels_of(tmp_path, server="sglang", tp=tp)
+    assert kernels_of_entries(called) <= kernels_of_entries(loaded) <= kernels_of(tmp_path, server="sglang", tp=tp)

@@ -1,7 +1,6 @@
 """vLLM's engine and its server generate with the backend, on the platform of vllm_on_cpu.py."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,8 +14,6 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 import jitattn
-from jitattn.aot import build_list
-from jitattn.compiler import key_of
 from jitattn.core.errors import JitAttnError, NotBuiltError
 from jitattn.core.options import Op
 from jitattn.core.problem import Device
@@ -96,7 +93,7 @@ def test_the_engine_loads_only_what_warm_up_builds_for_it(family, fields, option
     loaded = set()
     monkeypatch.setattr(common, "preload", lambda entries, _: loaded.update(entries))
     start(decoder(family, **{"head_dim": 128} | fields), dtype="auto", **options)
-    wanted = set(map(key_of, build_list.recipes(replace(entry, arch=("sm_90a",)) for entry in loaded)))
+    wanted = serving.kernels_of_entries(loaded)
     assert wanted
     assert wanted <= serving.kernels_of(tmp_path, server="vllm", kv_dtype=options.get("kv_cache_dtype"))
 

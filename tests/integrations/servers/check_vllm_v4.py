@@ -4,7 +4,6 @@ The whole model needs DeepGEMM and compiled operators, so the caches and the ind
 Without a GPU, the kernels run in Triton's interpreter.
 """
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -19,12 +18,10 @@ from vllm.v1.attention.backends.mla import sparse_swa
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
-from jitattn.aot import build_list
 from jitattn.compat.flash_mla import get_mla_metadata
-from jitattn.compiler import key_of
 from jitattn.core.errors import JitAttnError
 from jitattn.integrations.vllm import built_model, deepseek_v4
-from tests.integrations.servers.serving import kernels_of
+from tests.integrations.servers.serving import kernels_of, kernels_of_entries
 from tests.support.sparse import SparseCase, cache_for
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -120,7 +117,7 @@ def test_warm_up_builds_what_is_preloaded(tp, config, monkeypatch, tmp_path):
     monkeypatch.setattr(deepseek_v4, "preload", lambda entries, _: loaded.extend(entries))
     layer_for(config)
     built_model.take_over(config)
-    wanted = set(map(key_of, build_list.recipes(replace(entry, arch=("sm_90a",)) for entry in loaded)))
+    wanted = kernels_of_entries(loaded)
     assert wanted
     assert wanted <= kernels_of(tmp_path, server="vllm", tp=tp)
 

@@ -10,12 +10,15 @@ import subprocess
 import tempfile
 import time
 import urllib.request
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import transformers
 
 import jitattn
+from jitattn.aot import build_list
+from jitattn.compiler import key_of
 from tests.integrations.models import under
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,6 +50,10 @@ def assert_attends_within(pieces, out, q, k, v, scale):
 
 def kernels_of(config, **options):
     return {each["key"] for each in jitattn.warmup(config, arch="sm_90a", dry_run=True, **options)["kernels"]}
+
+
+def kernels_of_entries(entries):
+    return set(map(key_of, build_list.recipes(replace(entry, arch=("sm_90a",)) for entry in entries)))
 
 
 def assert_serves_eager_s_text(command, ready):
