@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import asdict, dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.core.dtypes import FP8
@@ -33,6 +33,12 @@ class Tiling:
     warps: int
     stages: int
     tile_rows: int
+
+
+class _Division(NamedTuple):
+    form: Form
+    partition: stream_k.Partition
+    tiles_per_cta: int  # Q tiles, among which a CTA divides its warps
 
 
 def _block_bytes(variant: Variant) -> int:
@@ -107,51 +113,39 @@ def recipe(variant: Variant, arch: str, form: Form) -> Recipe:
     )
 
 
-def _own_splits(problem: Problem, q_tiles: int, ctas: int) -> tuple[int, bool]:
-    """Into how many CTAs of its own each Q tile would be split, and whether those splits are short."""
-    keys = problem.max_seqlen_k
-    splits = min(ctas // (problem.batch * q_tiles), MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
-    return splits, splits > 0 and keys <= splits * _SHORT_SPLIT
+def _divide(problem: Problem, q_tiles: int, ctas: int) -> _Division:
+    """A few short requests start and merge fastest with CTAs of their own. So does a lone one that fills the GPU."""
+    keys, whole = problem.max_seqlen_k, problem.batch * q_tiles
+    splits = min(ctas // whole, MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
+    are_short = splits > 0 and keys <= splits * _SHORT_SPLIT
+    if are_short or (problem.batch == 1 and 16 * q_tiles * splits >= 15 * ctas):
+        return _Division("per-request" if are_short else "lone", stream_k.Partition(splits, is_stream_k=False), 1)
+    # In a large batch, several Q tiles to a CTA make for fewer and longer splits, and so for fewer pauses.
+    tiles = 1
+    while tiles < _MAX_TILES_PER_CTA and q_tiles % (2 * tiles) == 0 and 16 * whole >= 15 * 2 * tiles * ctas:
+        tiles *= 2
+    # A few idle SMs cost no bandwidth, and then requests of like lengths are split in fewer places.
+    ranges = stream_k.balanced(ctas, q_tiles // tiles).ranges
+    if 16 * (spare := ranges % problem.batch) <= ranges:
+        ranges -= spare
+    return _Division("stream-k", stream_k.Partition(ranges, is_stream_k=True), tiles)
 
 
 def is_short(problem: Problem) -> bool:
     """Whether it takes the call in one short launch, which beats any kernel that needs a second to merge."""
     q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, tile_rows_for(problem.variant))
-    return _own_splits(problem, q_tiles, problem.usable_sms)[1]
+    return _divide(problem, q_tiles, problem.usable_sms).form == "per-request"
 
 
 def has_mailboxes(problem: Problem) -> bool:
     """For a call with one Q tile for each KV head."""
-    return _form(problem, problem.kv_heads, problem.usable_sms) != "stream-k"
-
-
-def _form(problem: Problem, q_tiles: int, ctas: int) -> Form:
-    """A few short requests start and merge fastest with CTAs of their own. So does a lone one that fills the GPU."""
-    splits, are_short = _own_splits(problem, q_tiles, ctas)
-    if are_short:
-        return "per-request"
-    return "lone" if problem.batch == 1 and 16 * q_tiles * splits >= 15 * ctas else "stream-k"
-
-
-def _partition(problem: Problem, form: Form, q_tiles: int, ctas: int) -> tuple[stream_k.Partition, int]:
-    """Also gives the number of Q tiles among which a CTA divides its warps."""
-    if form != "stream-k":
-        return stream_k.Partition(_own_splits(problem, q_tiles, ctas)[0], is_stream_k=False), 1
-    # In a large batch, several Q tiles to a CTA make for fewer and longer splits, and so for fewer pauses.
-    whole, tiles = problem.batch * q_tiles, 1
-    while tiles < _MAX_TILES_PER_CTA and q_tiles % (2 * tiles) == 0 and 16 * whole >= 15 * 2 * tiles * ctas:
-        tiles *= 2
-    # A few idle SMs cost no bandwidth, and then requests of like lengths are split in fewer places.
-    ranges = stream_k.balanced(ctas, q_tiles // tiles).ranges
-    spare = ranges % problem.batch
-    return stream_k.Partition(ranges - spare if 16 * spare <= ranges else ranges, is_stream_k=True), tiles
+    return _divide(problem, problem.kv_heads, problem.usable_sms).form != "stream-k"
 
 
 def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = False) -> Launch:
     variant, arch, tile_rows = problem.variant, problem.device.arch, tile_rows_for(problem.variant)
     q_tiles = stream_k.q_tile_count(problem, tokens, tile_rows)
-    form = _form(problem, q_tiles, ctas)
-    partition, per_cta = _partition(problem, form, q_tiles, ctas)
+    form, partition, per_cta = _divide(problem, q_tiles, ctas)
     values, scratch_bytes = stream_k.values_for(problem, tokens, tile_rows, partition)
     warps = tiling_for(variant, arch, form).warps // per_cta  # of each Q tile
     values.update(min_range_blocks=warps, overhead_blocks=3 * warps // 2, log2_tiles_per_cta=per_cta.bit_length() - 1)

@@ -30,16 +30,19 @@ def _batch_limit(problem: Problem) -> str | None:
     return f"with qv, it takes at most {MAX_REQUESTS} requests" if problem.batch > MAX_REQUESTS else None
 
 
-def _launches(problem: Problem) -> tuple[Launch, ...]:
-    variant, ctas = problem.variant, problem.usable_sms
-    rows = swapped.tile_rows(variant, problem.max_seqlen_q)[0]
-    q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, rows)
+def _partition(problem: Problem, q_tiles: int) -> stream_k.Partition:
     may_split = problem.num_splits != 1 and problem.max_seqlen_k > _MAX_UNSPLIT_KEYS
-    splits = may_split and 8 * q_tiles <= ctas  # longer queries fill the device by themselves
-    partition = stream_k.balanced(ctas, q_tiles) if splits else stream_k.UNSPLIT
+    splits = may_split and 8 * q_tiles <= problem.usable_sms  # longer queries fill the device by themselves
+    return stream_k.balanced(problem.usable_sms, q_tiles) if splits else stream_k.UNSPLIT
+
+
+def _launches(problem: Problem) -> tuple[Launch, ...]:
     # With num_splits=1, a token gets the same bits however many others its request has.
-    if problem.num_splits != 1 and narrow.serves(variant, problem.max_seqlen_q):
-        return (narrow.launch(problem, partition),)
+    if problem.num_splits != 1 and narrow.serves(problem.variant, problem.max_seqlen_q):
+        return (narrow.launch(problem, _partition(problem, problem.kv_heads)),)
+    rows = swapped.tile_rows(problem.variant, problem.max_seqlen_q)[0]
+    q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, rows)
+    partition = _partition(problem, q_tiles)
     return merged.launches_over_cache(problem, functools.partial(recipes_of, rows=rows), rows, partition, q_tiles)
 
 

@@ -65,31 +65,24 @@ def _tiling(problem: Problem) -> Tiling | None:
     return next((each for each in fitting if outputs % each.cta_outputs == 0), None)
 
 
-def _strides(problem: Problem) -> tuple[int, ...]:
-    x, weights, out = (getattr(problem.layouts, name).strides for name in ("x", "weights", "out"))
-    return *x[:2], *out[:2], weights[0], weights[1 if weights[2] == 1 else 2]
-
-
-def _grid(problem: Problem, tiling: Tiling) -> tuple[int, int, int]:
-    tokens, heads, outputs = problem.layouts.out.shape
-    return outputs // tiling.cta_outputs, heads, -(-tokens // tiling.cta_tokens)
+def _launch_or_refusal(problem: Problem) -> Launch | str:
+    if not (tiling := _tiling(problem)):
+        return "it has no kernel for weights of these sizes and strides"
+    x, weights, out = problem.layouts.x, problem.layouts.weights, problem.layouts.out
+    strides = *x.strides[:2], *out.strides[:2], weights.strides[0], weights.strides[1 if tiling.rows == "input" else 2]
+    if x.strides[2] != 1 or out.strides[2] != 1 or not problem.is_aligned or any(each % 8 for each in strides):
+        return "a tensor is not aligned to 8 channels"
+    tokens, heads, outputs = out.shape
+    grid = outputs // tiling.cta_outputs, heads, -(-tokens // tiling.cta_tokens)
+    if math.prod(grid) > tiling.ctas_per_sm * problem.device.sms:
+        return "there are too many tokens or heads"
+    values = {f"{name}_stride": 2 * stride for name, stride in zip(_STRIDES, strides, strict=True)}
+    values |= {"tokens": tokens, "inputs": x.shape[2]}
+    return Launch(_recipe(tiling, problem.variant.dtype), grid, values, overlaps_predecessor=True)
 
 
 def _limit(problem: Problem) -> str | None:
-    if not (tiling := _tiling(problem)):
-        return "it has no kernel for weights of these sizes and strides"
-    has_gaps = problem.layouts.x.strides[2] != 1 or problem.layouts.out.strides[2] != 1
-    if has_gaps or not problem.is_aligned or any(each % 8 for each in _strides(problem)):
-        return "a tensor is not aligned to 8 channels"
-    is_few = math.prod(_grid(problem, tiling)) <= tiling.ctas_per_sm * problem.device.sms
-    return None if is_few else "there are too many tokens or heads"
-
-
-def _launches(problem: Problem) -> tuple[Launch]:
-    values = {f"{name}_stride": 2 * stride for name, stride in zip(_STRIDES, _strides(problem), strict=True)}
-    values |= {"tokens": problem.batch, "inputs": problem.layouts.x.shape[2]}
-    tiling = cast("Tiling", _tiling(problem))
-    return (Launch(_recipe(tiling, problem.variant.dtype), _grid(problem, tiling), values, overlaps_predecessor=True),)
+    return found if isinstance(found := _launch_or_refusal(problem), str) else None
 
 
 FAMILY = Family(
@@ -100,5 +93,5 @@ FAMILY = Family(
     variant_limit=lambda variant, _: None if variant.dtype in HALVES else "it multiplies only 16-bit numbers",
     limit=_limit,
     recipes=lambda variant, _: [_recipe(each, variant.dtype) for each in _TILINGS],
-    steps=_launches,
+    steps=lambda problem: (cast("Launch", _launch_or_refusal(problem)),),
 )

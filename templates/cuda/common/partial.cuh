@@ -34,10 +34,6 @@ struct alignas(QV || INDICES ? 128 : 16) PartialRow {
   }
 };
 
-DEVICE void add_scaled(float4& to, float factor, float4 x) {
-  to = {fmaf(factor, x.x, to.x), fmaf(factor, x.y, to.y), fmaf(factor, x.z, to.z), fmaf(factor, x.w, to.w)};
-}
-
 struct PartialSlice {
   float4 output = {};
   float row_max = INITIAL_MAX, row_sum = 0;

@@ -1,4 +1,4 @@
-// The special-function unit, and conversions between number formats.
+// Arithmetic, the special-function unit, and conversions between number formats.
 #pragma once
 #include "prelude.cuh"
 
@@ -20,6 +20,10 @@ DEVICE float reciprocal_approx(float x) {
 DEVICE float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+DEVICE void add_scaled(float4& to, float factor, float4 x) {
+  to = {fmaf(factor, x.x, to.x), fmaf(factor, x.y, to.y), fmaf(factor, x.z, to.z), fmaf(factor, x.w, to.w)};
 }
 
 // For positive, normal numbers.

@@ -58,10 +58,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 4) void project(const __grid_co
 
   const int row = threadIdx.x / SLICES, slice = threadIdx.x % SLICES, token = first_token + row;
   float4 sum = {};
-  UNROLL for (const auto& of_warp : shared.sums) {
-    const float4 part = of_warp[row][slice];
-    sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-  }
+  UNROLL for (const auto& of_warp : shared.sums) add_scaled(sum, 1, of_warp[row][slice]);
   char* const out = p.out + token * p.out_token_stride + blockIdx.y * p.out_head_stride + 2 * first_output;
   if (token < p.tokens) reinterpret_cast<uint2*>(out)[slice] = {pack<TYPE>(sum.x, sum.y), pack<TYPE>(sum.z, sum.w)};
 }
