@@ -20,6 +20,7 @@ from sglang.kernels.ops.attention import flash_mla_interface
 from sglang.srt.arg_groups.model_override_base import attention_backends_of, resolved_view
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import override_platform
 from sglang.srt.server_args import ServerArgs
 
 from jitattn.core.errors import JitAttnError
@@ -80,6 +81,19 @@ def test_what_is_refused_with_the_flags(chosen, environment, refusal, resolve):
     os.environ.update(environment)
     with pytest.raises(JitAttnError, match=refusal):
         resolve(**OURS | chosen)
+
+
+def test_v4_1_is_refused(resolve, tmp_path):
+    saved = tmp_path / "config.json"
+    names = {"model_type": "deepseek_v41", "architectures": ["DeepseekV41ForCausalLM"]}
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | names))
+    with pytest.raises(JitAttnError, match="deepseek_v41 in SGLang"):
+        resolve(**OURS)
+
+
+def test_sm_120_is_refused(resolve):
+    with override_platform(is_sm120=True), pytest.raises(JitAttnError, match="on sm_120"):
+        resolve(**OURS)
 
 
 @pytest.mark.parametrize("choice", ["jitattn", "auto"])
