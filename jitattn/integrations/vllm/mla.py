@@ -1,4 +1,4 @@
-"""MLA layers. vLLM projects, gathers a cached prefix and merges. The attention of both its paths is jitattn's."""
+"""MLA layers. vLLM projects, and gathers a cached prefix. The attention of both its paths is jitattn's."""
 # mypy: disable-error-code="import-not-found, misc"
 
 import sys
@@ -11,11 +11,11 @@ from vllm import envs
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonDecodeMetadata,
     MLACommonImpl,
+    MLACommonMetadata,
     MLACommonMetadataBuilder,
     QueryLenSupport,
 )
 from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from jitattn.aot.layer import Entry, Layer
 from jitattn.aot.servers import VLLM
@@ -24,6 +24,13 @@ from jitattn.integrations.preload import entry_for
 from jitattn.integrations.vllm import flash_attn_varlen_func
 from jitattn.integrations.vllm.common import Backend, layers_of, num_splits, preload_group
 from jitattn.integrations.vllm.latent import take_projections
+from jitattn.integrations.vllm.mla_prefill import (
+    Prefill,
+    attend_to_whole_prompts,
+    prefill_entry,
+    take_prefills,
+    whole_prompts,
+)
 
 # Up to so many queries attend straight to the latent cache. That takes 3.4 times the arithmetic for a pair, but
 # spares projecting and copying each cached key, whose arithmetic alone equals that of 170 queries.
@@ -52,47 +59,16 @@ class MLABackend(Backend):
         return MLAMetadataBuilder
 
 
-class Prefill(MLAPrefillBackend):
-    """Over keys and values that vLLM has projected out of the latent."""
-
-    @staticmethod
-    def get_name() -> str:
-        return "JITATTN"
-
-    def supports_out(self) -> bool:
-        return True
-
-    def run_prefill_new_tokens(
-        self, q: Tensor, k: Tensor, v: Tensor, return_softmax_lse: bool, out: Tensor | None = None, **more: Any
-    ) -> Any:
-        step = self._prefill_metadata
-        lengths = step.max_query_len, step.query_start_loc
-        options = {"softmax_scale": self.scale, "return_softmax_lse": return_softmax_lse, "out": out}
-        return flash_attn_varlen_func(q, k, v, *lengths, *lengths, causal=True, **options, **more)
-
-    def run_prefill_context_chunk(self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None) -> Any:
-        lengths = chunk.max_query_len, chunk.query_start_loc, chunk.max_seq_len, chunk.cu_seq_lens
-        return flash_attn_varlen_func(q, k, v, *lengths, softmax_scale=self.scale, return_softmax_lse=True, out=out)
-
-
-def take_prefills(layer_names: list[str], vllm_config: Any) -> None:
-    """vLLM chooses their backend apart. It stays if the user has named it."""
-    if vllm_config.attention_config.mla_prefill_backend is None:
-        for layer in map(layers_of(vllm_config).__getitem__, layer_names):
-            if (old := layer.prefill_backend) is not None:
-                sizes = old.kv_lora_rank, old.qk_nope_head_dim, old.qk_rope_head_dim, old.v_head_dim
-                layer.prefill_backend = Prefill(old.num_heads, old.scale, *sizes, vllm_config)
-
-
-def prefill_entry(impl: Any, dtype: torch.dtype) -> Entry:
-    return entry_for(Layer(impl.num_heads, impl.num_heads, impl.qk_head_dim, impl.v_head_dim), dtype, dtype, ())
-
-
 @dataclass
 class Decodes(MLACommonDecodeMetadata):
     query_start_loc: Tensor
     max_query_len: int
     max_seq_len: int
+
+
+@dataclass
+class Metadata(MLACommonMetadata):
+    whole_prompts: Any = None
 
 
 class MLAMetadataBuilder(MLACommonMetadataBuilder):
@@ -106,8 +82,17 @@ class MLAMetadataBuilder(MLACommonMetadataBuilder):
             take_projections(layers_of(vllm_config)[name], vllm_config)
         if envs.VLLM_BATCH_INVARIANT:  # the projected form has other bits, and merges a prefix in by chunks
             self.reorder_batch_threshold = sys.maxsize
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device, Metadata)
         preload_group(kv_cache_spec, layer_names, vllm_config, device)
+        # An fp8 cache has rounded the new tokens, and a rank's cache has only some of them.
+        self._caches_new_tokens = kv_cache_spec.dtype == vllm_config.model_config.dtype and self.dcp_world_size == 1
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
+        step: Metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        if self._caches_new_tokens and step.prefill and step.prefill.chunked_context:
+            seq_lens = common_attn_metadata.seq_lens_cpu_upper_bound[step.num_decodes : step.num_reqs]
+            step.whole_prompts = whole_prompts(self, step.prefill, seq_lens)  # that bound is exact for a prefill
+        return step
 
     def _build_decode(
         self,
@@ -175,10 +160,13 @@ class MLAImpl(MLACommonImpl):
         output: Tensor,
         output_scale: Tensor | None = None,
     ) -> None:
-        """With no prefix to merge in, the kernel writes the layer's output, to which vLLM would copy its result."""
+        """With nothing to merge, the kernel writes the layer's output, to which vLLM would copy its result."""
         step = attn_metadata.prefill
-        is_plain = step.chunked_context is None and output_scale is None and step.q_data_type == q.dtype
-        if is_plain and isinstance(step.prefill_backend, Prefill):
+        is_plain = isinstance(step.prefill_backend, Prefill) and output_scale is None and step.q_data_type == q.dtype
+        if is_plain and attn_metadata.whole_prompts:
+            out = output.view(-1, self.num_heads, self.v_head_dim)
+            attend_to_whole_prompts(self, attn_metadata, q, kv_c_and_k_pe_cache, k_scale, out)
+        elif is_plain and step.chunked_context is None:
             projected = self.kv_b_proj(kv_c_normed)[0].unflatten(1, (self.num_heads, -1))
             k_nope, v = projected.split_with_sizes((self.qk_nope_head_dim, self.v_head_dim), 2)
             k = self._concat_k_nope_k_pe(k_nope, k_pe)

@@ -19,7 +19,8 @@ from jitattn.aot.servers import VLLM
 from jitattn.api.sparse import sparse_attention
 from jitattn.integrations.preload import entry_for
 from jitattn.integrations.vllm.common import Backend, preload_group
-from jitattn.integrations.vllm.mla import MOST_ABSORBED_QUERIES, prefill_entry, take_prefills
+from jitattn.integrations.vllm.mla import MOST_ABSORBED_QUERIES
+from jitattn.integrations.vllm.mla_prefill import prefill_entry, take_prefills
 
 _PACKED = "fp8_ds_mla"
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from vllm import LLM, SamplingParams
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
@@ -56,10 +57,7 @@ def start(tmp_path):
         each.llm_engine.engine_core.shutdown()
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_the_engine_is_as_exact_as_eager(family, start, preloading):
-    preloading(common)
-    model = decoder(family, sliding_window=20) if family == "gemma2" else decoder(family)
+def assert_generates_as_exactly_as_eager(model, start):
     engine, sampling = start(model.bfloat16()), SamplingParams(max_tokens=4, logprobs=-1, detokenize=False, seed=0)
     for prompts in serving.PROMPTS:
         results = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling)
@@ -68,6 +66,23 @@ def test_the_engine_is_as_exact_as_eager(family, start, preloading):
             got = torch.tensor([[step[token].logprob for token in range(len(step))] for step in steps])
             serving.assert_as_exact_as_eager(model, prompt, result.outputs[0].token_ids, got)
     assert results[0].num_cached_tokens
+
+
+@pytest.mark.parametrize(("family", "fields"), [("llama", {}), ("gemma2", {"sliding_window": 20})])
+def test_the_engine_is_as_exact_as_eager(family, fields, start, preloading):
+    preloading(common)
+    assert_generates_as_exactly_as_eager(decoder(family, **fields), start)
+
+
+@pytest.mark.parametrize(("workspace", "merges"), [(512, False), (48, True)])
+def test_mla_merges_a_cached_prefix_only_if_the_prompt_exceeds_the_workspace(workspace, merges, start, monkeypatch):
+    problems, prepare = [], lookup.prepare
+    monkeypatch.setattr(lookup, "prepare", lambda call, *rest: problems.append(call.problem) or prepare(call, *rest))
+    monkeypatch.setattr(MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", lambda *_: workspace)
+    assert_generates_as_exactly_as_eager(decoder("deepseek_v3", **MLA), start)
+    prefills = [each for each in problems if each.op is Op.FORWARD and not each.variant.page_size]
+    assert any(each.return_softmax_lse for each in prefills) == merges
+    assert merges or any(each.max_seqlen_k > each.max_seqlen_q for each in prefills)
 
 
 def test_the_engine_does_not_start_without_its_kernels(start, monkeypatch, tmp_path):
