@@ -23,6 +23,7 @@ class Server(NamedTuple):
 # vLLM enlarges its blocks to match those of other layers, as in hybrid models. A kernel depends on a page size only
 # through the divisor that it shares with a tile's keys, so the sizes up to the widest tile stand for all.
 VLLM = Server("vLLM", 16, tuple(range(16, 129, 16)), max_head_dim=512, latent_dims=(576,), sparse_dims=(512, 576))
+VLLM_LATENT_PAGE_SIZE = 64  # the plugin's choice for MLA: a tile of keys, which TMA copies in a quarter of the boxes
 
 SGLANG = Server("SGLang", page_step=1, page_sizes=(1,), max_head_dim=512, latent_dims=(576,), sparse_dims=(512, 576))
 

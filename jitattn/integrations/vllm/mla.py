@@ -18,7 +18,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport
 
 from jitattn.aot.layer import Entry, Layer
-from jitattn.aot.servers import VLLM
+from jitattn.aot.servers import VLLM, VLLM_LATENT_PAGE_SIZE
 from jitattn.api.scatter import scatter
 from jitattn.integrations.preload import entry_for
 from jitattn.integrations.vllm import flash_attn_varlen_func
@@ -48,7 +48,7 @@ class MLABackend(Backend):
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return 64  # a tile of keys, which TMA then copies in a quarter of the boxes
+        return VLLM_LATENT_PAGE_SIZE
 
     @staticmethod
     def get_impl_cls() -> type:
