@@ -27,7 +27,7 @@ from jitattn.core.errors import JitAttnError
 from jitattn.integrations import deepseek_v4 as calls
 from jitattn.integrations.sglang import deepseek_v4, registering
 from tests.integrations.servers.serving import kernels_of, kernels_of_entries
-from tools.servers.deepseek_v4 import FIELDS
+from tools.servers.deepseek_v4 import publish_config
 from tools.servers.sglang.settings import drafts
 
 load_plugins()
@@ -38,9 +38,8 @@ OURS = {"attention_backend": "jitattn"}
 def resolve(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-    config = transformers.DeepseekV4Config(architectures=["DeepseekV4ForCausalLM"], dtype="bfloat16").to_dict()
-    config = {key: value for key, value in config.items() if not key.endswith(("layer_types", "rope_parameters"))}
-    (tmp_path / "config.json").write_text(json.dumps(config | FIELDS))
+    transformers.DeepseekV4Config(architectures=["DeepseekV4ForCausalLM"], dtype="bfloat16").save_pretrained(tmp_path)
+    publish_config(tmp_path)
 
     def resolved(**chosen):
         flags = ServerArgs(model_path=str(tmp_path), device="cpu", **chosen)
