@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from jitattn.compiler.recipe import Constant, Parameter, Recipe
 from jitattn.core.dtypes import HALVES, DType
@@ -58,31 +58,42 @@ def _recipe(tiling: Tiling, dtype: DType) -> Recipe:
     return plain_recipe("project", name, ARCH, template, constants, _PARAMETERS, tiling.threads, shared_bytes)
 
 
-def _tiling(problem: Problem) -> Tiling | None:
+def _tilings(problem: Problem) -> list[Tiling]:
+    """One or none."""
     (_, inputs, outputs), strides, _ = problem.layouts.weights
     rows = "input" if strides[2] == 1 else "output" if strides[1] == 1 else None
-    fitting = (each for each in _TILINGS if each.rows == rows and inputs in each.inputs)
-    return next((each for each in fitting if outputs % each.cta_outputs == 0), None)
+    return [
+        each for each in _TILINGS if each.rows == rows and inputs in each.inputs and outputs % each.cta_outputs == 0
+    ]
 
 
-def _launch_or_refusal(problem: Problem) -> Launch | str:
-    if not (tiling := _tiling(problem)):
-        return "it has no kernel for weights of these sizes and strides"
+def _strides(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
     x, weights, out = problem.layouts.x, problem.layouts.weights, problem.layouts.out
-    strides = *x.strides[:2], *out.strides[:2], weights.strides[0], weights.strides[1 if tiling.rows == "input" else 2]
-    if x.strides[2] != 1 or out.strides[2] != 1 or not problem.is_aligned or any(each % 8 for each in strides):
-        return "a tensor is not aligned to 8 channels"
-    tokens, heads, outputs = out.shape
-    grid = outputs // tiling.cta_outputs, heads, -(-tokens // tiling.cta_tokens)
-    if math.prod(grid) > tiling.ctas_per_sm * problem.device.sms:
-        return "there are too many tokens or heads"
-    values = {f"{name}_stride": 2 * stride for name, stride in zip(_STRIDES, strides, strict=True)}
-    values |= {"tokens": tokens, "inputs": x.shape[2]}
-    return Launch(_recipe(tiling, problem.variant.dtype), grid, values, overlaps_predecessor=True)
+    return *x.strides[:2], *out.strides[:2], weights.strides[0], weights.strides[1 if tiling.rows == "input" else 2]
+
+
+def _grid(problem: Problem, tiling: Tiling) -> tuple[int, int, int]:
+    tokens, heads, outputs = problem.layouts.out.shape
+    return outputs // tiling.cta_outputs, heads, -(-tokens // tiling.cta_tokens)
 
 
 def _limit(problem: Problem) -> str | None:
-    return found if isinstance(found := _launch_or_refusal(problem), str) else None
+    if not (tilings := _tilings(problem)):
+        return "it has no kernel for weights of these sizes and strides"
+    (tiling,), x, out = tilings, problem.layouts.x, problem.layouts.out
+    is_dense = x.strides[2] == out.strides[2] == 1
+    if not is_dense or not problem.is_aligned or any(each % 8 for each in _strides(problem, tiling)):
+        return "a tensor is not aligned to 8 channels"
+    if math.prod(_grid(problem, tiling)) > tiling.ctas_per_sm * problem.device.sms:
+        return "there are too many tokens or heads"
+    return None
+
+
+def _launches(problem: Problem) -> tuple[Launch]:
+    (tiling,), (tokens, _, inputs) = _tilings(problem), problem.layouts.x.shape
+    values = {f"{name}_stride": 2 * stride for name, stride in zip(_STRIDES, _strides(problem, tiling), strict=True)}
+    values |= {"tokens": tokens, "inputs": inputs}
+    return (Launch(_recipe(tiling, problem.variant.dtype), _grid(problem, tiling), values, overlaps_predecessor=True),)
 
 
 FAMILY = Family(
@@ -93,5 +104,5 @@ FAMILY = Family(
     variant_limit=lambda variant, _: None if variant.dtype in HALVES else "it multiplies only 16-bit numbers",
     limit=_limit,
     recipes=lambda variant, _: [_recipe(each, variant.dtype) for each in _TILINGS],
-    steps=lambda problem: (cast("Launch", _launch_or_refusal(problem)),),
+    steps=_launches,
 )
