@@ -85,11 +85,12 @@ class MLAMetadataBuilder(MLACommonMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, Metadata)
         preload_group(kv_cache_spec, layer_names, vllm_config, device)
         # An fp8 cache has rounded the new tokens, and a rank's cache has only some of them.
-        self._caches_new_tokens = kv_cache_spec.dtype == vllm_config.model_config.dtype and self.dcp_world_size == 1
+        caches_new_tokens = kv_cache_spec.dtype == vllm_config.model_config.dtype and self.dcp_world_size == 1
+        self._takes_whole_prompts = caches_new_tokens and isinstance(self._prefill_backend, Prefill)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         step: Metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        if self._caches_new_tokens and step.prefill and step.prefill.chunked_context:
+        if self._takes_whole_prompts and step.prefill and step.prefill.chunked_context:
             seq_lens = common_attn_metadata.seq_lens_cpu_upper_bound[step.num_decodes : step.num_reqs]
             step.whole_prompts = whole_prompts(self, step.prefill, seq_lens)  # that bound is exact for a prefill
         return step
