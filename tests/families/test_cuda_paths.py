@@ -52,6 +52,23 @@ def test_stream_k_and_split_kv_in_decode(backend, case):
 
 @for_cases(
     (
+        Case(decodes(*SKEWED[: batch - 1], 9000, queries=queries), kv_heads=8, **PAGED | fields)
+        for batch in (33, 70)  # two Q tiles to a CTA on 132 SMs, and four
+        for queries, fields in [
+            (4, {"group": 4, "head_dim": 72, "sinks": "float32"}),  # a row's 18 slices do not divide by four
+            (3, {"group": 3, "head_dim": 64, "head_dim_v": 8}),
+            (4, {"group": 4, "kv_dtype": FP8}),
+            (1, {"group": 5, "head_dim": 192}),
+        ]
+    ),
+    (CUDA,),
+)
+def test_a_thread_merges_a_slice_for_each_q_tile_of_its_cta(backend, case):
+    check(case, backend.device)
+
+
+@for_cases(
+    (
         Case(decodes(keys, queries=queries), **FOLLOWS_LENGTHS | {"kv_heads": kv_heads} | fields)
         # Up to the first, four warps of each split have a block at most: on 132 SMs, and on the emulator's 20.
         for kv_heads, lengths in ((8, (1024, 1025, 2500)), (5, (256, 257)))

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import asdict, dataclass
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 from jitattn.compiler.recipe import Parameter, Recipe
 from jitattn.core.dtypes import FP8
@@ -21,7 +21,8 @@ _MIN_SPLIT = 64  # a block for each of its warps
 _MAX_UNSPLIT = 128  # a merge takes longer than a warp's second block
 _MAX_TILES_PER_CTA = 4
 _PARTITION_BYTES = 1024
-_SMALL_BLOCK = 4096  # bytes, as of fp8 heads of 128
+_STAGES = 2  # a third only lengthens memory's queues
+_CONSTANTS = {"block_keys": BLOCK_KEYS, "max_splits": MAX_SPLITS, "max_tiles_per_cta": _MAX_TILES_PER_CTA}
 _PARAMETERS = Parameter("log2_tiles_per_cta", "i32"), Parameter("starts_dependents", "i32")
 
 # Stream-K evens out a whole batch's keys. The others give each request CTAs of its own.
@@ -33,12 +34,6 @@ class Tiling:
     warps: int
     stages: int
     tile_rows: int
-
-
-class _Division(NamedTuple):
-    form: Form
-    partition: stream_k.Partition
-    tiles_per_cta: int  # Q tiles, among which a CTA divides its warps
 
 
 def _block_bytes(variant: Variant) -> int:
@@ -53,13 +48,13 @@ def tile_rows_for(variant: Variant) -> int:
 def tiling_for(variant: Variant, arch: str, form: Form) -> Tiling:
     """A warp to each warp scheduler ends a short request soonest, and leaves room for a second CTA."""
     tile_rows, block_bytes = tile_rows_for(variant), _block_bytes(variant)
-    blocks, stages = (SHARED_BYTES[arch] - _PARTITION_BYTES) // block_bytes, 2 if block_bytes > _SMALL_BLOCK else 3
+    blocks = (SHARED_BYTES[arch] - _PARTITION_BYTES) // block_bytes
     # Without instructions for fp8, eight warps spill under a cap at the widest heads.
     spills = tile_rows == 8 and variant.softcap and variant.kv_dtype == FP8 and capability_of(arch) < FIRST_WITH_FP8
     # With one stage, the other warps' loads cover a warp's arithmetic.
-    if spills or block_bytes > 12288 or blocks < 8 * stages:
+    if spills or block_bytes > 12288 or blocks < 8 * _STAGES:
         return Tiling(4, min(blocks // 4, 3), tile_rows)
-    return Tiling(4 if form == "per-request" else 8, stages, tile_rows)
+    return Tiling(4 if form == "per-request" else 8, _STAGES, tile_rows)
 
 
 def columns_merged_at_once(variant: Variant, arch: str) -> int:
@@ -104,7 +99,7 @@ def recipe(variant: Variant, arch: str, form: Form) -> Recipe:
         "decode",
         name if is_stream_k else f"{name}-{form}",
         variant,
-        asdict(tiling) | {"block_keys": BLOCK_KEYS, "max_splits": MAX_SPLITS, "stream_k": is_stream_k},
+        asdict(tiling) | _CONSTANTS | {"stream_k": is_stream_k},
         (*by_address("k", "v"), *stream_k.PARAMETERS, *_PARAMETERS),
         arch=arch,
         template="sm80/decode",
@@ -113,39 +108,52 @@ def recipe(variant: Variant, arch: str, form: Form) -> Recipe:
     )
 
 
-def _divide(problem: Problem, q_tiles: int, ctas: int) -> _Division:
+def _own_splits(problem: Problem, q_tiles: int, ctas: int) -> int:
+    """Of each request, were it to have CTAs of its own."""
+    keys = problem.max_seqlen_k
+    return min(ctas // (problem.batch * q_tiles), MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
+
+
+def _form(problem: Problem, q_tiles: int, ctas: int) -> Form:
     """A few short requests start and merge fastest with CTAs of their own. So does a lone one that fills the GPU."""
-    keys, whole = problem.max_seqlen_k, problem.batch * q_tiles
-    splits = min(ctas // whole, MAX_SPLITS, 1 if keys <= _MAX_UNSPLIT else keys // _MIN_SPLIT)
-    are_short = splits > 0 and keys <= splits * _SHORT_SPLIT
-    if are_short or (problem.batch == 1 and 16 * q_tiles * splits >= 15 * ctas):
-        return _Division("per-request" if are_short else "lone", stream_k.Partition(splits, is_stream_k=False), 1)
+    splits = _own_splits(problem, q_tiles, ctas)
+    if splits > 0 and problem.max_seqlen_k <= splits * _SHORT_SPLIT:
+        return "per-request"
+    return "lone" if problem.batch == 1 and 16 * q_tiles * splits >= 15 * ctas else "stream-k"
+
+
+def _stream_k_division(problem: Problem, q_tiles: int, ctas: int) -> tuple[int, int]:
+    """The work ranges, and the Q tiles among which a CTA divides its warps."""
     # In a large batch, several Q tiles to a CTA make for fewer and longer splits, and so for fewer pauses.
-    tiles = 1
+    tiles, whole = 1, problem.batch * q_tiles
     while tiles < _MAX_TILES_PER_CTA and q_tiles % (2 * tiles) == 0 and 16 * whole >= 15 * 2 * tiles * ctas:
         tiles *= 2
     # A few idle SMs cost no bandwidth, and then requests of like lengths are split in fewer places.
     ranges = stream_k.balanced(ctas, q_tiles // tiles).ranges
     if 16 * (spare := ranges % problem.batch) <= ranges:
         ranges -= spare
-    return _Division("stream-k", stream_k.Partition(ranges, is_stream_k=True), tiles)
+    return ranges, tiles
 
 
 def is_short(problem: Problem) -> bool:
     """Whether it takes the call in one short launch, which beats any kernel that needs a second to merge."""
     q_tiles = stream_k.q_tile_count(problem, problem.max_seqlen_q, tile_rows_for(problem.variant))
-    return _divide(problem, q_tiles, problem.usable_sms).form == "per-request"
+    return _form(problem, q_tiles, problem.usable_sms) == "per-request"
 
 
 def has_mailboxes(problem: Problem) -> bool:
     """For a call with one Q tile for each KV head."""
-    return _divide(problem, problem.kv_heads, problem.usable_sms).form != "stream-k"
+    return _form(problem, problem.kv_heads, problem.usable_sms) != "stream-k"
 
 
 def launch(problem: Problem, tokens: int, ctas: int, *, beside_prefill: bool = False) -> Launch:
     variant, arch, tile_rows = problem.variant, problem.device.arch, tile_rows_for(problem.variant)
     q_tiles = stream_k.q_tile_count(problem, tokens, tile_rows)
-    form, partition, per_cta = _divide(problem, q_tiles, ctas)
+    if (form := _form(problem, q_tiles, ctas)) == "stream-k":
+        ranges, per_cta = _stream_k_division(problem, q_tiles, ctas)
+    else:
+        ranges, per_cta = _own_splits(problem, q_tiles, ctas), 1
+    partition = stream_k.Partition(ranges, is_stream_k=form == "stream-k")
     values, scratch_bytes = stream_k.values_for(problem, tokens, tile_rows, partition)
     warps = tiling_for(variant, arch, form).warps // per_cta  # of each Q tile
     values.update(min_range_blocks=warps, overhead_blocks=3 * warps // 2, log2_tiles_per_cta=per_cta.bit_length() - 1)

@@ -39,7 +39,3 @@ class RowEpilogue {
   uint2* output_;
   float sink_, descale_;
 };
-
-DEVICE void store_result(const Params& p, const QueryRow& row, int slice, const PartialSlice& all) {
-  RowEpilogue(p, row).store(p, slice, all);
-}

@@ -1,5 +1,5 @@
-// One thread's slices of a row, merged over splits that lie in scratch. This code runs once for a row, so its length is
-// its time: the slices share their addresses and their weights.
+// One thread's slices of a row, merged over its splits. This code runs once for a row, so its length is its time: the
+// slices share their addresses and their weights.
 #pragma once
 #include "common/epilogue.cuh"
 #include "ptx/warp.cuh"
@@ -46,14 +46,21 @@ template <int SLICES, int AT_ONCE> class MergedSlices {
   // They are the row's slices from `first` on, STEP apart. Some may lie past its end.
   template <int STEP> DEVICE void store(const Params& p, const QueryRow& row, int first) const {
     const RowEpilogue epilogue(p, row);
+    for_each_slice<STEP>(first, [&](int slice, const PartialSlice& merged) { epilogue.store(p, slice, merged); });
+  }
+  template <int STEP> DEVICE void store(PartialRow& row, int first) const {
+    for_each_slice<STEP>(first, [&](int slice, const PartialSlice& merged) { merged.store(row, slice); });
+  }
+
+ private:
+  template <int STEP, class F> DEVICE void for_each_slice(int first, F f) const {
     UNROLL for (int n = 0; n < SLICES; n++) {
       if (HEAD_DIM_V / 4 % (SLICES * STEP) == 0 || first + n * STEP < HEAD_DIM_V / 4) {
-        epilogue.store(p, first + n * STEP, {output_[n], row_max_, row_sum_});
+        f(first + n * STEP, PartialSlice{output_[n], row_max_, row_sum_});
       }
     }
   }
 
- private:
   template <class F> DEVICE void for_each_sum(F f) {
     f(row_sum_);
     UNROLL for (float4& slice : output_) f(slice.x), f(slice.y), f(slice.z), f(slice.w);

@@ -64,9 +64,10 @@ struct PartialSlice {
     return total;
   }
 
-  // Merges `count` rows, `stride` bytes apart, into `total`. AT_ONCE rows are loaded in one round trip.
+  // Merges `count` rows, `stride` bytes apart. AT_ONCE rows are loaded in one round trip.
   template <int AT_ONCE>
-  DEVICE static PartialSlice merged(const PartialRow* rows, u32 stride, int count, int slice, PartialSlice total = {}) {
+  DEVICE static PartialSlice merged(const PartialRow* rows, u32 stride, int count, int slice) {
+    PartialSlice total;
     ROLLED for (int first = 0; first < count; first += AT_ONCE) {
       PartialSlice parts[AT_ONCE];
       UNROLL for (int i = 0; i < AT_ONCE; i++) {

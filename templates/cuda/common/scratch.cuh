@@ -19,11 +19,6 @@ class PartialRows {
     return first_[u32(max(2 * split - 1, 0) * half_stride_ + row)];
   }
 
-  template <int AT_ONCE> DEVICE PartialSlice merged(int splits, int row, int slice) const {
-    const u32 stride = 2 * half_stride_ * sizeof(PartialRow);
-    return PartialSlice::merged<AT_ONCE>(&at(1, row), stride, splits - 1, slice, PartialSlice::of(at(0, row), slice));
-  }
-
  private:
   const PartialRow* first_;
   int half_stride_;

@@ -9,7 +9,9 @@ static_assert(2 * BLOCK_KEYS == WARP, "half of the lanes find a block's keys, an
 class KvLoader {
  public:
   // This warp takes the blocks that start at `first_key`, `first_key + stride` and so on.
-  DEVICE KvLoader(const Params& p, WarpMemory& memory, const Split& split, int kv_head, int first_key, int stride)
+  template <class Load>
+  DEVICE KvLoader(const Params& p, WarpMemory& memory, const Split& split, int kv_head, int first_key, int stride,
+                  Load after_first_block)
       : p_(p),
         memory_(memory),
         pool_(lane() < BLOCK_KEYS ? keys_in(p, p.k) : values_in(p, p.v)),
@@ -21,7 +23,12 @@ class KvLoader {
     int pages[STAGES];
     UNROLL for (int i = 0; i < STAGES; i++) pages[i] = look_up(slot_ + i * stride);
     next_page_ = look_up(slot_ + STAGES * stride);
-    UNROLL for (int i = 0; i < STAGES; i++) fetch(i, pages[i]);
+    // All at once: a later use of a page may share its scoreboard with the caller's loads, and wait for those too.
+    const char* addresses[STAGES];
+    UNROLL for (int i = 0; i < STAGES; i++) addresses[i] = address_in(pages[i], slot_ + i * stride);
+    fetch(0, addresses[0]);
+    after_first_block();
+    UNROLL for (int i = 1; i < STAGES; i++) fetch(i, addresses[i]);
   }
 
   DEVICE const auto& wait_for_keys() const {
@@ -40,9 +47,11 @@ class KvLoader {
   // Refills the stage that has just been used.
   DEVICE void advance() {
     __syncwarp();
-    const int page = next_page_;
-    if (slot_ + stride_ < end_slot_) next_page_ = look_up(slot_ + stride_);
-    fetch(stage_, page);
+    // The next page is loaded over this one. From a register of its own it would be moved, which waits for the load.
+    const char* const address = address_in(next_page_, slot_);
+    const int slot = slot_ + stride_ + lane() % BLOCK_KEYS;
+    next_page_ = load_if(slot < end_slot_ && p_.page_table, entry_of(p_, cache_row_, slot), next_page_);
+    fetch(stage_, address);
     stage_ = stage_ + 1 == STAGES ? 0 : stage_ + 1;
   }
 
@@ -57,10 +66,15 @@ class KvLoader {
     return page_of(p_, cache_row_, slot, slot < end_slot_);
   }
 
+  DEVICE const char* address_in(int page, int first_slot) const {
+    const char* address = pool_.row(page, row_in_page(p_, first_slot + lane() % BLOCK_KEYS), 0);
+    asm volatile("" : "+l"(address));  // or it is worked out only at its use, and the page lives that long
+    return address;
+  }
+
   // Always two groups of copies, empty ones too, since the waits count groups.
-  DEVICE void fetch(int stage, int page) {
+  DEVICE void fetch(int stage, const char* address) {
     if (const int count = end_slot_ - slot_; count > 0) {
-      const char* const address = pool_.row(page, row_in_page(p_, slot_ + lane() % BLOCK_KEYS), 0);
       gather_rows<BLOCK_KEYS, true>(memory_.stages[stage].keys, 0, &address, 0, count);
       cp_async_commit();
       if (!reads_once()) gather_rows<BLOCK_KEYS, true>(memory_.stages[stage].values, 0, &address, BLOCK_KEYS, count);

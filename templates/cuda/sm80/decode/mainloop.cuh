@@ -10,10 +10,14 @@ template <int FRAGMENTS> class WarpAttention {
 
   // Leaves its rows in `memory.results`.
   DEVICE void run(WarpMemory& memory, int first_key, int stride) {
-    // A warp's loads return in order. Behind the keys, the queries would arrive only once the pipeline had run dry.
-    UNROLL for (int n = 0; n < FRAGMENTS; n++) queries_[n].load(query_address(n));
-    KvLoader loader(p_, memory, split_, tile_.kv_head, first_key, stride);
-    set_up_rows();
+    float descale;
+    // The queries' many small loads would hold up the first keys. Yet a warp's loads return in order, so behind all
+    // the keys they would arrive only once the pipeline had run dry.
+    KvLoader loader(p_, memory, split_, tile_.kv_head, first_key, stride, [&] {
+      UNROLL for (int n = 0; n < FRAGMENTS; n++) queries_[n].load(query_address(n));
+      descale = qk_descale(p_, split_.request_index, tile_.kv_head);
+    });
+    set_up_rows(p_.scale * descale);
     const int first_masked = MASK_MOD ? uniform(mask_start(p_, split_.request_index)) : 0;
     ROLLED for (int key = first_key; key < split_.keys.end; key += stride) {
       float scores[FRAGMENTS][4];
@@ -52,8 +56,7 @@ template <int FRAGMENTS> class WarpAttention {
     return tile_.row(8 * n + lane() / 4).in(p_.q, p_.q_batch_stride, p_.q_row_stride, p_.q_head_stride);
   }
 
-  DEVICE void set_up_rows() {
-    const float scale = p_.scale * qk_descale(p_, split_.request_index, tile_.kv_head);
+  DEVICE void set_up_rows(float scale) {
     UNROLL for (int n = 0; n < FRAGMENTS; n++) {
       queries_[n].convert();
       UNROLL for (int j = 0; j < 2; j++) {
