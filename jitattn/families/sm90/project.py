@@ -58,13 +58,11 @@ def _recipe(tiling: Tiling, dtype: DType) -> Recipe:
     return plain_recipe("project", name, ARCH, template, constants, _PARAMETERS, tiling.threads, shared_bytes)
 
 
-def _tilings(problem: Problem) -> list[Tiling]:
-    """One or none."""
+def _tiling(problem: Problem) -> Tiling | None:
     (_, inputs, outputs), strides, _ = problem.layouts.weights
     rows = "input" if strides[2] == 1 else "output" if strides[1] == 1 else None
-    return [
-        each for each in _TILINGS if each.rows == rows and inputs in each.inputs and outputs % each.cta_outputs == 0
-    ]
+    fitting = (each for each in _TILINGS if each.rows == rows and inputs in each.inputs)
+    return next((each for each in fitting if outputs % each.cta_outputs == 0), None)
 
 
 def _strides(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
@@ -78,9 +76,9 @@ def _grid(problem: Problem, tiling: Tiling) -> tuple[int, int, int]:
 
 
 def _limit(problem: Problem) -> str | None:
-    if not (tilings := _tilings(problem)):
+    if not (tiling := _tiling(problem)):
         return "it has no kernel for weights of these sizes and strides"
-    (tiling,), x, out = tilings, problem.layouts.x, problem.layouts.out
+    x, out = problem.layouts.x, problem.layouts.out
     is_dense = x.strides[2] == out.strides[2] == 1
     if not is_dense or not problem.is_aligned or any(each % 8 for each in _strides(problem, tiling)):
         return "a tensor is not aligned to 8 channels"
@@ -90,7 +88,8 @@ def _limit(problem: Problem) -> str | None:
 
 
 def _launches(problem: Problem) -> tuple[Launch]:
-    (tiling,), (tokens, _, inputs) = _tilings(problem), problem.layouts.x.shape
+    tiling, (tokens, _, inputs) = _tiling(problem), problem.layouts.x.shape
+    assert tiling
     values = {f"{name}_stride": 2 * stride for name, stride in zip(_STRIDES, _strides(problem, tiling), strict=True)}
     values |= {"tokens": tokens, "inputs": inputs}
     return (Launch(_recipe(tiling, problem.variant.dtype), _grid(problem, tiling), values, overlaps_predecessor=True),)

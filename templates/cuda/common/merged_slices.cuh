@@ -52,7 +52,6 @@ template <int SLICES, int AT_ONCE> class MergedSlices {
     for_each_slice<STEP>(first, [&](int slice, const PartialSlice& merged) { merged.store(row, slice); });
   }
 
- private:
   template <int STEP, class F> DEVICE void for_each_slice(int first, F f) const {
     UNROLL for (int n = 0; n < SLICES; n++) {
       if (HEAD_DIM_V / 4 % (SLICES * STEP) == 0 || first + n * STEP < HEAD_DIM_V / 4) {
@@ -61,6 +60,7 @@ template <int SLICES, int AT_ONCE> class MergedSlices {
     }
   }
 
+ private:
   template <class F> DEVICE void for_each_sum(F f) {
     f(row_sum_);
     UNROLL for (float4& slice : output_) f(slice.x), f(slice.y), f(slice.z), f(slice.w);

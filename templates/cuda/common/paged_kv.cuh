@@ -13,8 +13,11 @@ DEVICE const int* entry_of(const Params& p, int cache_row, int slot) {
 
 // Without a page table, a row of the cache is one page that is as long as any. The entry of a slot that is not `used`
 // is not read.
+DEVICE int page_of(const Params& p, int cache_row, int slot, bool used, int otherwise) {
+  return load_if(used && p.page_table, entry_of(p, cache_row, slot), otherwise);
+}
 DEVICE int page_of(const Params& p, int cache_row, int slot, bool used) {
-  return load_if(used && p.page_table, entry_of(p, cache_row, slot), p.page_table ? 0 : cache_row);
+  return page_of(p, cache_row, slot, used, p.page_table ? 0 : cache_row);
 }
 DEVICE int row_in_page(const Params& p, int slot) {
   return slot - Divisor{u64(p.by_page_size)}.quotient(slot) * p.page_size;

@@ -18,6 +18,15 @@ struct alignas(QV || INDICES ? 128 : 16) PartialRow {
   float4 output[HEAD_DIM_V / 4];  // not yet divided by the sum
   float4 max_and_sum;             // two words spare, which also spread the rows over the banks of shared memory
 
+  // COUNT slices, which divide the row evenly from `first` on. Returns the max and the sum.
+  template <int COUNT> DEVICE float2 read(int first, float4* slices) const {
+    constexpr int ALL = HEAD_DIM_V / 4, STEP = ceil_div(ALL, COUNT);
+    UNROLL for (int n = 0; n < COUNT; n++) {
+      slices[n] = output[ALL % COUNT ? min(first + n * STEP, ALL - 1) : first + n * STEP];
+    }
+    return *reinterpret_cast<const float2*>(&max_and_sum);
+  }
+
   // From a row of an accumulator of COUNT columns.
   template <int FIRST, int COUNT> DEVICE void store_pairs(const float* fragment) {
     float2* const to = reinterpret_cast<float2*>(output) + FIRST / 2 + lane() % 4;
@@ -38,11 +47,6 @@ struct PartialSlice {
   float4 output = {};
   float row_max = INITIAL_MAX, row_sum = 0;
 
-  DEVICE static PartialSlice of(const PartialRow& row, int slice) {
-    const float2 stats = *reinterpret_cast<const float2*>(&row.max_and_sum);
-    return {row.output[slice], stats.x, stats.y};
-  }
-
   DEVICE void store(PartialRow& row, int slice) const {
     row.output[slice] = output;
     if (slice == 0) row.max_and_sum = {row_max, row_sum};
@@ -61,22 +65,6 @@ struct PartialSlice {
     UNROLL for (const PartialSlice& part : parts) total.row_max = fmaxf(total.row_max, part.row_max);
     total.add(*this);
     UNROLL for (const PartialSlice& part : parts) total.add(part);
-    return total;
-  }
-
-  // Merges `count` rows, `stride` bytes apart. AT_ONCE rows are loaded in one round trip.
-  template <int AT_ONCE>
-  DEVICE static PartialSlice merged(const PartialRow* rows, u32 stride, int count, int slice) {
-    PartialSlice total;
-    ROLLED for (int first = 0; first < count; first += AT_ONCE) {
-      PartialSlice parts[AT_ONCE];
-      UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        const char* const row = reinterpret_cast<const char*>(rows) + min(first + i, count - 1) * stride;
-        parts[i] = of(*reinterpret_cast<const PartialRow*>(row), slice);
-        if (first + i >= count) parts[i].row_max = minus_infinity();  // a branch around `add` would delay the load
-      }
-      total = total.with(parts);
-    }
     return total;
   }
 };

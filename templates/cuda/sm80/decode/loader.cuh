@@ -50,7 +50,7 @@ class KvLoader {
     // The next page is loaded over this one. From a register of its own it would be moved, which waits for the load.
     const char* const address = address_in(next_page_, slot_);
     const int slot = slot_ + stride_ + lane() % BLOCK_KEYS;
-    next_page_ = load_if(slot < end_slot_ && p_.page_table, entry_of(p_, cache_row_, slot), next_page_);
+    next_page_ = page_of(p_, cache_row_, slot, slot < end_slot_, next_page_);
     fetch(stage_, address);
     stage_ = stage_ + 1 == STAGES ? 0 : stage_ + 1;
   }

@@ -45,8 +45,11 @@ class Mailboxes {
     __syncthreads();
     ROLLED for (int first = 0; first < items; first += THREADS) {
       const u32 item = first + threadIdx.x, row = item / SLICES, slice = item % SLICES;
-      const PartialRow* const results = &shared.warps[0].results[row];
-      if (item < items) post(PartialSlice::merged<MAIL_WARPS>(results, sizeof(WarpMemory), warps, slice), row, slice);
+      const auto of_warp = [&](int i, float4* slices) { return shared.warps[i].results[row].read<1>(slice, slices); };
+      if (item < items) {
+        const MergedSlices<1, MAIL_WARPS> merged(warps, LaneGroups{}, of_warp);
+        merged.for_each_slice<SLICES>(slice, [&](int, const PartialSlice& part) { post(part, row, slice); });
+      }
       __syncwarp();
     }
     const u32 won = __ballot_sync(ALL_LANES, ticket_ == splits() - 1);

@@ -14,27 +14,30 @@ template <int TILES> class ScratchMerge {
   // The splits meet in global memory, and the last to arrive does the work.
   // Ends with a barrier after its last read of the warps' memory.
   DEVICE void run(Shared& shared) const {
-    const int count = STREAM_K ? split_.ranges.size() : 1, first_tile = blockIdx.x * TILES;
+    const int count = STREAM_K ? split_.ranges.size() : 1;
     __syncthreads();
     for_each_part([&](int local_tile, const QTile& tile, int row, int slice) {
-      const auto of_warp = [&](int i) -> auto& { return shared.warps[i * TILES + local_tile].results[row]; };
-      const auto merged = merge<WARPS / TILES>(WARPS / TILES, slice, of_warp);
+      const MergedSlices<TILES, WARPS / TILES> merged(WARPS / TILES, LaneGroups{}, [&](int i, float4* slices) {
+        return shared.warps[i * TILES + local_tile].results[row].read<TILES>(slice, slices);
+      });
       if (count == 1) merged.template store<STEP>(p_, tile.row(row), slice);
-      else merged.template store<STEP>(partial_row(p_, split_.ranges, blockIdx.y, first_tile + local_tile, row), slice);
+      else merged.template store<STEP>(partial_row(p_, split_.ranges, blockIdx.y, index_of(local_tile), row), slice);
     });
     __syncthreads();  // thread 0 then arrives for the whole CTA's rows
     if (count == 1) return;
     u32* const counter = p_.counters + 1 + split_.ranges.begin * gridDim.x + blockIdx.x;  // 0 is the prefill kernel's
     if (!uniform(__syncthreads_or(threadIdx.x == 0 && arrives_last(counter, count)))) return;
     for_each_part([&](int local_tile, const QTile& tile, int row, int slice) {
-      const PartialRows partials(p_, split_.ranges, first_tile + local_tile);
-      const auto of_split = [&](int i) -> auto& { return partials.at(i, row); };
-      merge<8 / TILES + 1>(count, slice, of_split).template store<STEP>(p_, tile.row(row), slice);
+      const PartialRows partials(p_, split_.ranges, index_of(local_tile));
+      const auto of_split = [&](int i, float4* slices) { return partials.at(i, row).read<TILES>(slice, slices); };
+      MergedSlices<TILES, 8 / TILES + 1>(count, LaneGroups{}, of_split).template store<STEP>(p_, tile.row(row), slice);
     });
   }
 
  private:
   static constexpr int STEP = ceil_div(SLICES, TILES);
+
+  DEVICE static int index_of(int local_tile) { return blockIdx.x * TILES + local_tile; }
 
   // Calls `visit(local_tile, tile, row, first_slice)` for each thread's part of the CTA's rows.
   template <class Visit> DEVICE void for_each_part(Visit visit) const {
@@ -42,20 +45,10 @@ template <int TILES> class ScratchMerge {
     ROLLED for (u32 first = 0; first < rows * TILES * STEP; first += THREADS) {
       const u32 item = first + threadIdx.x;
       const int local_tile = item / STEP % TILES, row = item / STEP / TILES;
-      const QTile tile(p_, split_, blockIdx.x * TILES + local_tile);
+      const QTile tile(p_, split_, index_of(local_tile));
       if (row < tile.rows) visit(local_tile, tile, row, item % STEP);
       __syncwarp();
     }
-  }
-
-  template <int AT_ONCE, class RowOf> DEVICE static auto merge(int count, int first, RowOf row_of) {
-    return MergedSlices<TILES, AT_ONCE>(count, LaneGroups{}, [&](int i, float4* slices) {
-      const PartialRow& row = row_of(i);
-      UNROLL for (int n = 0; n < TILES; n++) {
-        slices[n] = row.output[SLICES % TILES ? min(first + n * STEP, SLICES - 1) : first + n * STEP];
-      }
-      return *reinterpret_cast<const float2*>(&row.max_and_sum);
-    });
   }
 
   const Params& p_;

@@ -94,9 +94,7 @@ class SplitMerge {
     ROLLED for (int task = worker.rank * shares + share; shares > 0 && task < tasks; task += worker.count * shares) {
       const u32 place = task * WARP + lane() >> log2_lanes, row = place / STEP, slice = place % STEP;
       const MergedSlices<SLICES, AT_ONCE> merged(splits, groups, [&](int index, float4* slices) {
-        const PartialRow& partial = partials.at(index, row);
-        UNROLL for (int n = 0; n < SLICES; n++) slices[n] = partial.output[slice + n * STEP];
-        return *reinterpret_cast<const float2*>(&partial.max_and_sum);
+        return partials.at(index, row).read<SLICES>(slice, slices);
       });
       if (groups.mine() == 0) merged.template store<STEP>(p_, tile.row(row), slice);
       __syncwarp();

@@ -10,7 +10,7 @@
 
 template <int SLICES, int AT_ONCE>
 DEVICE void merge_rows(const Params& p, const Split& whole, Range ranges, LaneGroups groups) {
-  constexpr int ROW_SLICES = HEAD_DIM_V / 4, STEP = ceil_div(ROW_SLICES, SLICES);
+  constexpr int STEP = ceil_div(HEAD_DIM_V / 4, SLICES);
   const u32 tasks = p.q_tiles * p.scratch_rows * STEP << groups.log2_count;
   ROLLED for (u32 first = blockIdx.y * WARPGROUP; first < tasks; first += gridDim.y * WARPGROUP) {
     const u32 task = first + threadIdx.x, place = min(task, tasks - 1) >> groups.log2_count;
@@ -21,11 +21,7 @@ DEVICE void merge_rows(const Params& p, const Split& whole, Range ranges, LaneGr
     const bool has_row = task < tasks && row < tile.rows;
     const PartialRows partials(p, ranges, index * has_row);
     const MergedSlices<SLICES, AT_ONCE> merged(ranges.size(), groups, [&](int split, float4* slices) {
-      const PartialRow& partial = partials.at(split, row * has_row);
-      UNROLL for (int n = 0; n < SLICES; n++) {
-        slices[n] = partial.output[ROW_SLICES % SLICES ? min(slice + n * STEP, ROW_SLICES - 1) : slice + n * STEP];
-      }
-      return *reinterpret_cast<const float2*>(&partial.max_and_sum);
+      return partials.at(split, row * has_row).read<SLICES>(slice, slices);
     });
     if (has_row && groups.mine() == 0) merged.template store<STEP>(p, tile.row(row), slice);
   }
