@@ -33,7 +33,7 @@ def scatter(
     if torch.compiler.is_compiling():  # a compiler fuses it for itself
         in_torch.scatter(call, first_slot)
     else:
-        run_described(call, _describe)
+        run_described(call, describe_write)
 
 
 def quantised(tokens: Tensor, descale: Tensor | None = None) -> Tensor:
@@ -45,7 +45,8 @@ def quantised(tokens: Tensor, descale: Tensor | None = None) -> Tensor:
     return result
 
 
-def _describe(call: Call) -> describe.Description:
+def describe_write(call: Call) -> describe.Description:
+    """The call may have further tensors, for a kernel that does more."""
     k, tensors = call["k"], {name: tensor for name, tensor in call.items() if isinstance(tensor, Tensor)}
     layouts = {name: Layout.of(tensor) for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
@@ -57,7 +58,7 @@ def _describe(call: Call) -> describe.Description:
     tokens = slots.shape[0] if slots else len(k)
     for name in parts:
         _check_part(name, layouts, tokens)
-    heads = [tensors[each] for name in parts for each in (name, f"{name}_cache")]
+    heads = [tensor for name, tensor in tensors.items() if name != "slots" and not name.endswith("descale")]
     problem = Problem(
         op=Op.SCATTER,
         variant=Variant(layouts["k"].dtype, layouts["k_cache"].dtype, k.shape[-1], layouts[parts[-1]].shape[-1]),
@@ -77,6 +78,10 @@ def _check_part(name: str, layouts: dict[str, Layout], tokens: int) -> None:
     expected = (*keys.shape[:-2], *new.shape[1:])
     if len(expected) not in (3, 4) or (cache.shape, cache.dtype) != (expected, keys.dtype):
         raise ValueError(f"{name}_cache is {cache.dtype} of {cache.shape}, which does not suit {name} of {new.shape}.")
-    descale = layouts.get(f"{name}_descale")
-    if descale and (descale.dtype != "float32" or descale.shape not in ((), (1,), new.shape[1:2])):
-        raise ValueError(f"{name}_descale is {descale.dtype} of {descale.shape}, not one float32 or one a head.")
+    check_descale(f"{name}_descale", layouts, new.shape[1])
+
+
+def check_descale(name: str, layouts: dict[str, Layout], heads: int) -> None:
+    descale = layouts.get(name)
+    if descale and (descale.dtype != "float32" or descale.shape not in ((), (1,), (heads,))):
+        raise ValueError(f"{name} is {descale.dtype} of {descale.shape}, not one float32 or one a head.")

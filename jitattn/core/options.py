@@ -17,6 +17,7 @@ class Op(StrEnum):
     APPEND = "append"  # of new tokens to a cache. Attention follows it, and knows nothing of it.
     MERGE = "merge"  # of a user's states
     SCATTER = "scatter"  # of a server's new tokens, to the slots that it names
+    ROTATE = "rotate"  # of a server's new queries and keys, together with their scatter
     PROJECT = "project"  # of a server's heads, into MLA's latent or out of it
     BACKWARD = "backward"  # the gradients of a forward pass
 

@@ -139,7 +139,8 @@ class Problem(Arguments):
     It writes `v_out` and `s_out`, but for the tokens at which `mask` is false. Its tensors may have any strides.
 
     A scatter takes the arguments of api/scatter.py, with any strides. `batch` counts its tokens, and is not 0.
-    So it is with a projection and api/project.py.
+    So it is with a projection and api/project.py, and with a rotation and api/rotate.py, whose `batch` counts its slots
+    and may be 0.
     """
 
     op = Op.FORWARD

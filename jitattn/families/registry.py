@@ -29,7 +29,7 @@ OWN = (*COMPILED, Backend.TORCH)
 
 # Each module has `FAMILIES`, in the order in which they are asked.
 _MODULES = {
-    Backend.CUDA: ("sm90", "sm80", "cuda.append", "cuda.merge", "cuda.scatter"),
+    Backend.CUDA: ("sm90", "sm80", "cuda.append", "cuda.merge", "cuda.scatter", "cuda.rotate"),
     Backend.TRITON: ("triton",),
     Backend.TORCH: ("torch",),
     **{backend: (f"peers.{backend}",) for backend in Backend if backend not in OWN},

@@ -16,7 +16,7 @@ from jitattn.runtime.launch import Launch
 
 _THREADS, _THREAD_CHUNKS = 128, 2
 _DIVISORS = "page_size", "k_heads", "k_chunks", "v_heads", "v_chunks"
-_PARAMETERS = (
+PARAMETERS = (
     *(Parameter(name, "pointer", "char" if name.endswith("cache") else "const char") for name in scatter.STRIDES),
     *(Parameter(f"{name}_descale", "pointer", "const float") for name in "kv"),
     Parameter("slots", "pointer", "const int"),
@@ -32,12 +32,16 @@ def _recipe(dtype: DType, kv_dtype: DType, arch: str) -> Recipe:
     constants: dict[str, Constant] = {"type": recipes.TYPES[dtype], "kv_type": recipes.TYPES[kv_dtype]}
     constants |= {"threads": _THREADS, "thread_chunks": _THREAD_CHUNKS}
     name = name_of_dtypes(dtype, kv_dtype)
-    return recipes.plain_recipe("scatter", name, arch, "common/scatter", constants, _PARAMETERS, _THREADS)
+    return recipes.plain_recipe("scatter", name, arch, "common/scatter", constants, PARAMETERS, _THREADS)
+
+
+def values_of(problem: Problem) -> dict[str, int]:
+    values = scatter.values(problem)
+    return values | {f"by_{name}": divisor(values[name]) for name in _DIVISORS}
 
 
 def _launches(problem: Problem) -> tuple[Launch]:
-    values, variant, arch = scatter.values(problem), problem.variant, problem.device.arch
-    values |= {f"by_{name}": divisor(values[name]) for name in _DIVISORS}
+    values, variant, arch = values_of(problem), problem.variant, problem.device.arch
     chunks = max(values[f"{name}_rows"] * values[f"{name}_chunks"] for name in "kv")
     grid = -(-chunks // (_THREADS * _THREAD_CHUNKS)), 1, 1
     return (Launch(_recipe(variant.dtype, variant.kv_dtype, arch), grid, values, overlaps_predecessor=arch == HOPPER),)

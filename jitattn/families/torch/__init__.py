@@ -30,5 +30,6 @@ FAMILIES = (
     _family("append", Op.APPEND, APPEND),
     _family("merge", Op.MERGE, frozenset()),
     _family("scatter", Op.SCATTER, frozenset()),
+    _family("rotate", Op.ROTATE, frozenset()),
     _family("project", Op.PROJECT, frozenset()),
 )
