@@ -74,7 +74,7 @@ def test_with_the_real_server(check, tmp_path):
     python = python_of(server)
     # The entry points of this checkout, which an editable install may predate.
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    if check == "check_vllm_engine":
+    if check in ("check_vllm_engine", "check_vllm_rotation"):
         groups["vllm.platform_plugins"] = {"jitattn": "tests.integrations.servers:vllm_s_platform"}
     if check == "check_sglang_engine":
         groups["sglang.srt.plugins"]["on_cpu"] = "tests.integrations.servers.sglang_on_cpu:adapt"

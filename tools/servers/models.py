@@ -40,6 +40,7 @@ def _fields(name: str, shrink: int) -> tuple[str, dict[str, Any]]:
     sharing = {"num_hidden_layers": 4, "layer_types": windowed["layer_types"] * 2, "num_kv_shared_layers": 2}
     sharing["vocab_size_per_layer_input"] = VOCABULARY
     mrope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 4096}
     sparse = mla | {"index_topk": 2048 // shrink}
     glm5 = sparse | {"indexer_rope_interleave": True}
     routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_intermediate_size": 1024}
@@ -56,6 +57,7 @@ def _fields(name: str, shrink: int) -> tuple[str, dict[str, Any]]:
         "gemma4-small": ("gemma4", _heads(8, 2, **gemma | sharing)),  # with no two-way mask
         "qwen2_5_vl": ("qwen2_5_vl", _heads(8, 2, rope_parameters=mrope)),
         "deepseek": ("deepseek_v3", mla),
+        "deepseek-yarn": ("deepseek_v3", mla | {"rope_parameters": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
         "deepseek32": ("deepseek_v32", sparse),
         "deepseek4": ("deepseek_v4", deepseek_v4.FIELDS),
         "glm5": ("glm_moe_dsa", glm5),

@@ -16,6 +16,7 @@ from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
 from jitattn.aot.layer import Entry, Layer
+from jitattn.api.rotate import Rotation, rotate_and_scatter
 from jitattn.api.scatter import quantised, scatter
 from jitattn.core.errors import JitAttnError
 from jitattn.core.targets import HOPPER
@@ -155,7 +156,7 @@ class JitAttnImpl(AttentionImpl):
         self.sliding_window = (-1, -1) if sliding_window is None else (sliding_window - 1, 0)
         self.attn_type, self.kv_cache_dtype = attn_type, kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
-        self._has_cache = attn_type not in _WITHOUT_A_CACHE
+        self._has_cache = self.takes_rotation = attn_type not in _WITHOUT_A_CACHE
         self._fp8 = self._has_cache and kv_cache_dtype.startswith("fp8")
         self._num_splits, config = num_splits(), get_current_vllm_config()
         keeps_queries = self._num_splits == 1 or config.attention_config.disable_flashinfer_q_quantization
@@ -196,10 +197,24 @@ class JitAttnImpl(AttentionImpl):
             keys, values = self._views(kv_cache)
             scatter(key, keys, value, values, slot_mapping, *((layer._k_scale, layer._v_scale) if self._fp8 else ()))
 
+    def rotate_and_write(
+        self, layer: Any, rotation: Rotation, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, step: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns what `forward` takes. That reads the new keys only under context parallelism."""
+        quantises = self._may_quantise and step is not None and self._gains_by_fp8(q, step)
+        q_out = q.new_empty(q.shape, dtype=torch.float8_e4m3fn if quantises else q.dtype)
+        k_out = k.new_empty(k.shape) if self.dcp_world_size > 1 else None
+        if step is not None:  # or it is the run that measures memory
+            keys, values = self._views(cache)
+            descales = (layer._q_scale if quantises else None, layer._k_scale, layer._v_scale) if self._fp8 else ()
+            rotate_and_scatter(rotation, q, q_out, k, keys, v, values, slots, k_out, *descales)
+        return q_out, k if k_out is None else k_out, v
+
     def _gains_by_fp8(self, q: Tensor, step: Metadata) -> bool:
         """Only Hopper's kernels multiply in fp8. Their output is then bfloat16. A graph is replayed for any lengths."""
         is_long = step.max_query_len >= _LONG_QUERIES and step.max_seq_len >= _LONG_KEYS
-        gains = is_long and q.dtype == torch.bfloat16 and device_of(q.device).arch == HOPPER
+        is_one_call = step.dcp_context_kv_lens is None and step.mm_prefix_range is None
+        gains = is_long and is_one_call and q.dtype == torch.bfloat16 and device_of(q.device).arch == HOPPER
         return gains and not (q.is_cuda and torch.cuda.is_current_stream_capturing())
 
     def forward(
@@ -241,8 +256,9 @@ class JitAttnImpl(AttentionImpl):
             spans.attend(q, k, v, step.mm_prefix_range, step.block_table, self.sliding_window[0], **options)
         else:
             if self._may_quantise and self._gains_by_fp8(q, step):
-                options["q_descale"] = layer._q_scale  # one, or one for each KV head
                 q = quantised(q.reshape(tokens, self.num_kv_heads, -1), layer._q_scale).view(q.shape)
+            if q.dtype == torch.float8_e4m3fn:
+                options["q_descale"] = layer._q_scale  # one, or one for each KV head
             options |= keys | {"causal": causal, "window_size": self._window(causal)}
             flash_attn_varlen_func(q, k, v, cu_seqlens_q=step.query_start_loc, **options)
         return output

@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from jitattn.core.errors import JitAttnError
 from jitattn.core.log import warn_once
-from jitattn.integrations.vllm import deepseek_v4
+from jitattn.integrations.vllm import deepseek_v4, rotation
 from jitattn.integrations.vllm.common import layers_of, refuse_own_spans
 
 
@@ -24,6 +24,7 @@ def watch() -> None:
         model = create(loader, vllm_config, *arguments, **keywords)
         if getattr(vllm_config.attention_config.backend, "name", None) == "JITATTN":
             take_over(vllm_config)
+            rotation.take_rotations(model, vllm_config)
         return model
 
     BaseModelLoader.create_model = create_and_take_over

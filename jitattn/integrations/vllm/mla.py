@@ -19,6 +19,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 
 from jitattn.aot.layer import Entry, Layer
 from jitattn.aot.servers import VLLM, VLLM_LATENT_PAGE_SIZE
+from jitattn.api.rotate import Rotation, rotate_and_scatter
 from jitattn.api.scatter import scatter
 from jitattn.integrations.preload import entry_for
 from jitattn.integrations.vllm import flash_attn_varlen_func
@@ -114,7 +115,7 @@ class MLAMetadataBuilder(MLACommonMetadataBuilder):
 
 class MLAImpl(MLACommonImpl):
     supports_pcp = False
-    supports_dcp = can_return_lse_for_decode = True
+    supports_dcp = can_return_lse_for_decode = takes_rotation = True
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -138,10 +139,32 @@ class MLAImpl(MLACommonImpl):
         skip_scale: bool = False,
     ) -> None:
         if kv_cache.numel():
-            rank, descale = self.kv_lora_rank, k_scale if self._fp8 and not skip_scale else None
-            cache = (kv_cache.view(torch.float8_e4m3fn) if self._fp8 else kv_cache).unsqueeze(2)
+            (latents, ropes), descale = self._views(kv_cache), k_scale if self._fp8 and not skip_scale else None
             latent, rope, slots = kv_c_normed[:, None], k_pe.flatten(1)[:, None], slot_mapping.flatten()
-            scatter(latent, cache[..., :rank], rope, cache[..., rank:], slots, descale, descale)
+            scatter(latent, latents, rope, ropes, slots, descale, descale)
+
+    def rotate_and_write(
+        self,
+        layer: Any,
+        rotation: Rotation,
+        q: Tensor,
+        latent: Tensor,
+        k: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        step: Any,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns what the layer attends with. The queries turn in place, as in the model's own code."""
+        k_out = k.new_empty(k.shape)
+        if step is not None:  # or it is the run that measures memory
+            (latents, ropes), descale = self._views(cache), layer._k_scale if self._fp8 else None
+            rope, written = q[..., self.qk_nope_head_dim :], (k, ropes, latent[:, None], latents, slots.flatten())
+            rotate_and_scatter(rotation, rope, rope, *written, k_out, None, descale, descale)
+        return q, latent, k_out
+
+    def _views(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
+        cache = (kv_cache.view(torch.float8_e4m3fn) if self._fp8 else kv_cache).unsqueeze(2)
+        return cache[..., : self.kv_lora_rank], cache[..., self.kv_lora_rank :]
 
     def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
         """One launch, where vLLM makes two slow copies."""

@@ -24,7 +24,10 @@ CASES = (
     # In graphs, vLLM pads a draft model's batch with a stale -1 from a step that had no drafts, and embeds it.
     Case("llama", "eager", extra="draft", invariant=True),
     Case("llama", cache="fp8", invariant=True),
-    *(Case(model, "compiled") for model in ("llama", "deepseek", "gemma3")),
+    *(Case(model, "compiled") for model in ("llama", "gemma2", "gptoss", "deepseek-yarn", "gemma3")),
+    *(Case(model, "compiled", cache="fp8") for model in ("llama", "deepseek")),
+    Case("llama", "compiled", extra="draft"),
+    Case("deepseek", "compiled", extra="mtp"),
     Case("llama", extra="http"),
     Case("deepseek32"),
     Case("deepseek32", cache="fp8_ds_mla"),
@@ -70,7 +73,7 @@ def arguments_of(case: Case, path: Path, run: Run) -> dict[str, Any]:
     if case.mode != "compiled" and case.extra != "http":  # vLLM's own kernels are then compiled only if they are used
         found["kernel_config"] = {"enable_jit_warmup": False}
     if run.device == "cpu":  # as vLLM would choose on a GPU
-        found["block_size"] = 64 if case.model in ("deepseek", "deepseek32", "glm5") else 16
+        found["block_size"] = 64 if case.model.startswith(("deepseek", "glm5")) else 16
     if case.model in images.FAMILIES:
         found["limit_mm_per_prompt"] = {"image": 2, "video": 0}
         found["mm_encoder_attn_backend"] = "JITATTN" if case.extra == "tower" else "TORCH_SDPA"
