@@ -5,11 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm import ir
-from vllm.compilation.backends import VllmBackend
 
-from jitattn.core.options import Op
-from jitattn.dispatch import lookup
-from jitattn.integrations.vllm.rotation import rewrite
+from jitattn.integrations.vllm.rotation import RULES, rewrite
 from tests.integrations.models import decoder
 from tests.integrations.servers.check_vllm_engine import MLA, assert_generates_as_exactly_as_eager, start  # noqa: F401
 
@@ -17,6 +14,19 @@ COMPILED = {"mode": 3, "backend": "eager", "ir_enable_torch_wrap": True, "custom
 COMPILED |= {"cudagraph_mode": "NONE", "pass_config": {"fuse_rope_kvcache_cat_mla": False}}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+
+
+@pytest.fixture
+def graphs_of(start, monkeypatch, tmp_path):  # noqa: F811
+    """Checks what an engine generates, and gives each rank's graph with the key of its cache."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+
+    def generate(model, **options):
+        assert_generates_as_exactly_as_eager(model, lambda model: start(model, enforce_eager=False, **options))
+        files = tmp_path.rglob("computation_graph.py")
+        return [(each.read_text(), each.with_name("cache_key_factors.json").read_text()) for each in files]
+
+    return generate
 
 
 @pytest.mark.parametrize(
@@ -31,18 +41,21 @@ YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
         ("llama", {}, {"splitting_ops": ["vllm::unified_attention_with_output"]}, False),
     ],
 )
-def test_the_compiled_engine_is_as_exact_as_eager(family, fields, config, is_fused, start, monkeypatch):  # noqa: F811
-    ops, prepare = set(), lookup.prepare
-    monkeypatch.setattr(lookup, "prepare", lambda call, *rest: ops.add(call.problem.op) or prepare(call, *rest))
-    graphs, compile_graph = [], VllmBackend.configure_post_pass
-    monkeypatch.setattr(VllmBackend, "configure_post_pass", lambda own: graphs.append(own.graph) or compile_graph(own))
-    options = {"enforce_eager": False, "compilation_config": COMPILED | config}
-    assert_generates_as_exactly_as_eager(decoder(family, **fields), lambda model: start(model, **options))
-    [code] = [graph.code for graph in graphs]
-    assert (Op.ROTATE in ops, code.count("jitattn.rotate_and_attend")) == (is_fused, 2 * is_fused)
+def test_the_compiled_engine_is_as_exact_as_eager(family, fields, config, is_fused, graphs_of):
+    [(code, key)] = graphs_of(decoder(family, **fields), compilation_config=COMPILED | config)
+    assert code.count("jitattn.rotate_and_attend") == 2 * is_fused
     if is_fused:
-        assert code.count("index_select(") <= 1
-        assert not any(name in code for name in ("kv_cache_update", "vllm_ir.rotary_embedding", "operator.neg", "= -x"))
+        assert RULES in key
+        assert code.count(".index_select(") <= 1
+        assert not any(name in code for name in ("ops.vllm.unified", "ops.vllm_ir.rotary_embedding", " = -x"))
+
+
+@pytest.mark.parametrize(("family", "fields"), [("llama", {"num_key_value_heads": 1}), ("deepseek_v3", MLA)])
+def test_context_parallel_ranks_get_rotated_keys(family, fields, graphs_of, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    ranks = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    graphs = graphs_of(decoder(family, **fields), compilation_config=COMPILED, **ranks)
+    assert [code.count("jitattn.rotate_and_attend") for code, _ in graphs] == [2, 2]
 
 
 class Traced(BaseException):

@@ -11,7 +11,7 @@ def preloading(monkeypatch):
 
     def recording(description, *rest):
         problem = description.problem
-        if problem.op is Op.SCATTER:  # its kernel depends on the dtypes alone
+        if problem.op in (Op.SCATTER, Op.ROTATE):  # their kernels depend on the dtypes alone
             scattered.add((problem.variant.dtype, problem.variant.kv_dtype))
         elif problem.op is Op.PROJECT:  # its kernels come with any absorbed layer of the dtype
             projected.add(problem.variant.dtype)

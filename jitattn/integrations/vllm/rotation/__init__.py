@@ -5,6 +5,8 @@ vLLM has hooks for that, but only on ROCm. So the graph is rewritten just before
 # mypy: disable-error-code="import-not-found"
 
 import functools
+import hashlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,8 +29,10 @@ from jitattn.families.registry import Backend
 from jitattn.integrations.vllm.common import layers_of
 from jitattn.integrations.vllm.rotation import patterns, rewrite
 
-# It joins vLLM's splitting operators, and so the key of its compile cache. A change to the schema needs a new name.
 OPERATOR = "jitattn::rotate_and_attend"
+# vLLM keys its compiled pieces by its splitting operators, but knows nothing of the rules that have shaped them.
+_SOURCE = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+RULES = f"jitattn::rules_{hashlib.sha256(_SOURCE).hexdigest()[:16]}"
 _library = torch.library.Library("jitattn", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
@@ -61,7 +65,7 @@ def take_rotations(model: Any, vllm_config: Any) -> None:
     if not is_cut or not _has_kernel(vllm_config.device_config.device):
         return
     _rewrite_graphs()
-    config.splitting_ops = [*dict.fromkeys((*config.splitting_ops, OPERATOR))]
+    config.splitting_ops = [*dict.fromkeys((*config.splitting_ops, OPERATOR, RULES))]
     wrappers = [each for each in model.modules() if isinstance(each, MultiHeadLatentAttentionWrapper)]
     for rotary in (each.rotary_emb for each in wrappers if not each.is_sparse):
         if type(rotary) is DeepseekScalingRotaryEmbedding and not rotary.enabled():
