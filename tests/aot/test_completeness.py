@@ -164,7 +164,8 @@ def test_real_kernels_build_with_no_tools_and_load_with_no_compiler(real_host):
         from jitattn.core.variant import Variant
         variant = Variant("bfloat16", "bfloat16", 128, 128, group_size=4, mask="causal")
         recipes = recipes_for(variant, "sm_90a", all_backends=True)
-        languages = [store.obtain(each).language for each in (recipes[0], recipes[-1])]
+        in_triton = [each for each in recipes if each.name.startswith("triton")]
+        languages = [store.obtain(each).language for each in (recipes[0], in_triton[-1])]
         report([languages, [name for name in sys.modules if name.endswith(("nvrtc", "compiler.triton", "torch"))]])
     """
     assert real_host.run(code, PATH="")["compiled"] == 2
