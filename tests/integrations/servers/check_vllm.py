@@ -23,7 +23,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.utils.torch_utils import _encode_layer_name, set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -74,7 +74,7 @@ def builder_for(layer, config):
     return group.get_metadata_builder()
 
 
-def run(layer, config, call, k, v, slots):
+def run(layer, config, call, k, v, slots, rotates=False):
     given, offsets = call.arguments, call.arguments["cu_seqlens_q"]
     step = CommonAttentionMetadata(
         query_start_loc=offsets,
@@ -88,8 +88,13 @@ def run(layer, config, call, k, v, slots):
         slot_mapping=slots,
     )
     metadata = {layer.layer_name: builder_for(layer, config).build(0, step)}
+    name = _encode_layer_name(layer.layer_name)
     with torch.inference_mode(), set_forward_context(metadata, config, slot_mapping={layer.layer_name: slots}):
-        out = layer(given["q"].flatten(1), k.flatten(1), v.flatten(1))
+        if rotates:  # by half a turn, which is exact
+            out, ones = torch.empty_like(given["q"]), torch.ones_like(given["q"][:, 0])
+            torch.ops.jitattn.rotate_and_attend(-given["q"], -k, v, out, name, -ones, 0 * ones, False)
+        else:
+            out = layer(given["q"].flatten(1), k.flatten(1), v.flatten(1))
     verify_rows(call, *call.rows_of(out.view_as(given["q"])))
 
 
@@ -241,7 +246,8 @@ def test_a_decoder_s_layer_writes_its_cache_and_attends(changes, layout, config,
 
 @pytest.mark.parametrize("scale", [[0.5], [0.5, 4.0]], ids=["one scale", "one a head"])
 @pytest.mark.parametrize("obstacle", [None, "few queries", "few keys", "Ampere", "the flag", "invariance"])
-def test_only_a_long_prefill_s_queries_are_fp8(obstacle, scale, config, preloading, monkeypatch):
+@pytest.mark.parametrize("rotates", [False, True])
+def test_only_a_long_prefill_s_queries_are_fp8(rotates, obstacle, scale, config, preloading, monkeypatch):
     """fp8 holds these queries exactly, once they are scaled. So the result must not change."""
     preloading(common)
     lengths = (511 if obstacle == "few queries" else 512, 2047 if obstacle == "few keys" else 2048), (1, 70)
@@ -257,12 +263,14 @@ def test_only_a_long_prefill_s_queries_are_fp8(obstacle, scale, config, preloadi
     )
     monkeypatch.setattr(backend, "num_splits", lambda: int(obstacle == "invariance"))
     monkeypatch.setattr(backend, "flash_attn_varlen_func", spy := mock.Mock(wraps=backend.flash_attn_varlen_func))
+    if rotates:  # that kernel quantises them too
+        monkeypatch.setattr(backend, "quantised", None)
     config.attention_config.disable_flashinfer_q_quantization = obstacle == "the flag"
     layer = layer_for(case, config)
     layer._q_scale, layer._k_scale, layer._v_scale = scale, given["k_descale"], given["v_descale"]
     layer.kv_cache = vllm_s_cache(given["k"], given["v"], LAYOUTS[0]).view(layer.kv_cache_torch_dtype)
     unwritten = torch.zeros(len(given["q"]), case.kv_heads, case.head_dim, dtype=torch.bfloat16)
-    run(layer, config, call, unwritten, unwritten, torch.full((len(unwritten),), -1))
+    run(layer, config, call, unwritten, unwritten, torch.full((len(unwritten),), -1), rotates)
     assert spy.call_args.args[0].dtype == (torch.bfloat16 if obstacle else torch.float8_e4m3fn)
 
 
